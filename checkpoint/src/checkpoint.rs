@@ -1,0 +1,141 @@
+//! The pinned files of one model, and reading them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use bytes::Bytes;
+use rouse_api::rpc::{File, Revision};
+use serde::Deserialize;
+
+use crate::error::parse_json;
+use crate::store::Store;
+use crate::{Config, Error, Source};
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const TOKENIZER: &str = "tokenizer.json";
+const WEIGHTS: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+/// Files that decide how a model is served, apart from its shards.
+pub(crate) const SERVING_FILES: [&str; 10] = [
+    CONFIG,
+    TOKENIZER,
+    WEIGHTS,
+    SHARD_INDEX,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+];
+
+/// Files that a copy should keep, for its licence or for other programs.
+const COMPANION_FILES: [&str; 9] = [
+    "LICENSE",
+    "LICENSE.md",
+    "LICENSE.txt",
+    "NOTICE",
+    "README.md",
+    "added_tokens.json",
+    "merges.txt",
+    "tokenizer.model",
+    "vocab.json",
+];
+
+/// Bounds any file or header that is read whole. The largest real ones are tokenizers of about 35 MB.
+pub(crate) const MAX_METADATA_BYTES: u64 = 64 << 20;
+
+pub struct Checkpoint {
+    store: Store,
+    revision: Revision,
+}
+
+#[derive(Deserialize)]
+struct ShardIndex {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    /// Pins the files that the source holds now.
+    pub async fn resolve(source: &Source) -> Result<Self, Error> {
+        let store = Store::connect(source).await?;
+        let revision =
+            Revision { id: String::new(), source: store.pinned(source).to_string(), files: store.list().await? };
+        let mut checkpoint = Self { store, revision };
+        checkpoint.file(CONFIG)?;
+        checkpoint.file(TOKENIZER)?;
+
+        // As in `transformers`, a single file wins over an index.
+        let index = if checkpoint.file(WEIGHTS).is_ok() { None } else { checkpoint.read_optional(SHARD_INDEX).await? };
+        let shards: BTreeSet<String> = match index {
+            Some(index) => parse_json::<ShardIndex>(SHARD_INDEX, &index)?.weight_map.into_values().collect(),
+            None => [WEIGHTS.to_owned()].into(),
+        };
+        for shard in &shards {
+            checkpoint.file(shard)?;
+        }
+
+        let Revision { id, source, files } = &mut checkpoint.revision;
+        files.retain(|file| {
+            shards.contains(&file.path) || SERVING_FILES.iter().chain(&COMPANION_FILES).any(|name| *name == file.path)
+        });
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(source.as_bytes());
+        for file in files {
+            hasher.update(format!("\0{}\0{}\0{}", file.path, file.size, file.version).as_bytes());
+        }
+        *id = hasher.finalize().to_hex()[..32].to_owned();
+        Ok(checkpoint)
+    }
+
+    /// Opens files that were pinned elsewhere.
+    pub async fn open(revision: Revision) -> Result<Self, Error> {
+        Ok(Self { store: Store::connect(&revision.source.parse()?).await?, revision })
+    }
+
+    pub fn revision(&self) -> &Revision {
+        &self.revision
+    }
+
+    pub async fn config(&self) -> Result<Config, Error> {
+        Config::parse(&self.read_whole(CONFIG).await?)
+    }
+
+    /// The content of `tokenizer.json`.
+    pub async fn tokenizer(&self) -> Result<Bytes, Error> {
+        self.read_whole(TOKENIZER).await
+    }
+
+    pub(crate) fn shards(&self) -> impl Iterator<Item = &File> {
+        self.revision.files.iter().filter(|file| file.path.ends_with(".safetensors"))
+    }
+
+    pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
+        self.store.read(file, range).await
+    }
+
+    pub(crate) async fn read_optional(&self, path: &str) -> Result<Option<Bytes>, Error> {
+        match self.file(path) {
+            Ok(_) => self.read_whole(path).await.map(Some),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn read_whole(&self, path: &str) -> Result<Bytes, Error> {
+        let file = self.file(path)?;
+        if file.size > MAX_METADATA_BYTES {
+            return Err(Error::damaged(
+                path,
+                format!("it has {} bytes, past the limit of {MAX_METADATA_BYTES}", file.size),
+            ));
+        }
+        self.read(file, 0..file.size).await
+    }
+
+    fn file(&self, path: &str) -> Result<&File, Error> {
+        let missing = || Error::Missing { place: self.revision.source.clone(), file: path.to_owned() };
+        self.revision.files.iter().find(|file| file.path == path).ok_or_else(missing)
+    }
+}

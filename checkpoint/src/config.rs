@@ -1,0 +1,207 @@
+//! `config.json`, parsed once into the shape of a dense decoder. Families differ only in the values here.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::Error;
+use crate::checkpoint::CONFIG;
+use crate::error::parse_json;
+use crate::rope::RopeParameters;
+
+/// Above any real model's sizes, and low enough that products of them fit 64 bits.
+const MAX_DIMENSION: usize = 1 << 20;
+const MAX_LAYERS: usize = 1024;
+const MAX_HEADS: usize = 1024;
+
+const FAMILIES_REMEDY: &str = "Rouse serves dense Granite, Llama, Mistral, Qwen2 and Qwen3 models";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub vocab_size: usize,
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub max_context: u32,
+    /// Per layer, how many positions a token attends to, itself included; `None` is all of them.
+    pub windows: Vec<Option<usize>>,
+    pub norm_epsilon: f32,
+    /// Radians per position, for each pair of a head's dimensions.
+    pub rope_frequencies: Vec<f32>,
+    pub embedding_scale: f32,
+    pub attention_scale: f32,
+    pub residual_scale: f32,
+    pub logit_scale: f32,
+    pub(crate) tied_head: bool,
+    pub(crate) qkv_bias: bool,
+    pub(crate) output_bias: bool,
+    pub(crate) mlp_bias: bool,
+    pub(crate) qk_norm: bool,
+    /// Granite 4 stores gate and up as one tensor, under other names.
+    pub(crate) shared_mlp: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Granite,
+    Granite4,
+}
+
+/// What is read first, so that a foreign model is named as such rather than as a damaged file.
+#[derive(Deserialize)]
+struct Identity {
+    architectures: Option<Vec<String>>,
+    quantization_config: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+struct Raw {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    max_position_embeddings: u32,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    hidden_act: Option<String>,
+    rms_norm_eps: Option<f32>,
+    rope_theta: Option<f64>,
+    rope_scaling: Option<RopeParameters>,
+    rope_parameters: Option<RopeParameters>,
+    position_embedding_type: Option<String>,
+    tie_word_embeddings: Option<bool>,
+    attention_bias: Option<bool>,
+    mlp_bias: Option<bool>,
+    layer_types: Option<Vec<String>>,
+    sliding_window: Option<usize>,
+    use_sliding_window: Option<bool>,
+    max_window_layers: Option<usize>,
+    num_local_experts: Option<usize>,
+    shared_intermediate_size: Option<usize>,
+    embedding_multiplier: Option<f32>,
+    attention_multiplier: Option<f32>,
+    residual_multiplier: Option<f32>,
+    logits_scaling: Option<f32>,
+}
+
+fn unsupported(what: String) -> Error {
+    Error::Unsupported { what, remedy: FAMILIES_REMEDY }
+}
+
+impl Identity {
+    fn family(&self) -> Result<Family, Error> {
+        if self.quantization_config.is_some() {
+            let remedy = "use the model's BF16, F16 or F32 checkpoint";
+            return Err(Error::Unsupported { what: "a quantised checkpoint".to_owned(), remedy });
+        }
+        match self.architectures.iter().flatten().next().map(String::as_str) {
+            Some("LlamaForCausalLM") => Ok(Family::Llama),
+            Some("MistralForCausalLM") => Ok(Family::Mistral),
+            Some("Qwen2ForCausalLM") => Ok(Family::Qwen2),
+            Some("Qwen3ForCausalLM") => Ok(Family::Qwen3),
+            Some("GraniteForCausalLM") => Ok(Family::Granite),
+            Some("GraniteMoeHybridForCausalLM") => Ok(Family::Granite4),
+            Some(other) => Err(unsupported(format!("the architecture `{other}`"))),
+            None => Err(Error::damaged(CONFIG, "it names no architecture")),
+        }
+    }
+}
+
+impl Raw {
+    fn windows(&self, family: Family) -> Result<Vec<Option<usize>>, Error> {
+        let first_sliding = match family {
+            Family::Mistral => 0,
+            Family::Qwen2 | Family::Qwen3 if self.use_sliding_window == Some(true) => {
+                self.max_window_layers.unwrap_or(28)
+            }
+            _ => usize::MAX,
+        };
+        let window = self.sliding_window.filter(|window| *window > 0);
+        let of_layer = |layer: usize| match self.layer_types.as_ref().map(|types| types.get(layer).map(String::as_str))
+        {
+            None => Ok(window.filter(|_| layer >= first_sliding)),
+            Some(Some("attention" | "full_attention")) => Ok(None),
+            Some(Some("sliding_attention")) => Ok(window),
+            Some(Some(other)) => Err(unsupported(format!("a model with `{other}` layers"))),
+            Some(None) => Err(Error::damaged(CONFIG, "`layer_types` is shorter than `num_hidden_layers`")),
+        };
+        (0..self.num_hidden_layers).map(of_layer).collect()
+    }
+}
+
+impl Config {
+    pub fn parse(json: &[u8]) -> Result<Self, Error> {
+        let family = parse_json::<Identity>(CONFIG, json)?.family()?;
+        let mut raw: Raw = parse_json(CONFIG, json)?;
+        if raw.num_local_experts.is_some_and(|experts| experts > 0) {
+            return Err(unsupported("a mixture of experts".to_owned()));
+        }
+        if let Some(activation) = raw.hidden_act.as_deref().filter(|name| *name != "silu") {
+            return Err(unsupported(format!("the activation `{activation}`")));
+        }
+        let size = |name: &str, value: usize, max: usize| match value {
+            1.. if value <= max => Ok(value),
+            _ => Err(Error::damaged(CONFIG, format!("`{name}` is {value}, outside 1 to {max}"))),
+        };
+        size("num_hidden_layers", raw.num_hidden_layers, MAX_LAYERS)?;
+        let heads = size("num_attention_heads", raw.num_attention_heads, MAX_HEADS)?;
+        let kv_heads = size("num_key_value_heads", raw.num_key_value_heads.unwrap_or(heads), heads)?;
+        if heads % kv_heads != 0 {
+            return Err(Error::damaged(CONFIG, "`num_key_value_heads` does not divide `num_attention_heads`"));
+        }
+        let hidden = size("hidden_size", raw.hidden_size, MAX_DIMENSION)?;
+        let head_dim = size("head_dim", raw.head_dim.unwrap_or(hidden / heads), MAX_HEADS)?;
+        let shared_mlp = family == Family::Granite4;
+        let intermediate = raw.shared_intermediate_size.filter(|_| shared_mlp).unwrap_or(raw.intermediate_size);
+
+        let rope = raw.rope_parameters.take().or(raw.rope_scaling.take()).unwrap_or_default();
+        let mut rope_frequencies = rope.frequencies(raw.rope_theta, head_dim)?;
+        if family == Family::Granite4 && raw.position_embedding_type.as_deref() != Some("rope") {
+            rope_frequencies.fill(0.0);
+        }
+        let is_granite = matches!(family, Family::Granite | Family::Granite4);
+        let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
+        let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
+        Ok(Self {
+            vocab_size: size("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
+            hidden,
+            intermediate: size("intermediate_size", intermediate, MAX_DIMENSION)?,
+            heads,
+            kv_heads,
+            head_dim,
+            max_context: size("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)? as u32,
+            windows: raw.windows(family)?,
+            norm_epsilon: raw.rms_norm_eps.unwrap_or(1e-6),
+            rope_frequencies,
+            embedding_scale: granite_scale(raw.embedding_multiplier),
+            attention_scale: if is_granite {
+                granite_scale(raw.attention_multiplier)
+            } else {
+                (head_dim as f32).powf(-0.5)
+            },
+            residual_scale: granite_scale(raw.residual_multiplier),
+            logit_scale: granite_scale(raw.logits_scaling).recip(),
+            tied_head: raw.tie_word_embeddings == Some(true),
+            qkv_bias: attention_bias || family == Family::Qwen2,
+            output_bias: attention_bias,
+            mlp_bias: raw.mlp_bias == Some(true) && matches!(family, Family::Llama | Family::Granite),
+            qk_norm: family == Family::Qwen3,
+            shared_mlp,
+        })
+    }
+
+    pub fn layers(&self) -> usize {
+        self.windows.len()
+    }
+
+    /// The width of one token's queries, keys and values together.
+    pub fn qkv_width(&self) -> usize {
+        (self.heads + 2 * self.kv_heads) * self.head_dim
+    }
+}

@@ -1,0 +1,31 @@
+//! A model's files: where they are ([`Source`]), what they say ([`Config`], [`Vocabulary`],
+//! [`TensorIndex`]) and what they will need ([`Layout`], [`MemoryPlan`]).
+//!
+//! A [`Checkpoint`] pins exact files. Reading one that has changed since is an error, so weights of
+//! two versions are never mixed.
+
+mod checkpoint;
+mod config;
+mod error;
+mod layout;
+mod plan;
+mod progress;
+mod push;
+mod rope;
+mod settings;
+mod source;
+mod store;
+mod tensors;
+mod vocabulary;
+
+pub use checkpoint::Checkpoint;
+pub use config::Config;
+pub use error::Error;
+pub use layout::{LayerLayout, Layout, MatrixId, Projection, VectorId, Weight};
+pub use plan::{BLOCK_TOKENS, MemoryPlan, STEP_TOKENS};
+pub use progress::progress_bar;
+pub use push::push;
+pub use settings::Settings;
+pub use source::Source;
+pub use tensors::{Tensor, TensorIndex};
+pub use vocabulary::Vocabulary;

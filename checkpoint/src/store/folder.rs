@@ -1,0 +1,61 @@
+//! Files on a local disk or mount.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use rouse_api::rpc::File;
+
+use super::blocking;
+use crate::Error;
+
+/// Checkpoints nest files at most this deep. It also ends a loop of links.
+const MAX_DEPTH: usize = 2;
+
+pub async fn list(root: PathBuf) -> Result<Vec<File>, Error> {
+    blocking(move || {
+        let mut files = Vec::new();
+        walk(&root, "", MAX_DEPTH, &mut files).map_err(|error| Error::io(&root, &error))?;
+        Ok(files)
+    })
+    .await
+}
+
+fn walk(dir: &Path, prefix: &str, depth: usize, files: &mut Vec<File>) -> io::Result<()> {
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        // What cannot be read, such as `lost+found`, matters only if the checkpoint needs it, and
+        // is then reported as missing.
+        let Ok(metadata) = fs::metadata(entry.path()) else { continue };
+        if metadata.is_file() {
+            files.push(File { path, size: metadata.len(), version: version(&metadata) });
+        } else if metadata.is_dir() && depth > 0 {
+            walk(&entry.path(), &format!("{path}/"), depth - 1, files).ok();
+        }
+    }
+    Ok(())
+}
+
+fn version(metadata: &fs::Metadata) -> String {
+    format!("{}.{:09}/{}", metadata.mtime(), metadata.mtime_nsec(), metadata.len())
+}
+
+pub async fn read(path: PathBuf, listed_version: Option<String>, range: Range<u64>) -> Result<Bytes, Error> {
+    blocking(move || {
+        let failed = |error: io::Error| Error::io(&path, &error);
+        let file = fs::File::open(&path).map_err(failed)?;
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let outcome = file.read_exact_at(&mut bytes, range.start);
+        // Checked after the read, so that a write during it is caught too.
+        let found = version(&file.metadata().map_err(failed)?);
+        if listed_version.is_some_and(|listed| listed != found) {
+            return Err(Error::Changed { place: path.display().to_string() });
+        }
+        outcome.map(|()| bytes.into()).map_err(failed)
+    })
+    .await
+}

@@ -1,0 +1,254 @@
+//! The Hugging Face hub. A file is downloaded whole into the standard cache, and read from there.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use reqwest::{Client, Response, StatusCode, header};
+use rouse_api::error_chain;
+use rouse_api::rpc::File;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+use tokio::fs;
+use tokio::io::AsyncWriteExt;
+
+use super::hub_cache::{RepoCache, token, variable};
+use super::{CONNECT_TIMEOUT, STALL_TIMEOUT, blocking, folder, retry};
+use crate::{Error, Source, progress_bar};
+
+const COMMIT_DIGITS: usize = 40;
+const SHA256_DIGITS: usize = 64;
+
+pub struct Hub {
+    client: Client,
+    endpoint: String,
+    token: Option<String>,
+    offline: bool,
+    repo: String,
+    /// A commit, once `open` has returned.
+    revision: String,
+    cache: RepoCache,
+}
+
+#[derive(Deserialize)]
+struct RevisionInfo {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct TreeEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    size: u64,
+    oid: String,
+    lfs: Option<LargeFile>,
+}
+
+#[derive(Deserialize)]
+struct LargeFile {
+    oid: String,
+}
+
+fn is_hash(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|b| b.is_ascii_hexdigit())
+}
+
+async fn has_size(path: &Path, size: u64) -> bool {
+    fs::metadata(path).await.is_ok_and(|metadata| metadata.len() == size)
+}
+
+impl Hub {
+    /// Pins a branch or tag to its commit. Without the hub, the commit last seen is used.
+    pub async fn open(repo: &str, revision: &str) -> Result<Self, Error> {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let client = Client::builder()
+            .user_agent(concat!("rouse/", env!("CARGO_PKG_VERSION")))
+            .connect_timeout(CONNECT_TIMEOUT)
+            .read_timeout(STALL_TIMEOUT)
+            .build()
+            .map_err(|error| Error::Unreachable { place: endpoint.clone(), cause: error_chain(&error) })?;
+        let mut hub = Self {
+            client,
+            endpoint: endpoint.trim_end_matches('/').to_owned(),
+            token: token(),
+            offline: variable("HF_HUB_OFFLINE")
+                .is_some_and(|v| ["1", "on", "yes", "true"].contains(&&*v.to_lowercase())),
+            repo: repo.to_owned(),
+            revision: revision.to_owned(),
+            cache: RepoCache::new(repo),
+        };
+        if is_hash(revision, COMMIT_DIGITS) {
+            return Ok(hub);
+        }
+        let url = format!("{}/api/models/{repo}/revision/{}", hub.endpoint, revision.replace('/', "%2F"));
+        hub.revision = match retry(|| hub.get_json::<RevisionInfo>(&url)).await {
+            Ok((info, _)) if is_hash(&info.sha, COMMIT_DIGITS) => {
+                // A read-only cache that already holds the files is still of use.
+                hub.cache.remember(revision, &info.sha).ok();
+                info.sha
+            }
+            Ok(_) => return Err(hub.unreachable("its answer names no commit")),
+            Err(error) if hub.is_away(&error) => hub.cache.commit_of(revision).ok_or(error)?,
+            Err(error) => return Err(error),
+        };
+        Ok(hub)
+    }
+
+    pub fn pinned(&self) -> Source {
+        Source::Hub { repo: self.repo.clone(), revision: self.revision.clone() }
+    }
+
+    pub async fn list(&self) -> Result<Vec<File>, Error> {
+        match retry(|| self.list_remote()).await {
+            Err(error) if self.is_away(&error) => {
+                let files = folder::list(self.cache.snapshot(&self.revision)).await.map_err(|_| error)?;
+                tracing::warn!(repo = self.repo, "the hub is out of reach, so the cached files are used");
+                Ok(files)
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn list_remote(&self) -> Result<Vec<File>, Error> {
+        let mut files = Vec::new();
+        let mut next =
+            Some(format!("{}/api/models/{}/tree/{}?recursive=true", self.endpoint, self.repo, self.revision));
+        while let Some(url) = next {
+            let entries: Vec<TreeEntry>;
+            (entries, next) = self.get_json(&url).await?;
+            files.extend(entries.into_iter().filter(|entry| entry.kind == "file").map(|entry| File {
+                path: entry.path,
+                size: entry.size,
+                version: entry.lfs.map_or(entry.oid, |large| large.oid),
+            }));
+        }
+        // A name becomes a path in the cache, and must stay inside it.
+        files.retain(|file| file.path.split('/').all(|part| !part.is_empty() && part != ".."));
+        Ok(files)
+    }
+
+    /// The file's path in the cache, after downloading it if need be.
+    pub async fn fetch(&self, file: &File) -> Result<PathBuf, Error> {
+        let path = self.cache.snapshot(&self.revision).join(&file.path);
+        if has_size(&path, file.size).await {
+            return Ok(path);
+        }
+        if !is_hash(&file.version, COMMIT_DIGITS) && !is_hash(&file.version, SHA256_DIGITS) {
+            return Err(self.refused(format!("the hub gave no hash for {}", file.path), ACCESS_REMEDY));
+        }
+        let in_cache = |error| Error::io(&self.cache.root(), &error);
+        let (cache, wanted) = (self.cache.clone(), file.clone());
+        let _lock = blocking(move || cache.lock(&wanted)).await.map_err(in_cache)?;
+        if has_size(&path, file.size).await {
+            return Ok(path);
+        }
+        let blob = self.cache.blob(file);
+        if !has_size(&blob, file.size).await {
+            let partial = blob.with_extension("incomplete");
+            retry(|| self.download(file, &partial)).await?;
+            fs::rename(&partial, &blob).await.map_err(in_cache)?;
+        }
+        self.cache.link(&self.revision, file).map_err(in_cache)?;
+        Ok(path)
+    }
+
+    /// Continues from what `partial` holds.
+    async fn download(&self, file: &File, partial: &Path) -> Result<(), Error> {
+        let on_disk = |error| Error::io(partial, &error);
+        let mut out = fs::OpenOptions::new().create(true).append(true).open(partial).await.map_err(on_disk)?;
+        let mut have = out.metadata().await.map_err(on_disk)?.len();
+        if have < file.size {
+            let url = format!("{}/{}/resolve/{}/{}", self.endpoint, self.repo, self.revision, file.path);
+            let mut response = self.get(&url, have).await?;
+            if response.status() != StatusCode::PARTIAL_CONTENT {
+                have = 0;
+                out.set_len(0).await.map_err(on_disk)?;
+            }
+            tracing::info!(repo = self.repo, file = file.path, bytes = file.size - have, "downloading");
+            let bar = progress_bar(file.path.clone(), file.size).with_position(have);
+            let end = loop {
+                match response.chunk().await {
+                    Ok(Some(chunk)) => {
+                        out.write_all(&chunk).await.map_err(on_disk)?;
+                        bar.inc(chunk.len() as u64);
+                    }
+                    end => break end,
+                }
+            };
+            out.flush().await.map_err(on_disk)?;
+            end.map_err(|error| self.unreachable(error_chain(&error.without_url())))?;
+        }
+        out.sync_all().await.map_err(on_disk)?;
+        let (path, listed) = (partial.to_owned(), file.clone());
+        if !blocking(move || is_intact(&path, &listed)).await.map_err(on_disk)? {
+            fs::remove_file(partial).await.map_err(on_disk)?;
+            return Err(self.unreachable(format!("{} arrived with the wrong size or checksum", file.path)));
+        }
+        Ok(())
+    }
+
+    /// The answer, and the address of its next page.
+    async fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>), Error> {
+        let response = self.get(url, 0).await?;
+        let next = response.headers().get(header::LINK).and_then(|links| {
+            let link = links.to_str().ok()?.split(',').find(|link| link.contains("rel=\"next\""))?;
+            // Only the query is taken, since a mirror's links may name the host behind it.
+            let query = link.split_once('>')?.0.split_once('?')?.1;
+            Some(format!("{}?{query}", url.split('?').next()?))
+        });
+        Ok((response.json().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))?, next))
+    }
+
+    async fn get(&self, url: &str, offset: u64) -> Result<Response, Error> {
+        if self.offline {
+            return Err(self.refused("it is not in the cache and HF_HUB_OFFLINE is set", "unset it once to download"));
+        }
+        let mut request = self.client.get(url);
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token);
+        }
+        if offset > 0 {
+            request = request.header(header::RANGE, format!("bytes={offset}-"));
+        }
+        let response = request.send().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))?;
+        let cause = format!("the hub answered {}", response.status());
+        match response.status().as_u16() {
+            200..300 => Ok(response),
+            408 | 429 | 500.. => Err(self.unreachable(cause)),
+            _ => Err(self.refused(cause, ACCESS_REMEDY)),
+        }
+    }
+
+    fn is_away(&self, error: &Error) -> bool {
+        self.offline || matches!(error, Error::Unreachable { .. })
+    }
+
+    fn unreachable(&self, cause: impl Into<String>) -> Error {
+        Error::Unreachable { place: self.pinned().to_string(), cause: cause.into() }
+    }
+
+    fn refused(&self, cause: impl Into<String>, remedy: &'static str) -> Error {
+        Error::Refused { place: self.pinned().to_string(), cause: cause.into(), remedy }
+    }
+}
+
+const ACCESS_REMEDY: &str = "check the name and revision, and set HF_TOKEN if the model is private or gated";
+
+/// Large files are named by their SHA-256. Small ones have a git hash, and only their size is checked.
+fn is_intact(path: &Path, listed: &File) -> std::io::Result<bool> {
+    let mut file = std::fs::File::open(path)?;
+    if file.metadata()?.len() != listed.size {
+        return Ok(false);
+    }
+    if listed.version.len() != SHA256_DIGITS {
+        return Ok(true);
+    }
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+    loop {
+        match file.read(&mut buffer)? {
+            0 => return Ok(hex::encode(hasher.finalize()) == listed.version),
+            read => hasher.update(&buffer[..read]),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! Where each tensor lies, from the safetensors headers alone, and reading it in pieces.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use half::{bf16, f16};
+use rouse_api::rpc::File;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::checkpoint::MAX_METADATA_BYTES;
+use crate::error::parse_json;
+use crate::{Checkpoint, Error};
+
+const LENGTH_BYTES: u64 = 8;
+const PARALLEL_HEADERS: usize = 8;
+
+pub struct TensorIndex {
+    shards: Vec<Shard>,
+    shard_of: HashMap<String, usize>,
+}
+
+struct Shard {
+    file: File,
+    data_start: u64,
+    metadata: Metadata,
+}
+
+/// A tensor whose shape and type have been checked.
+#[derive(Clone)]
+pub struct Tensor {
+    file: File,
+    start: u64,
+    row_bytes: u64,
+    dtype: Dtype,
+}
+
+impl Shard {
+    async fn read(checkpoint: &Checkpoint, file: File) -> Result<Self, Error> {
+        let truncated = |needed: u64| {
+            Error::damaged(&file.path, format!("it is truncated, with {} bytes where {needed} are needed", file.size))
+        };
+        if file.size < LENGTH_BYTES {
+            return Err(truncated(LENGTH_BYTES));
+        }
+        let prefix = checkpoint.read(&file, 0..LENGTH_BYTES).await?;
+        let length = u64::from_le_bytes(prefix[..].try_into().expect("a read returns the whole range"));
+        if length > MAX_METADATA_BYTES {
+            return Err(Error::damaged(&file.path, "it has no safetensors header (a Git LFS pointer, perhaps)"));
+        }
+        let data_start = LENGTH_BYTES + length;
+        if file.size < data_start {
+            return Err(truncated(data_start));
+        }
+        let metadata: Metadata = parse_json(&file.path, &checkpoint.read(&file, LENGTH_BYTES..data_start).await?)?;
+        let end = data_start.saturating_add(metadata.data_len() as u64);
+        if file.size < end {
+            return Err(truncated(end));
+        }
+        Ok(Self { file, data_start, metadata })
+    }
+}
+
+impl TensorIndex {
+    /// Reads every shard's header, and checks that the shard is as long as it says.
+    pub async fn read(checkpoint: &Checkpoint) -> Result<Self, Error> {
+        let reads: Vec<_> = checkpoint.shards().map(|file| Shard::read(checkpoint, file.clone())).collect();
+        let shards: Vec<Shard> = futures::stream::iter(reads).buffered(PARALLEL_HEADERS).try_collect().await?;
+        let names =
+            |(index, shard): (usize, &Shard)| shard.metadata.offset_keys().into_iter().map(move |name| (name, index));
+        Ok(Self { shard_of: shards.iter().enumerate().flat_map(names).collect(), shards })
+    }
+
+    /// Finds a matrix, or a vector if `columns` is 1.
+    pub fn tensor(&self, name: &str, rows: usize, columns: usize) -> Result<Tensor, Error> {
+        let found = self.shard_of.get(name).map(|index| &self.shards[*index]);
+        let Some((shard, TensorInfo { dtype, shape, data_offsets })) =
+            found.and_then(|shard| Some((shard, shard.metadata.info(name)?)))
+        else {
+            return Err(Error::damaged(
+                "the checkpoint",
+                format!("its config calls for the tensor {name}, which it lacks"),
+            ));
+        };
+        let wanted: &[usize] = if columns == 1 { &[rows] } else { &[rows, columns] };
+        if shape != wanted {
+            let cause = format!("{name} has the shape {shape:?}, but the config calls for {wanted:?}");
+            return Err(Error::damaged(&shard.file.path, cause));
+        }
+        if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
+            let remedy = "use the model's BF16, F16 or F32 checkpoint";
+            return Err(Error::Unsupported { what: format!("the type {dtype:?} of {name}"), remedy });
+        }
+        Ok(Tensor {
+            file: shard.file.clone(),
+            start: shard.data_start + data_offsets.0 as u64,
+            row_bytes: (columns * dtype.bitsize() / 8) as u64,
+            dtype: *dtype,
+        })
+    }
+}
+
+impl Tensor {
+    pub fn row_bytes(&self) -> u64 {
+        self.row_bytes
+    }
+
+    /// Reads rows as they are stored, for [`Self::to_bf16`] or [`Self::to_f32`].
+    pub async fn read(&self, checkpoint: &Checkpoint, rows: Range<usize>) -> Result<Bytes, Error> {
+        let offset = |row: usize| self.start + row as u64 * self.row_bytes;
+        checkpoint.read(&self.file, offset(rows.start)..offset(rows.end)).await
+    }
+
+    pub fn to_bf16(&self, stored: &[u8]) -> Vec<bf16> {
+        match self.dtype {
+            Dtype::BF16 => stored.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes)).collect(),
+            _ => self.to_f32(stored).into_iter().map(bf16::from_f32).collect(),
+        }
+    }
+
+    pub fn to_f32(&self, stored: &[u8]) -> Vec<f32> {
+        match self.dtype {
+            Dtype::BF16 => stored.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()).collect(),
+            Dtype::F16 => stored.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()).collect(),
+            _ => stored.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
+        }
+    }
+}

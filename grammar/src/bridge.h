@@ -1,0 +1,25 @@
+// The C++ half of the bridge: XGrammar's calls, in types that cxx can pass.
+#pragma once
+#include <xgrammar/xgrammar.h>
+
+#include <memory>
+
+#include "rust/cxx.h"
+
+namespace rouse {
+
+using xgrammar::CompiledGrammar;
+using xgrammar::GrammarCompiler;
+using xgrammar::GrammarMatcher;
+
+void check(rust::Str structural_tag);
+
+std::unique_ptr<GrammarCompiler> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
+                                              rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes);
+std::unique_ptr<CompiledGrammar> compile(const GrammarCompiler& compiler, rust::Str structural_tag);
+
+std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar);
+bool accept(GrammarMatcher& matcher, uint32_t token);
+void fill_mask(GrammarMatcher& matcher, rust::Slice<uint32_t> mask);
+
+}  // namespace rouse

@@ -1,0 +1,72 @@
+//! XGrammar behind a safe interface. A grammar is written as structural-tag JSON.
+//!
+//! Checking and compiling can take long and cannot be cancelled, so they belong on a thread that
+//! nothing else waits for.
+
+mod bridge;
+
+use cxx::UniquePtr;
+// Links the library that the bridge calls.
+use rouse_xgrammar_upstream as _;
+
+/// Bounds one compiler's cache. Beyond it, the grammars least recently used are compiled again.
+const CACHE_BYTES: i64 = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(String);
+
+impl From<cxx::Exception> for Error {
+    fn from(exception: cxx::Exception) -> Self {
+        Self(exception.what().trim().to_owned())
+    }
+}
+
+/// Checks that a grammar can be compiled. It needs no vocabulary.
+pub fn check(grammar: &str) -> Result<(), Error> {
+    Ok(bridge::check(grammar)?)
+}
+
+/// Compiles grammars for one vocabulary, and caches them.
+pub struct Compiler {
+    inner: UniquePtr<bridge::GrammarCompiler>,
+    mask_words: usize,
+}
+
+impl Compiler {
+    /// `tokens` holds each token's bytes. One without any is never allowed, except that
+    /// `end_tokens` are allowed wherever the grammar may end.
+    pub fn new(tokens: &[Vec<u8>], end_tokens: &[u32]) -> Result<Self, Error> {
+        let lengths: Vec<usize> = tokens.iter().map(Vec::len).collect();
+        let inner = bridge::new_compiler(&tokens.concat(), &lengths, end_tokens, CACHE_BYTES)?;
+        Ok(Self { inner, mask_words: tokens.len().div_ceil(32) })
+    }
+
+    /// A matcher at the start of the grammar.
+    pub fn matcher(&self, grammar: &str) -> Result<Matcher, Error> {
+        let inner = bridge::new_matcher(&*bridge::compile(&self.inner, grammar)?)?;
+        Ok(Matcher { inner, mask: vec![0; self.mask_words] })
+    }
+}
+
+/// Follows one output through a grammar.
+pub struct Matcher {
+    inner: UniquePtr<bridge::GrammarMatcher>,
+    mask: Vec<u32>,
+}
+
+impl Matcher {
+    /// Advances by a token. One that the grammar forbids is an error, and changes nothing.
+    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
+        match bridge::accept(self.inner.pin_mut(), token)? {
+            true => Ok(()),
+            false => Err(Error("the grammar does not allow the token".to_owned())),
+        }
+    }
+
+    /// The tokens that may come next: token `t` is bit `t % 32` of word `t / 32`.
+    pub fn mask(&mut self) -> Result<&[u32], Error> {
+        bridge::fill_mask(self.inner.pin_mut(), &mut self.mask)?;
+        Ok(&self.mask)
+    }
+}

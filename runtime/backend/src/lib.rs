@@ -1,0 +1,130 @@
+//! What a device must do to run a model.
+//!
+//! Each method is one operation on a whole batch, and all values stay on the device. A step goes up
+//! once, in [`Backend::stage`], and only token ids come back, from [`Backend::sample`]. Everything
+//! between may merely be queued, so the host is free to fill masks meanwhile.
+
+mod batch;
+mod sampling;
+
+pub use batch::{Batch, Span};
+pub use half::bf16;
+pub use sampling::{Adjustment, Logprobs, Sample, SampleSpec};
+
+/// Tokens in one block of KV.
+pub const BLOCK_TOKENS: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct DeviceError(pub String);
+
+pub type Result<T> = std::result::Result<T, DeviceError>;
+
+#[derive(Clone, Debug)]
+pub struct AttentionShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// Radians per position, for each pair of dimensions `(i, i + head_dim / 2)`.
+    pub rope_frequencies: Vec<f32>,
+}
+
+/// An RMS norm.
+pub struct Norm<'a, B: Backend> {
+    pub weight: &'a B::Vector,
+    pub epsilon: f32,
+}
+
+/// How many tokens the scheduler should put in a step.
+#[derive(Clone, Copy, Debug)]
+pub struct StepBudget {
+    /// When only prompts are being read.
+    pub prefill: usize,
+    /// When streams are waiting for their next token.
+    pub mixed: usize,
+}
+
+pub trait Backend: Sized + Send + Sync + 'static {
+    /// Weights, in whatever order the device reads fastest.
+    type Matrix: Send;
+    type Vector: Send;
+    /// Activations, a row per token. The operation that writes a buffer sets its number of rows.
+    type Buffer: Send;
+    /// Paged keys and values of every layer.
+    type Kv: Send;
+    /// The staged batch, and scratch space for it.
+    type Step: Send;
+
+    fn budget(&self) -> StepBudget;
+
+    // Allocating and loading may happen on any thread, while other models run.
+
+    fn matrix(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
+    /// Stores whole rows, given one after another.
+    fn write_rows(&self, matrix: &mut Self::Matrix, first_row: usize, values: &[bf16]) -> Result<()>;
+    fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
+    fn buffer(&self, max_rows: usize, width: usize) -> Result<Self::Buffer>;
+    fn kv(&self, shape: &AttentionShape, blocks: usize) -> Result<Self::Kv>;
+    /// `widest_input` is the most columns of any matrix that the step will use.
+    fn step(&self, shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self::Step>;
+
+    // The rest is called by the engine's thread alone, in order.
+
+    fn stage(&self, step: &mut Self::Step, batch: &Batch) -> Result<()>;
+
+    /// `out = scale * table[token]`.
+    fn embed(&self, step: &Self::Step, table: &Self::Matrix, scale: f32, out: &mut Self::Buffer) -> Result<()>;
+
+    /// `residual += scale * branch`, then `out = norm(residual)`.
+    fn add_norm(
+        &self,
+        residual: &mut Self::Buffer,
+        branch: Option<(&Self::Buffer, f32)>,
+        norm: Norm<'_, Self>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// `out = input * matrixᵀ + bias`.
+    fn project(
+        &self,
+        step: &mut Self::Step,
+        input: &Self::Buffer,
+        matrix: &Self::Matrix,
+        bias: Option<&Self::Vector>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Norms each query and key head, rotates them in place, and stores the keys and values.
+    fn rope_and_store(
+        &self,
+        step: &Self::Step,
+        qkv: &mut Self::Buffer,
+        qk_norm: Option<[Norm<'_, Self>; 2]>,
+        kv: &mut Self::Kv,
+        layer: usize,
+    ) -> Result<()>;
+
+    /// Causal attention of each row over the last `window` positions of its sequence.
+    fn attend(
+        &self,
+        step: &Self::Step,
+        qkv: &Self::Buffer,
+        kv: &Self::Kv,
+        layer: usize,
+        window: Option<usize>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
+    fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
+
+    /// Copies the last row of each span that samples.
+    fn gather(&self, step: &Self::Step, input: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
+
+    /// Picks a token from each row of `scale * logits`, which it may overwrite. A row gives `None`
+    /// if no allowed token has a finite logit. This is the one call that waits for the device.
+    fn sample(&self, logits: &mut Self::Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<Vec<Option<Sample>>>;
+}

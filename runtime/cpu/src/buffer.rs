@@ -1,0 +1,52 @@
+//! Activations: a row of F32 values per token.
+
+use rouse_backend::Result;
+
+use crate::kernels::LANES;
+use crate::pages::Pages;
+
+pub struct Buffer {
+    values: Pages<f32>,
+    rows: usize,
+    width: usize,
+}
+
+impl Buffer {
+    pub(crate) fn new(max_rows: usize, width: usize) -> Result<Self> {
+        Ok(Self { values: Pages::zeroed(max_rows * width.next_multiple_of(LANES))?, rows: 0, width })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub(crate) fn width(&self) -> usize {
+        self.width
+    }
+
+    /// Rows are padded to whole vectors.
+    pub(crate) fn stride(&self) -> usize {
+        self.width.next_multiple_of(LANES)
+    }
+
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.stride()..][..self.width]
+    }
+
+    pub(crate) fn values(&self) -> &[f32] {
+        &self.values[..self.rows * self.stride()]
+    }
+
+    /// Sets the number of rows, and returns them all with their padding.
+    pub(crate) fn resize(&mut self, rows: usize) -> &mut [f32] {
+        self.rows = rows;
+        let length = rows * self.stride();
+        &mut self.values[..length]
+    }
+
+    /// Sets the number of rows, and returns each.
+    pub fn rows_mut(&mut self, rows: usize) -> impl ExactSizeIterator<Item = &mut [f32]> {
+        let (stride, width) = (self.stride(), self.width);
+        self.resize(rows).chunks_exact_mut(stride).map(move |row| &mut row[..width])
+    }
+}

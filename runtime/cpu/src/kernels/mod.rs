@@ -1,0 +1,142 @@
+//! Kernel sets. Each kernel is written once over [`simd::Simd`], and compiled here once for each
+//! instruction set, so that one binary is fast on whichever CPU it meets.
+
+mod attention;
+mod gemm;
+mod rows;
+mod simd;
+
+use std::str::FromStr;
+
+pub(crate) use attention::AttentionTask;
+pub(crate) use simd::LANES;
+
+use crate::buffer::Buffer;
+use crate::matrix::Matrix;
+use crate::threads::Threads;
+
+/// One set's entry points. Calling any of them needs the set's CPU features.
+struct Table {
+    name: &'static str,
+    is_supported: fn() -> bool,
+    tiling: gemm::Tiling,
+    pack: unsafe fn(&[f32], usize, usize, &mut [u32]),
+    multiply: unsafe fn(&gemm::Task),
+    attend: unsafe fn(AttentionTask<'_>),
+    add_scaled: unsafe fn(&mut [f32], &[f32], f32),
+    norm: unsafe fn(&mut [f32], &[f32], f32),
+    rotate: unsafe fn(&mut [f32], &[f32]),
+    gate: unsafe fn(&[f32], &mut [f32]),
+    max: unsafe fn(&[f32]) -> f32,
+    exponentiate: unsafe fn(&mut [f32], f32, f32) -> f32,
+}
+
+macro_rules! table {
+    ($name:literal, $simd:ty $(, $feature:tt)*) => {{
+        macro_rules! entry {
+            ($kernel:expr, $signature:tt) => { table!(@entry [$($feature)*] $kernel, $signature) };
+        }
+        Table {
+            name: $name,
+            is_supported: || true $(&& std::arch::is_x86_feature_detected!($feature))*,
+            tiling: gemm::Tiling::of::<$simd>(),
+            pack: entry!(gemm::pack::<$simd>, [(input: &[f32], stride: usize, pairs: usize, out: &mut [u32]) -> ()]),
+            multiply: entry!(gemm::multiply::<$simd>, [(task: &gemm::Task) -> ()]),
+            attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
+            add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
+            norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
+            rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
+            gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
+            max: entry!(rows::max, [(values: &[f32]) -> f32]),
+            exponentiate: entry!(rows::exponentiate, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
+        }
+    }};
+    (@entry [$($feature:tt)*] $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty]) => {{
+        $(#[target_feature(enable = $feature)])*
+        #[allow(unsafe_op_in_unsafe_fn)]
+        unsafe fn compiled($($argument: $type),*) -> $result {
+            $kernel($($argument),*)
+        }
+        compiled
+    }};
+}
+
+/// Fastest first.
+static TABLES: &[Table] = &[
+    #[cfg(target_arch = "x86_64")]
+    table!("avx512-bf16", simd::Avx512<true>, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"),
+    #[cfg(target_arch = "x86_64")]
+    table!("avx512", simd::Avx512<false>, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    #[cfg(target_arch = "x86_64")]
+    table!("avx2", simd::Avx2, "avx2", "fma", "f16c"),
+    table!("portable", simd::Portable<false>),
+    #[cfg(feature = "emulated-bf16")]
+    table!("emulated-bf16", simd::Portable<true>),
+];
+
+/// A kernel set that this CPU can run. There is no way to get any other.
+#[derive(Clone, Copy)]
+pub struct Kernels(&'static Table);
+
+impl Kernels {
+    /// Every set that this CPU can run, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        TABLES.iter().filter(|table| (table.is_supported)()).map(Self)
+    }
+
+    pub fn name(self) -> &'static str {
+        self.0.name
+    }
+
+    /// Whether projections round their input to BF16.
+    pub fn rounds_inputs(self) -> bool {
+        self.0.tiling.words_per_pair == 1
+    }
+
+    /// `out = input * matrixᵀ`, with `packed` as scratch space.
+    pub(crate) fn project(
+        self,
+        threads: &Threads,
+        input: &Buffer,
+        packed: &mut [u32],
+        matrix: &Matrix,
+        out: &mut Buffer,
+    ) {
+        gemm::project(self, threads, input, packed, matrix, out);
+    }
+}
+
+macro_rules! safe_entries {
+    ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
+        impl Kernels {$(
+            pub(crate) fn $name(self, $($argument: $type),*) $(-> $result)? {
+                // SAFETY: a `Kernels` is made only for a set whose features were detected, and these
+                // kernels check their own bounds.
+                unsafe { (self.0.$name)($($argument),*) }
+            }
+        )*}
+    };
+}
+
+safe_entries! {
+    pack(input: &[f32], stride: usize, pairs: usize, out: &mut [u32]);
+    attend(task: AttentionTask<'_>);
+    add_scaled(sum: &mut [f32], values: &[f32], scale: f32);
+    norm(values: &mut [f32], weight: &[f32], epsilon: f32);
+    rotate(head: &mut [f32], rotation: &[f32]);
+    gate(gate_up: &[f32], out: &mut [f32]);
+    max(values: &[f32]) -> f32;
+    exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32;
+}
+
+impl FromStr for Kernels {
+    type Err = String;
+
+    /// A set's name, or `auto` for the fastest.
+    fn from_str(name: &str) -> Result<Self, String> {
+        Self::available().find(|kernels| name == "auto" || kernels.name() == name).ok_or_else(|| {
+            let names: Vec<_> = Self::available().map(Self::name).collect();
+            format!("this CPU cannot run `{name}` kernels; choose auto or one of {}", names.join(", "))
+        })
+    }
+}

@@ -1,0 +1,103 @@
+//! Operations on one row, in plain Rust that the compiler vectorises for each kernel set. A sum
+//! keeps one total per lane, so its order depends only on each value's index.
+
+use super::LANES;
+
+/// `e^x` to about two units in the last place; exactly 0 below -87, and capped at `e^88`.
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    // Adding this leaves a number's nearest integer in its low bits.
+    const ROUND: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first so short that its product with the integer is exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let clamped = x.clamp(-87.0, 88.0);
+    let shifted = clamped * std::f32::consts::LOG2_E + ROUND;
+    let whole = shifted - ROUND;
+    let rest = clamped - whole * LN_2_HIGH - whole * LN_2_LOW;
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * rest + coefficient;
+    }
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -87.0 { 0.0 } else { series * power }
+}
+
+#[inline(always)]
+fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
+    let mut lanes = [start; LANES];
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    for vector in vectors {
+        for lane in 0..LANES {
+            lanes[lane] = fold(lanes[lane], vector[lane]);
+        }
+    }
+    for (lane, value) in lanes.iter_mut().zip(rest) {
+        *lane = fold(*lane, *value);
+    }
+    lanes
+}
+
+#[inline(always)]
+pub fn add_scaled(sum: &mut [f32], values: &[f32], scale: f32) {
+    for (sum, value) in sum.iter_mut().zip(values) {
+        *sum += value * scale;
+    }
+}
+
+#[inline(always)]
+pub fn norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
+    let squares: f32 = fold_lanes(values, 0.0, |sum, value| sum + value * value).iter().sum();
+    let scale = (squares / values.len() as f32 + epsilon).sqrt().recip();
+    for (value, weight) in values.iter_mut().zip(weight) {
+        *value = *value * scale * weight;
+    }
+}
+
+/// Turns each pair `(i, i + half)`. `rotation` holds the cosines and then the sines.
+#[inline(always)]
+pub fn rotate(head: &mut [f32], rotation: &[f32]) {
+    let (first, second) = head.split_at_mut(rotation.len() / 2);
+    let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+    for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
+        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+    }
+}
+
+#[inline(always)]
+pub fn gate(gate_up: &[f32], out: &mut [f32]) {
+    let (gates, ups) = gate_up.split_at(out.len());
+    for (out, (gate, up)) in out.iter_mut().zip(gates.iter().zip(ups)) {
+        *out = gate / (1.0 + exp(-gate)) * up;
+    }
+}
+
+/// The largest value, passing over NaN.
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    let larger = |best: f32, value: f32| if value > best { value } else { best };
+    fold_lanes(values, f32::NEG_INFINITY, larger).into_iter().fold(f32::NEG_INFINITY, larger)
+}
+
+/// Replaces each value by `e^(scale * (value - max))`, and returns their sum.
+#[inline(always)]
+pub fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
+    for value in values.iter_mut() {
+        *value = exp((*value - max) * scale);
+    }
+    fold_lanes(values, 0.0, |sum, value| sum + value).iter().sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exp;
+
+    #[test]
+    fn exp_is_accurate_over_its_range_and_zero_below_it() {
+        for x in (-8700..=8800).map(|hundredths| hundredths as f32 / 100.0) {
+            let want = f64::from(x).exp();
+            assert!((f64::from(exp(x)) / want - 1.0).abs() < 4e-7, "{x}");
+        }
+        assert_eq!([exp(0.0), exp(-88.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+    }
+}

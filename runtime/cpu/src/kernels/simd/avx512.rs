@@ -1,0 +1,59 @@
+//! AVX-512, with or without its BF16 dot product.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use half::f16;
+
+use super::Simd;
+
+pub struct Avx512<const BF16: bool>;
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Vector = __m512;
+
+    const REGISTERS: usize = 30;
+    const BF16_INPUT: bool = BF16;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> __m512 {
+        _mm512_set1_ps(value)
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> __m512 {
+        _mm512_loadu_ps(from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> __m512 {
+        _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn load_even(from: *const u32) -> __m512 {
+        _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_loadu_si512(from.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_odd(from: *const u32) -> __m512 {
+        _mm512_castsi512_ps(_mm512_and_si512(_mm512_loadu_si512(from.cast()), _mm512_set1_epi32(-1 << 16)))
+    }
+
+    #[inline(always)]
+    unsafe fn store(to: *mut f32, vector: __m512) {
+        _mm512_storeu_ps(to, vector);
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(a: __m512, b: __m512, sum: __m512) -> __m512 {
+        _mm512_fmadd_ps(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(weights: __m512, input: u32, sum: __m512) -> __m512 {
+        assert!(BF16, "the set has no BF16 dot product");
+        let input = _mm512_set1_epi32(input.cast_signed());
+        _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(weights), transmute::<__m512i, __m512bh>(input))
+    }
+}

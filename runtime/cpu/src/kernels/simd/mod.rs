@@ -1,0 +1,94 @@
+//! Sixteen F32 lanes, on every instruction set.
+// The implementations are nothing but intrinsics, under the one contract that the trait states.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+#[cfg(target_arch = "x86_64")]
+pub use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
+use half::f16;
+pub use portable::Portable;
+
+pub const LANES: usize = 16;
+
+/// Every function needs the implementation's CPU features, and a pointer needs [`LANES`] values.
+pub trait Simd {
+    type Vector: Copy;
+
+    /// Vectors that a kernel can keep in registers, beside one broadcast value.
+    const REGISTERS: usize;
+    /// Whether projections round their input to BF16 and use [`Self::dot_pairs`].
+    const BF16_INPUT: bool = false;
+
+    unsafe fn splat(value: f32) -> Self::Vector;
+    unsafe fn load(from: *const f32) -> Self::Vector;
+    unsafe fn load_f16(from: *const f16) -> Self::Vector;
+    /// The BF16 value in the low half of each word.
+    unsafe fn load_even(from: *const u32) -> Self::Vector;
+    /// The BF16 value in the high half of each word.
+    unsafe fn load_odd(from: *const u32) -> Self::Vector;
+    unsafe fn store(to: *mut f32, vector: Self::Vector);
+    /// `sum + a * b`.
+    unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    /// Adds to each lane the dot product of its BF16 pair in `weights` with the pair `input`, odd
+    /// halves first, as `VDPBF16PS` does.
+    #[inline(always)]
+    unsafe fn dot_pairs(weights: Self::Vector, input: u32, sum: Self::Vector) -> Self::Vector {
+        let words = (&raw const weights).cast();
+        let sum = Self::multiply_add(Self::load_odd(words), Self::splat(f32::from_bits(input & 0xffff_0000)), sum);
+        Self::multiply_add(Self::load_even(words), Self::splat(f32::from_bits(input << 16)), sum)
+    }
+}
+
+/// Hints that a line will soon be read, into the first cache or only the second. Any address is fine.
+#[inline(always)]
+pub fn prefetch<const FIRST_LEVEL: bool, T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has the instruction.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if FIRST_LEVEL {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Runs `$body` with the constant `$name` set to the run-time value `$count`, which is at most the
+/// constant `$limit`. Larger counts generate no code.
+macro_rules! with_constant {
+    ($name:ident = $count:expr, up to $limit:expr, in [$($value:literal)*], $body:expr) => {
+        match $count {
+            $($value if const { $value <= $limit } => {
+                const $name: usize = $value;
+                $body
+            })*
+            count => unreachable!("a tile of {count} rows"),
+        }
+    };
+}
+pub(super) use with_constant;
+
+/// How many vectors wide a tile of `rows` rows can be: each needs a sum per row, and an operand.
+pub const fn tile_width<S: Simd>(rows: usize) -> usize {
+    match S::REGISTERS / (rows + 1) {
+        4.. => 4,
+        2.. => 2,
+        _ => 1,
+    }
+}
+
+/// The most rows that a tile can have, up to `wanted`.
+pub const fn tile_height<S: Simd>(wanted: usize) -> usize {
+    if S::REGISTERS > wanted { wanted } else { S::REGISTERS - 1 }
+}

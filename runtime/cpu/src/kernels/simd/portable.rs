@@ -1,0 +1,68 @@
+//! Plain arrays, which the compiler turns into NEON on Arm and SSE2 on x86-64.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{LANES, Simd};
+
+/// With `BF16`, it takes the path of the BF16 dot product and emulates that one instruction.
+pub struct Portable<const BF16: bool>;
+
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+
+/// Exact for finite values, and without branches so that it vectorises.
+#[inline(always)]
+fn widen(value: f16) -> f32 {
+    const EXPONENT_SHIFT: f32 = f32::from_bits((127 + 127 - 15) << 23);
+    let bits = u32::from(value.to_bits());
+    f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * EXPONENT_SHIFT
+}
+
+impl<const BF16: bool> Simd for Portable<BF16> {
+    type Vector = [f32; LANES];
+
+    // The emulation has the tile shapes of the set that it stands for.
+    const REGISTERS: usize = match (BF16, IS_ARM) {
+        (true, _) => 30,
+        (_, true) => 7,
+        _ => 3,
+    };
+    const BF16_INPUT: bool = BF16;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> [f32; LANES] {
+        [value; LANES]
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const f32) -> [f32; LANES] {
+        from.cast::<[f32; LANES]>().read()
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const f16) -> [f32; LANES] {
+        from_fn(|lane| widen(from.add(lane).read()))
+    }
+
+    #[inline(always)]
+    unsafe fn load_even(from: *const u32) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(from.add(lane).read() << 16))
+    }
+
+    #[inline(always)]
+    unsafe fn load_odd(from: *const u32) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(from.add(lane).read() & 0xffff_0000))
+    }
+
+    #[inline(always)]
+    unsafe fn store(to: *mut f32, vector: [f32; LANES]) {
+        to.cast::<[f32; LANES]>().write(vector);
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(a: [f32; LANES], b: [f32; LANES], sum: [f32; LANES]) -> [f32; LANES] {
+        // Without hardware for it, a fused multiply-add is a slow library call.
+        from_fn(|lane| if IS_ARM { a[lane].mul_add(b[lane], sum[lane]) } else { a[lane] * b[lane] + sum[lane] })
+    }
+}

@@ -1,0 +1,20 @@
+//! The CPU back end: prepacked BF16 weights, F16 KV, F32 sums, and kernels chosen at run time.
+//!
+//! Every output value is summed in one fixed order, whatever else is in the batch and however the
+//! work is split between threads. So a request's tokens do not depend on its neighbours.
+
+mod attention;
+mod backend;
+mod buffer;
+#[allow(unsafe_code)]
+mod kernels;
+mod kv;
+mod matrix;
+mod pages;
+mod sampler;
+mod step;
+#[allow(unsafe_code)]
+mod threads;
+
+pub use backend::Cpu;
+pub use kernels::Kernels;

@@ -1,0 +1,81 @@
+//! Picks a token from one row of logits.
+
+use std::cmp::Ordering;
+
+use rouse_backend::{Logprobs, Sample, SampleSpec};
+
+use crate::kernels::Kernels;
+
+/// Below this a temperature is greedy, since dividing by it would overflow.
+const MIN_TEMPERATURE: f32 = 1e-5;
+
+pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpec<'_>) -> Option<Sample> {
+    logits.iter_mut().for_each(|logit| *logit *= scale);
+    let original = spec.logprobs.map(|count| (logits.to_vec(), count));
+    for adjustment in &spec.adjustments {
+        let logit = &mut logits[adjustment.token as usize];
+        *logit = if *logit > 0.0 { *logit / adjustment.penalty } else { *logit * adjustment.penalty } + adjustment.bias;
+    }
+    for (logits, word) in logits.chunks_mut(32).zip(spec.mask.unwrap_or_default()) {
+        match word {
+            &u32::MAX => {}
+            0 => logits.fill(f32::NEG_INFINITY),
+            _ => (0..logits.len()).filter(|bit| word >> bit & 1 == 0).for_each(|bit| logits[bit] = f32::NEG_INFINITY),
+        }
+    }
+    let best = Some(kernels.max(logits)).filter(|best| best.is_finite())?;
+    let token = if spec.temperature < MIN_TEMPERATURE {
+        logits.iter().position(|logit| *logit == best)? as u32
+    } else {
+        let total = kernels.exponentiate(logits, best, spec.temperature.recip());
+        draw(logits, total, spec)?
+    };
+    Some(Sample { token, logprobs: original.map(|(logits, count)| logprobs(kernels, logits, token, count)) })
+}
+
+fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+fn keep_likeliest(candidates: &mut Vec<(u32, f32)>, count: usize) {
+    if count < candidates.len() {
+        candidates.select_nth_unstable_by(count, likelier_first);
+        candidates.truncate(count);
+    }
+    candidates.sort_unstable_by(likelier_first);
+}
+
+/// `weights` are probabilities scaled so that the largest is 1.
+fn draw(weights: &[f32], total: f32, spec: &SampleSpec<'_>) -> Option<u32> {
+    let mass = |candidates: &[(u32, f32)]| candidates.iter().map(|(_, weight)| f64::from(*weight)).sum::<f64>();
+    let reach = |candidates: &[(u32, f32)], target: f64| {
+        let mut sum = 0.0;
+        let reached = candidates.iter().position(|(_, weight)| {
+            sum += f64::from(*weight);
+            sum > target
+        });
+        reached.or(candidates.len().checked_sub(1))
+    };
+    // Tokens below this floor together weigh less than what top-p cuts, so they need no sorting.
+    let only_top_p = spec.top_k == 0 && spec.min_p == 0.0;
+    let floor = if only_top_p { ((1.0 - spec.top_p) * total / weights.len() as f32).min(1.0) } else { spec.min_p };
+    let floor = floor.max(f32::MIN_POSITIVE);
+    let mut candidates: Vec<(u32, f32)> = (0..).zip(weights.iter().copied()).filter(|(_, w)| *w >= floor).collect();
+    if spec.top_k > 0 || spec.top_p < 1.0 {
+        keep_likeliest(&mut candidates, if spec.top_k > 0 { spec.top_k } else { usize::MAX });
+    }
+    if spec.top_p < 1.0 {
+        let whole = if only_top_p { total.into() } else { mass(&candidates) };
+        candidates.truncate(reach(&candidates, f64::from(spec.top_p) * whole)? + 1);
+    }
+    Some(candidates[reach(&candidates, spec.draw * mass(&candidates))?].0)
+}
+
+fn logprobs(kernels: Kernels, mut logits: Vec<f32>, token: u32, count: usize) -> Logprobs {
+    let mut top: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
+    keep_likeliest(&mut top, count);
+    let (chosen, best) = (logits[token as usize], kernels.max(&logits));
+    let log_total = kernels.exponentiate(&mut logits, best, 1.0).ln();
+    let normalise = |logit: f32| logit - best - log_total;
+    Logprobs { chosen: normalise(chosen), top: top.iter().map(|(token, logit)| (*token, normalise(*logit))).collect() }
+}

@@ -1,0 +1,37 @@
+//! A staged batch, with what every layer needs to know of it.
+
+use rouse_backend::{AttentionShape, BLOCK_TOKENS, Batch, Result};
+
+use crate::pages::Pages;
+
+pub struct Step {
+    pub(crate) shape: AttentionShape,
+    pub(crate) batch: Batch,
+    /// Each row's block, and its place in it.
+    pub(crate) slots: Vec<(u32, usize)>,
+    /// For each row, the cosines and then the sines of its position's angles.
+    pub(crate) rotations: Vec<f32>,
+    /// A projection's input, in the order in which the kernels read it.
+    pub(crate) packed: Pages<u32>,
+}
+
+impl Step {
+    pub(crate) fn new(shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self> {
+        let packed = Pages::zeroed(max_rows * widest_input)?;
+        Ok(Self { shape: shape.clone(), batch: Batch::default(), slots: Vec::new(), rotations: Vec::new(), packed })
+    }
+
+    pub(crate) fn stage(&mut self, batch: &Batch) {
+        self.batch.clone_from(batch);
+        self.slots.clear();
+        self.rotations.clear();
+        for span in batch.spans() {
+            let blocks = &batch.blocks()[span.blocks.clone()];
+            for position in span.position..span.position + span.rows.len() {
+                self.slots.push((blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS));
+                let angles = self.shape.rope_frequencies.iter().map(|frequency| position as f32 * frequency);
+                self.rotations.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+            }
+        }
+    }
+}
