@@ -1,1 +1,58 @@
-fn main() {}
+//! The `rouse` command line. It only wires the crates together.
+
+mod bench;
+mod models;
+mod push;
+mod serve;
+mod worker;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+#[derive(Parser)]
+#[command(version, about)]
+enum Command {
+    /// Serve models over OpenAI's API, waking each on demand
+    Serve(serve::Serve),
+    /// Copy a checkpoint to S3
+    Push(push::Push),
+    /// Measure any OpenAI-compatible server under load
+    Bench(bench::Bench),
+    /// Host models on one device (`serve` starts this itself)
+    Worker(worker::Worker),
+}
+
+impl Command {
+    async fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(command) => command.run().await,
+            Self::Push(command) => command.run().await,
+            Self::Bench(command) => command.run().await,
+            Self::Worker(command) => command.run().await,
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_env("ROUSE_LOG").unwrap_or_else(|_| "error,rouse=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+
+    let outcome = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(command.run());
+        // A grammar that is compiling cannot be cancelled, and must not delay the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,1 +1,81 @@
+//! The gateway: OpenAI's API in front, tokens behind.
+//!
+//! A request is checked, rendered and tokenized while its model may still be asleep, so a bad one
+//! wakes nothing. It then waits in the model's queue, and the worker's tokens are turned into text
+//! and tool calls by one incremental parser. A plain reply is the collected stream.
 
+mod dialect;
+mod error;
+mod frontend;
+mod generation;
+mod http;
+mod link;
+mod metrics;
+mod output;
+mod prompt;
+mod queue;
+mod reply;
+mod request;
+mod schema;
+
+use std::sync::Arc;
+
+use rouse_api::MAX_MESSAGE_BYTES;
+use rouse_api::rpc::pool_client::PoolClient;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::error::ApiError;
+
+pub struct Gateway {
+    state: Arc<State>,
+    _link: JoinSet<()>,
+}
+
+/// What all requests share.
+struct State {
+    queues: Arc<queue::Queues>,
+    frontends: frontend::Frontends,
+    schemas: schema::Schemas,
+    metrics: metrics::Metrics,
+    started: i64,
+}
+
+impl Gateway {
+    /// Attaches to the pool at `address`, and returns once it has the catalogue.
+    pub async fn connect(address: String) -> Result<Self, tonic::transport::Error> {
+        let pool = PoolClient::connect(address).await?.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let queues = Arc::new(queue::Queues::default());
+        let mut catalogues = queues.catalogue_changes();
+        let mut link = JoinSet::new();
+        link.spawn(link::run(pool.clone(), queues.clone()));
+        catalogues.changed().await.expect("the queues hold the sender");
+        let state = State {
+            queues,
+            frontends: frontend::Frontends::new(pool),
+            schemas: schema::Schemas::new(),
+            metrics: metrics::Metrics::new(),
+            started: jiff::Timestamp::now().as_second(),
+        };
+        Ok(Self { state: Arc::new(state), _link: link })
+    }
+
+    /// Serves until `stop` ends, and then until the requests already taken are answered.
+    pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
+        http::serve(self.state.clone(), listener, stop).await;
+    }
+}
+
+/// Runs heavy work off the threads that do I/O.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .unwrap_or_else(|_| Err(ApiError::internal("preparing the request broke off")))
+}
+
+/// A random id of 24 hex digits after `prefix`.
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
+}

@@ -1,0 +1,121 @@
+//! A run's figures, as a table or JSON.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::client::Outcome;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub completed: usize,
+    pub failed: usize,
+    pub first_error: Option<String>,
+    ended_in_calls: usize,
+    invalid_calls: usize,
+    seconds: f64,
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    output_tokens: u64,
+    requests_per_second: f64,
+    output_tokens_per_second: f64,
+    total_tokens_per_second: f64,
+    ttft_ms: Option<Summary>,
+    tpot_ms: Option<Summary>,
+    itl_ms: Option<Summary>,
+    e2e_ms: Option<Summary>,
+}
+
+#[derive(Debug, PartialEq, Serialize)]
+struct Summary {
+    mean: f64,
+    median: f64,
+    p99: f64,
+}
+
+impl Summary {
+    /// Percentiles are interpolated between the two nearest samples.
+    fn of(samples: impl Iterator<Item = Duration>) -> Option<Self> {
+        let mut ms: Vec<f64> = samples.map(|sample| sample.as_nanos() as f64 / 1e6).collect();
+        ms.sort_by(f64::total_cmp);
+        let last = ms.len().checked_sub(1)? as f64;
+        let at = |rank: f64| ms[rank as usize] + (ms[rank.ceil() as usize] - ms[rank as usize]) * rank.fract();
+        Some(Self { mean: ms.iter().sum::<f64>() / ms.len() as f64, median: at(0.5 * last), p99: at(0.99 * last) })
+    }
+}
+
+impl Report {
+    pub(crate) fn new(outcomes: Vec<Result<Outcome, String>>, elapsed: Duration) -> Self {
+        let done = || outcomes.iter().flatten();
+        let (seconds, completed) = (elapsed.as_secs_f64(), done().count());
+        let (prompt_tokens, output_tokens): (u64, u64) =
+            (done().map(|it| it.prompt_tokens).sum(), done().map(|it| it.output_tokens).sum());
+        let per_token = |it: &Outcome| {
+            (it.end_to_end - *it.arrivals.first()?).checked_div(it.output_tokens.saturating_sub(1) as u32)
+        };
+        Self {
+            completed,
+            failed: outcomes.len() - completed,
+            first_error: outcomes.iter().find_map(|outcome| outcome.as_ref().err().cloned()),
+            ended_in_calls: done().filter(|it| it.ended_in_calls()).count(),
+            invalid_calls: done().map(|it| it.invalid_calls).sum(),
+            seconds,
+            prompt_tokens,
+            cached_tokens: done().map(|it| it.cached_tokens).sum(),
+            output_tokens,
+            requests_per_second: completed as f64 / seconds,
+            output_tokens_per_second: output_tokens as f64 / seconds,
+            total_tokens_per_second: (prompt_tokens + output_tokens) as f64 / seconds,
+            ttft_ms: Summary::of(done().filter_map(|it| it.arrivals.first().copied())),
+            tpot_ms: Summary::of(done().filter_map(per_token)),
+            itl_ms: Summary::of(done().flat_map(|it| it.arrivals.windows(2).map(|pair| pair[1] - pair[0]))),
+            e2e_ms: Summary::of(done().map(|it| it.end_to_end)),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "requests         {} completed, {} failed, in {:.2} s", self.completed, self.failed, self.seconds)?;
+        writeln!(
+            f,
+            "tool calls       {} requests ended in calls; {} calls were invalid",
+            self.ended_in_calls, self.invalid_calls
+        )?;
+        writeln!(
+            f,
+            "tokens           {} in ({} cached), {} out",
+            self.prompt_tokens, self.cached_tokens, self.output_tokens
+        )?;
+        writeln!(f, "requests/s       {:.3}", self.requests_per_second)?;
+        writeln!(f, "output tokens/s  {:.1}", self.output_tokens_per_second)?;
+        writeln!(f, "total tokens/s   {:.1}", self.total_tokens_per_second)?;
+        write!(f, "\n{:<12}{:>11}{:>11}{:>11}", "ms", "mean", "median", "p99")?;
+        for (name, summary) in
+            [("TTFT", &self.ttft_ms), ("TPOT", &self.tpot_ms), ("ITL", &self.itl_ms), ("end to end", &self.e2e_ms)]
+        {
+            match summary {
+                Some(Summary { mean, median, p99 }) => write!(f, "\n{name:<12}{mean:>11.1}{median:>11.1}{p99:>11.1}")?,
+                None => write!(f, "\n{name:<12}{0:>11}{0:>11}{0:>11}", "-")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn latencies_follow_their_definitions_and_failures_count_for_nothing() {
+        let mut outcome = Outcome::default();
+        outcome.arrivals = [100, 110, 140].map(Duration::from_millis).to_vec();
+        (outcome.end_to_end, outcome.output_tokens) = (Duration::from_millis(140), 5);
+        let report = Report::new(vec![Err("refused".into()), Ok(outcome)], Duration::from_secs(2));
+        assert_eq!((report.failed, report.requests_per_second, report.output_tokens_per_second), (1, 0.5, 2.5));
+        assert_eq!([report.ttft_ms, report.tpot_ms, report.e2e_ms].map(|it| it.unwrap().median), [100.0, 10.0, 140.0]);
+        assert_eq!(report.itl_ms, Some(Summary { mean: 20.0, median: 20.0, p99: 29.8 }));
+    }
+}

@@ -1,0 +1,62 @@
+//! Every way in which a request can fail, in OpenAI's error shape.
+
+use std::fmt::Display;
+
+use hyper::StatusCode;
+use serde_json::{Value, json};
+
+#[derive(Clone, Debug)]
+pub struct ApiError {
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub param: Option<String>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, param: None, message: message.into() }
+    }
+
+    pub fn at(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
+    pub fn bad_request(code: &'static str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, code, message)
+    }
+
+    /// `complaint` continues a sentence that begins with the parameter's name.
+    pub fn invalid(param: &str, complaint: impl Display) -> Self {
+        Self::bad_request("invalid_value", format!("`{param}` {complaint}")).at(param)
+    }
+
+    pub fn unsupported(param: &str, remedy: &str) -> Self {
+        Self::bad_request("unsupported_parameter", format!("`{param}` is not supported; {remedy}")).at(param)
+    }
+
+    pub fn unavailable(model: &str, cause: impl Display) -> Self {
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "model_unavailable",
+            format!("the model `{model}` cannot be served: {cause}"),
+        )
+    }
+
+    pub fn internal(cause: impl Display) -> Self {
+        Self::new(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "internal_error",
+            format!("{cause}; try again, and see the server's log"),
+        )
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}

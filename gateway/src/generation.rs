@@ -1,0 +1,105 @@
+//! One request's whole life as a stream: prepare, wait, generate. Dropping the stream frees the
+//! request's place in the queue, and its KV in the worker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_stream::try_stream;
+use futures::{Stream, StreamExt};
+use rouse_api::rpc::worker_client::WorkerClient;
+use rouse_api::rpc::{Finish, GenerateRequest, GeneratedToken};
+use tonic::{Code, Status};
+
+use crate::error::ApiError;
+use crate::output::{Delta, Output};
+use crate::queue::{Queues, Ticket};
+use crate::request::{Api, Body};
+use crate::{State, blocking};
+
+/// Workers that may be lost under one request. It could be the request that brings them down.
+const MAX_LOST_WORKERS: u32 = 3;
+/// After a worker has refused, the longest pause before the next try. A new catalogue ends it at once.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Ends after the delta that has an `end`, or after an error.
+pub fn generate(
+    state: Arc<State>,
+    ticket: Ticket,
+    api: Api,
+    body: Body,
+) -> impl Stream<Item = Result<Delta, ApiError>> {
+    try_stream! {
+        let description = ticket.description().await?;
+        let frontend = state.frontends.get(&ticket.model, &description).await?;
+        let (revision, shared) = (description.revision.clone(), state.clone());
+        let job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
+        let mut output = Output::new(&job);
+        let mut tokens = Box::pin(tokens(state.queues.clone(), ticket, revision, job.request));
+        while let Some(token) = tokens.next().await {
+            let delta = output.push(&token?)?;
+            if delta.end.is_some() {
+                // The place is free before a slow client has read the end.
+                drop(tokens);
+                yield delta;
+                break;
+            }
+            yield delta;
+        }
+    }
+}
+
+/// The worker's own verdicts. Any other status comes from the connection, or asks for another try.
+fn verdict(status: &Status) -> Option<ApiError> {
+    let is_from_worker = std::error::Error::source(status).is_none();
+    match status.code() {
+        Code::InvalidArgument => Some(ApiError::bad_request("invalid_value", status.message())),
+        Code::Internal if is_from_worker => Some(ApiError::internal(status.message())),
+        _ => None,
+    }
+}
+
+/// The request's tokens, each exactly once. If a worker is lost, another goes on after the last one.
+fn tokens(
+    queues: Arc<Queues>,
+    mut ticket: Ticket,
+    revision: String,
+    mut request: GenerateRequest,
+) -> impl Stream<Item = Result<GeneratedToken, ApiError>> {
+    try_stream! {
+        let mut lost = 0;
+        loop {
+            let route = ticket.route(&revision).await?;
+            let mut catalogue = queues.catalogue_changes();
+            request.placement = route.placement;
+            let status = match WorkerClient::new(queues.channel(&route.address)?).generate(request.clone()).await {
+                Ok(response) => {
+                    let mut replies = response.into_inner();
+                    let status = loop {
+                        match replies.message().await {
+                            Ok(Some(token)) => {
+                                let is_last = token.finish() != Finish::None;
+                                request.generated.push(token.token);
+                                yield token;
+                                if is_last {
+                                    return;
+                                }
+                            }
+                            Ok(None) => break Status::unavailable("the stream ended early"),
+                            Err(status) => break status,
+                        }
+                    };
+                    lost += 1;
+                    ticket.restart_deadline();
+                    status
+                }
+                Err(status) => status,
+            };
+            verdict(&status).map_or(Ok(()), Err)?;
+            if lost >= MAX_LOST_WORKERS {
+                Err(ApiError::unavailable(&ticket.model, format!("{lost} workers ended under this request; see the server's log")))?;
+            }
+            tracing::debug!(model = ticket.model, cause = status.message(), "queueing a request again");
+            tokio::time::timeout(RETRY_PAUSE, catalogue.changed()).await.ok();
+        }
+    }
+}

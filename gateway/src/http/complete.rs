@@ -1,0 +1,141 @@
+//! Chat and text completions over HTTP, as one JSON body or as server-sent events.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use http_body_util::{BodyExt, LengthLimitError, Limited, StreamBody};
+use hyper::StatusCode;
+use hyper::body::{Frame, Incoming};
+use hyper::header::{CACHE_CONTROL, HeaderValue};
+use rouse_api::rpc::ModelEntry;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{Response, error_response, json_response, response};
+use crate::State;
+use crate::error::ApiError;
+use crate::generation::generate;
+use crate::metrics::Record;
+use crate::output::Delta;
+use crate::reply::Reply;
+use crate::request::{Api, Body};
+
+/// About two million tokens of text. Beyond it: 413.
+const MAX_BODY_BYTES: usize = 8 << 20;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// A stream that has been silent this long sends a comment, so that proxies keep it open.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+/// `endpoint` is the model that the path names, if it names one.
+pub async fn complete(
+    state: Arc<State>,
+    api: Api,
+    endpoint: Option<ModelEntry>,
+    incoming: Incoming,
+    id: &str,
+) -> Result<Response, ApiError> {
+    let mut body = Body::parse(&read(incoming).await?)?;
+    let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?)?;
+    let streams = body.take("stream")? == Some(true);
+    let with_usage =
+        body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
+
+    let mut record = Record::new(state.clone(), &model.name, model.tier());
+    let ticket = state.queues.ticket(&model);
+    let deltas = generate(state, ticket, api, body).inspect(move |item| record.observe(item)).boxed();
+    let reply = Reply::new(api, id, shown_name);
+    let outcome = if streams { stream(deltas, reply, with_usage).await } else { collect(deltas, reply).await };
+    let mut response = outcome.unwrap_or_else(|error| error_response(&error));
+    response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(model.tier().label()));
+    Ok(response)
+}
+
+async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {
+    match timeout(BODY_TIMEOUT, Limited::new(incoming, MAX_BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "body_too_large",
+            format!("the body has more than {MAX_BODY_BYTES} bytes; shorten the request"),
+        )),
+        Ok(Err(error)) => {
+            Err(ApiError::bad_request("invalid_json", format!("the body broke off: {error}; send it again")))
+        }
+        Err(_) => Err(ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "body_timeout",
+            format!("the body took more than {BODY_TIMEOUT:?} to arrive; send it again"),
+        )),
+    }
+}
+
+/// The model, and the name that the reply gives it. On a model's own endpoint the path decides, since
+/// many clients must put something in `model`; only the name of another model is refused.
+fn choose_model(
+    state: &State,
+    endpoint: Option<ModelEntry>,
+    named: Option<String>,
+) -> Result<(ModelEntry, String), ApiError> {
+    match (endpoint, named.map(|name| state.queues.find(&name).map(|model| (model, name)))) {
+        (Some(endpoint), Some(Ok((model, name)))) if model.name != endpoint.name => Err(ApiError::invalid(
+            "model",
+            format!("is `{name}`, but this is the endpoint of `{}`; leave it out, or use /v1", endpoint.name),
+        )),
+        (Some(endpoint), None | Some(Err(_))) => Ok((endpoint.clone(), endpoint.name)),
+        (_, Some(found)) => found,
+        (None, None) => Err(ApiError::invalid("model", "is missing; name one of the models that /v1/models lists")),
+    }
+}
+
+async fn collect(mut deltas: Deltas, mut reply: Reply) -> Result<Response, ApiError> {
+    while let Some(delta) = deltas.try_next().await? {
+        reply.add(delta);
+    }
+    Ok(json_response(&reply.whole()))
+}
+
+fn event(value: &Value) -> Bytes {
+    format!("data: {value}\n\n").into()
+}
+
+/// Headers wait for the first token, so that an early error still has its own status.
+async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool) -> Result<Response, ApiError> {
+    let mut next = timeout(KEEP_ALIVE, deltas.try_next()).await;
+    if let Ok(Err(error)) = next {
+        return Err(error);
+    }
+    let events = async_stream::stream! {
+        loop {
+            match next {
+                Ok(Ok(Some(delta))) => {
+                    reply.add(delta);
+                    if let Some(chunk) = reply.chunk() {
+                        yield event(&chunk);
+                    }
+                }
+                Ok(Ok(None)) if with_usage => break yield event(&reply.usage_chunk()),
+                Ok(Ok(None)) => break,
+                Ok(Err(error)) => break yield event(&error.body()),
+                Err(_) => yield Bytes::from_static(b": waiting\n\n"),
+            }
+            next = timeout(KEEP_ALIVE, deltas.try_next()).await;
+        }
+        yield Bytes::from_static(b"data: [DONE]\n\n");
+    };
+    let mut response = response("text/event-stream", StreamBody::new(events.map(|bytes| Ok(Frame::data(bytes)))));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    // Or nginx would hold the events back.
+    response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+    Ok(response)
+}

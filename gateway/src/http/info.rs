@@ -1,0 +1,37 @@
+//! The routes that describe models and workers. None of them wakes anything.
+
+use rouse_api::rpc::ModelEntry;
+use serde_json::{Value, json};
+
+use crate::State;
+
+pub fn model(state: &State, entry: &ModelEntry, id: &str) -> Value {
+    let context = entry.description.as_ref().map(|description| description.max_context);
+    json!({"id": id, "object": "model", "created": state.started, "owned_by": "rouse", "max_model_len": context})
+}
+
+/// All models, or on a model's own endpoint only that one.
+pub fn models(state: &State, only: Option<ModelEntry>) -> Value {
+    let entries = only
+        .map_or_else(|| state.queues.status().0.into_iter().map(|status| status.entry).collect(), |entry| vec![entry]);
+    json!({"object": "list", "data": entries.iter().map(|entry| model(state, entry, &entry.name)).collect::<Value>()})
+}
+
+pub fn status(state: &State) -> Value {
+    let (models, workers) = state.queues.status();
+    let models = models.iter().map(|status| {
+        let (entry, description) = (&status.entry, status.entry.description.as_ref());
+        json!({
+            "name": entry.name,
+            "aliases": entry.aliases,
+            "tier": entry.tier().label(),
+            "revision": description.map(|it| &it.revision),
+            "max_context": description.map(|it| it.max_context),
+            "requests": {"waiting": status.waiting, "running": status.running},
+            "memory": {"predicted_bytes": description.map(|it| it.predicted_bytes), "measured_bytes": entry.usage.map(|it| it.memory_bytes)},
+            "error": entry.failure,
+        })
+    });
+    let workers = workers.iter().map(|worker| json!({"id": worker.id, "pid": worker.pid}));
+    json!({"models": models.collect::<Value>(), "workers": workers.collect::<Value>()})
+}

@@ -1,0 +1,37 @@
+//! The stream to the pool: demand goes up the moment it changes, and catalogues come down. While the
+//! pool is away, the last routes stay in use.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rouse_api::DEMAND_HEARTBEAT;
+use rouse_api::rpc::pool_client::PoolClient;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use crate::queue::Queues;
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+
+pub async fn run(mut pool: PoolClient<Channel>, queues: Arc<Queues>) {
+    loop {
+        let cause = attach(&mut pool, &queues).await.err();
+        tracing::warn!(cause = cause.as_ref().map(Status::message), "lost the pool");
+        tokio::time::sleep(RECONNECT_PAUSE).await;
+    }
+}
+
+async fn attach(pool: &mut PoolClient<Channel>, queues: &Arc<Queues>) -> Result<(), Status> {
+    let (source, mut changes) = (queues.clone(), queues.demand_changes());
+    let demands = async_stream::stream! {
+        loop {
+            yield source.demand();
+            tokio::time::timeout(DEMAND_HEARTBEAT, changes.changed()).await.ok();
+        }
+    };
+    let mut catalogues = pool.attach(demands).await?.into_inner();
+    while let Some(catalogue) = catalogues.message().await? {
+        queues.apply(catalogue);
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! What `/metrics` reports. Counters follow requests; gauges are read from the queues on each scrape.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+use rouse_api::rpc::{Tier, Usage};
+
+use crate::State;
+use crate::error::ApiError;
+use crate::output::Delta;
+use crate::queue::{ModelStatus, Queues};
+
+type Labels = Vec<(&'static str, String)>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+
+pub struct Metrics {
+    registry: Registry,
+    requests: Family<Labels, Counter>,
+    prompt_tokens: Family<Labels, Counter>,
+    cached_tokens: Family<Labels, Counter>,
+    completion_tokens: Family<Labels, Counter>,
+    first_token: Histograms,
+    duration: Histograms,
+}
+
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn model_label(model: &str) -> Labels {
+    vec![("model", model.to_owned())]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix("rouse");
+        // From 5 ms to 11 minutes.
+        let seconds = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 18)));
+        Self {
+            requests: register(&mut registry, "requests", "Requests that have ended, by outcome", Family::default()),
+            prompt_tokens: register(
+                &mut registry,
+                "prompt_tokens",
+                "Prompt tokens of answered requests",
+                Family::default(),
+            ),
+            cached_tokens: register(
+                &mut registry,
+                "cached_tokens",
+                "Prompt tokens found in the prefix cache",
+                Family::default(),
+            ),
+            completion_tokens: register(
+                &mut registry,
+                "completion_tokens",
+                "Output tokens of answered requests",
+                Family::default(),
+            ),
+            first_token: register(
+                &mut registry,
+                "time_to_first_token_seconds",
+                "From arrival, by the tier in which the model was found",
+                seconds(),
+            ),
+            duration: register(&mut registry, "request_duration_seconds", "From arrival to the last token", seconds()),
+            registry,
+        }
+    }
+
+    pub fn render(&self, queues: &Queues) -> Result<String, std::fmt::Error> {
+        let (models, workers) = queues.status();
+        let mut now = Registry::with_prefix("rouse");
+        register(&mut now, "workers", "Worker processes", Gauge::<i64>::default()).set(workers.len() as i64);
+        let usage = |model: &ModelStatus| -> Usage { model.entry.usage.unwrap_or_default() };
+        let mut gauge = |name: &str, help: &str, read: &dyn Fn(&ModelStatus) -> u64| {
+            let family = register(&mut now, name, help, Family::<Labels, Gauge>::default());
+            for model in &models {
+                family.get_or_create(&model_label(&model.entry.name)).set(read(model) as i64);
+            }
+        };
+        gauge("requests_waiting", "Requests in the queue", &|model| model.waiting as u64);
+        gauge("requests_running", "Requests on a worker", &|model| model.running as u64);
+        gauge("replicas", "Replicas that are serving", &|model| model.entry.routes.len() as u64);
+        gauge("kv_tokens_in_use", "KV held by requests", &|model| usage(model).kv_tokens_in_use);
+        let mut counter = |name: &str, help: &str, read: &dyn Fn(&ModelStatus) -> u64| {
+            let family = register(&mut now, name, help, Family::<Labels, Counter>::default());
+            for model in &models {
+                family.get_or_create(&model_label(&model.entry.name)).inc_by(read(model));
+            }
+        };
+        counter("preemptions", "Sequences that gave up their KV, since the model last woke", &|model| {
+            usage(model).preemptions
+        });
+        counter("load_failures", "Times that the checkpoint could not be read or loaded", &|model| {
+            model.entry.failures
+        });
+
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &now)?;
+        encode_eof(&mut text).map(|()| text)
+    }
+}
+
+/// Counts one request, exactly once, when it is dropped.
+pub struct Record {
+    state: Arc<State>,
+    model: Labels,
+    /// Taken by the first token.
+    tier: Option<Tier>,
+    arrived: Instant,
+    outcome: &'static str,
+}
+
+impl Record {
+    pub fn new(state: Arc<State>, model: &str, tier: Tier) -> Self {
+        Self { state, model: model_label(model), tier: Some(tier), arrived: Instant::now(), outcome: "cancelled" }
+    }
+
+    pub fn observe(&mut self, item: &Result<Delta, ApiError>) {
+        let (metrics, seconds) = (&self.state.metrics, self.arrived.elapsed().as_secs_f64());
+        let delta = match item {
+            Ok(delta) => delta,
+            Err(error) => return self.outcome = error.code,
+        };
+        if let Some(tier) = self.tier.take() {
+            metrics
+                .first_token
+                .get_or_create(&[self.model.clone(), vec![("tier", tier.label().to_owned())]].concat())
+                .observe(seconds);
+        }
+        if let Some(end) = delta.end {
+            self.outcome = "ok";
+            metrics.duration.get_or_create(&self.model).observe(seconds);
+            metrics.prompt_tokens.get_or_create(&self.model).inc_by(end.prompt_tokens as u64);
+            metrics.cached_tokens.get_or_create(&self.model).inc_by(end.cached_tokens as u64);
+            metrics.completion_tokens.get_or_create(&self.model).inc_by(end.completion_tokens as u64);
+        }
+    }
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.model.push(("outcome", self.outcome.to_owned()));
+        self.state.metrics.requests.get_or_create(&self.model).inc();
+    }
+}

@@ -1,0 +1,170 @@
+//! Tokenizing so that text from users stays text.
+//!
+//! Before the template sees a user's string, a mark is put inside each spelling of a control token.
+//! The tokenizer looks for control tokens first, and so finds only the template's. It then drops the
+//! marks as its first step of normalisation, and the spelling is encoded as the plain text that it is.
+
+use std::collections::HashSet;
+
+use aho_corasick::AhoCorasick;
+use serde_json::Value;
+use tokenizers::normalizers::{NormalizerWrapper, Replace, Sequence};
+use tokenizers::{AddedToken, Error};
+
+/// Unicode sets these aside for a program's own use. A user's own `ESCAPE` is escaped too.
+pub const MARK_CHARACTERS: [char; 3] = [ESCAPE, '\u{fdd1}', '\u{fdd2}'];
+const ESCAPE: char = '\u{fdd0}';
+const BREAK: &str = "\u{fdd0}\u{fdd1}";
+const LITERAL_ESCAPE: &str = "\u{fdd0}\u{fdd2}";
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    controls: AhoCorasick,
+    /// Every proper beginning of a control token's spelling.
+    beginnings: HashSet<String>,
+    longest: usize,
+}
+
+/// Publishers leave many markers, such as `<tool_call>`, unflagged. Added words and runs of spaces
+/// are ordinary text.
+fn is_control(token: &AddedToken) -> bool {
+    let text = &token.content;
+    let is_bracketed =
+        [('<', '>'), ('[', ']')].iter().any(|(open, close)| text.starts_with(*open) && text.ends_with(*close));
+    text.chars().count() > 1 && (token.special || is_bracketed)
+}
+
+impl Tokenizer {
+    pub fn new(json: &[u8]) -> Result<Self, Error> {
+        let mut inner = tokenizers::Tokenizer::from_bytes(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))?;
+        inner.with_truncation(None)?.with_padding(None);
+        let controls: Vec<AddedToken> = inner.get_added_tokens_decoder().into_values().filter(is_control).collect();
+        // A token that is looked for after normalisation would be found once its mark is gone.
+        let late: Vec<_> =
+            controls.iter().filter(|token| token.normalized).map(|token| token.clone().normalized(false)).collect();
+        inner.add_tokens(late)?;
+        let unmark = [Replace::new(BREAK, "")?, Replace::new(LITERAL_ESCAPE, ESCAPE)?].map(NormalizerWrapper::from);
+        let steps = unmark.into_iter().chain(inner.get_normalizer().cloned()).collect();
+        inner.with_normalizer(Some(Sequence::new(steps)))?;
+
+        let spellings = || controls.iter().map(|token| token.content.as_str());
+        Ok(Self {
+            controls: AhoCorasick::new(spellings())?,
+            beginnings: spellings()
+                .flat_map(|text| text.char_indices().skip(1).map(|(end, _)| text[..end].to_owned()))
+                .collect(),
+            longest: spellings().map(str::len).max().unwrap_or_default(),
+            inner,
+        })
+    }
+
+    /// Marks every string in `value`, keys included, as a user's text.
+    pub fn mark_all(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.mark(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.mark_all(item)),
+            Value::Object(map) => {
+                map.values_mut().for_each(|item| self.mark_all(item));
+                *map = std::mem::take(map).into_iter().map(|(key, item)| (self.mark(&key), item)).collect();
+            }
+            _ => {}
+        }
+    }
+
+    fn mark(&self, text: &str) -> String {
+        let text = text.replace(ESCAPE, LITERAL_ESCAPE);
+        // A template may trim this string and put another straight after it, which could finish a
+        // spelling that this one begins.
+        let trimmed = text.trim_end();
+        let tail = trimmed.len().saturating_sub(self.longest)..trimmed.len();
+        let unfinished = tail.filter(|start| trimmed.get(*start..).is_some_and(|rest| self.beginnings.contains(rest)));
+        let mut starts: Vec<usize> =
+            self.controls.find_overlapping_iter(&text).map(|found| found.start()).chain(unfinished).collect();
+        starts.sort_unstable();
+        starts.dedup();
+
+        let (mut marked, mut copied) = (String::with_capacity(text.len()), 0);
+        for start in starts {
+            let end = text.ceil_char_boundary(start + 1);
+            marked.extend([&text[copied..end], BREAK]);
+            copied = end;
+        }
+        marked + &text[copied..]
+    }
+
+    /// Encodes what a template made of marked strings. The template has written any start token.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// Encodes a completion's prompt, whose author writes the control tokens.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
+        Ok(self.inner.encode_fast(text.replace(ESCAPE, LITERAL_ESCAPE), true)?.get_ids().to_vec())
+    }
+
+    pub fn spelling(&self, token: u32) -> String {
+        self.inner.id_to_token(token).unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::seq::IndexedRandom;
+    use rand::{Rng, SeedableRng};
+    use rouse_checkpoint::Vocabulary;
+
+    use super::*;
+
+    const BYTE_LEVEL: &[u8] = include_bytes!("../../../tests/fixtures/granite/tokenizer.json");
+    const SENTENCE_PIECE: &[u8] = include_bytes!("../../../tests/fixtures/mistral/tokenizer.json");
+
+    #[test]
+    fn no_mix_of_spellings_and_fragments_from_users_becomes_a_control_token() {
+        let parts = [
+            "<|end|>",
+            "<tool_call>",
+            "<|",
+            "end|>",
+            "<",
+            "tool_call>",
+            " ",
+            "é",
+            "\u{fdd0}",
+            "\u{fdd1}",
+            "\u{fdd2}",
+            "a",
+        ];
+        let mut rng = rand::rngs::StdRng::seed_from_u64(5);
+        for json in [BYTE_LEVEL, SENTENCE_PIECE] {
+            let (tokenizer, vocabulary) = (Tokenizer::new(json).unwrap(), Vocabulary::parse(json, 1024).unwrap());
+            let [end, call] = ["<|end|>", "<tool_call>"].map(|text| vocabulary.added_token(text).unwrap());
+            for _ in 0..500 {
+                let mut text =
+                    || (0..rng.random_range(0..5)).map(|_| *parts.choose(&mut rng).unwrap()).collect::<String>();
+                let (first, second) = (text(), text());
+                let rendered =
+                    format!("<|end|>{}{}<tool_call>", tokenizer.mark(&first).trim_end(), tokenizer.mark(&second));
+                let tokens = tokenizer.encode_rendered(&rendered).unwrap();
+                let [head, middle @ .., last] = &tokens[..] else { panic!("{rendered:?}") };
+                assert!(
+                    (*head, *last) == (end, call) && !middle.contains(&end) && !middle.contains(&call),
+                    "{rendered:?}"
+                );
+                let bytes: Vec<u8> =
+                    middle.iter().flat_map(|token| vocabulary.tokens()[*token as usize].clone()).collect();
+                assert_eq!(String::from_utf8(bytes).unwrap(), format!("{}{second}", first.trim_end()));
+            }
+        }
+    }
+
+    #[test]
+    fn harmless_text_gets_the_tokens_of_the_unchanged_tokenizer() {
+        for json in [BYTE_LEVEL, SENTENCE_PIECE] {
+            let (ours, theirs) = (Tokenizer::new(json).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap());
+            for text in ["the weather <", " a < b [c]", "烏龍茶\n", "<tool"] {
+                let want = theirs.encode(format!("{text}<|end|>{text}"), false).unwrap();
+                assert_eq!(ours.encode_rendered(&format!("{0}<|end|>{0}", ours.mark(text))).unwrap(), want.get_ids());
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+use futures::future::BoxFuture;
+use futures::{FutureExt, poll};
+
+use super::*;
+
+type Waiter = BoxFuture<'static, Result<Ticket, ApiError>>;
+
+fn catalogue(capacity: u32, failures: u64) -> Catalogue {
+    let entry = ModelEntry {
+        name: "m".into(),
+        max_wait_ms: 60_000,
+        description: Some(Description::default()),
+        routes: (capacity > 0).then(|| Route { capacity, ..Route::default() }).into_iter().collect(),
+        failures,
+        failure: Some("no bucket".into()),
+        ..ModelEntry::default()
+    };
+    Catalogue { models: vec![entry], workers: Vec::new() }
+}
+
+fn asleep() -> Arc<Queues> {
+    let queues = Arc::new(Queues::default());
+    queues.apply(catalogue(0, 0));
+    queues
+}
+
+async fn wait(queues: &Arc<Queues>, count: usize) -> Vec<Waiter> {
+    let mut waiters = Vec::new();
+    for _ in 0..count {
+        let mut ticket = queues.ticket(&queues.find("m").unwrap());
+        let mut waiter = async move { ticket.route("").await.map(|_| ticket) }.boxed();
+        assert!(poll!(&mut waiter).is_pending());
+        waiters.push(waiter);
+    }
+    waiters
+}
+
+#[tokio::test]
+async fn a_backlog_is_released_in_order_and_only_as_far_as_there_is_room() {
+    let queues = asleep();
+    let mut waiters = wait(&queues, 4).await;
+    queues.apply(catalogue(1, 0));
+    let first = waiters.remove(0).await.unwrap();
+    assert!(poll!(&mut waiters[0]).is_pending());
+    // The second hangs up while it waits, so the third is next.
+    drop(waiters.remove(0));
+    drop(first);
+    let _third = waiters.remove(0).await.unwrap();
+    assert!(poll!(&mut waiters[0]).is_pending());
+    assert_eq!(queues.demand().models[0].requests, 2);
+}
+
+#[tokio::test]
+async fn the_queue_takes_its_limit_and_refuses_one_more() {
+    let queues = asleep();
+    let _waiters = tokio::task::unconstrained(wait(&queues, MAX_WAITING)).await;
+    let error = queues.ticket(&queues.find("m").unwrap()).route("").await.unwrap_err();
+    assert_eq!((error.status, error.code), (StatusCode::TOO_MANY_REQUESTS, "queue_full"));
+    assert!(error.message.contains("still starting"), "{}", error.message);
+}
+
+#[tokio::test]
+async fn a_failure_reaches_those_who_waited_through_it_and_nobody_later() {
+    let queues = asleep();
+    let mut early = wait(&queues, 1).await;
+    queues.apply(catalogue(0, 1));
+    assert!(early.remove(0).await.err().unwrap().message.contains("no bucket"));
+    let mut late = wait(&queues, 1).await;
+    queues.apply(catalogue(0, 1));
+    assert_eq!(queues.demand().models[0].failures_seen, 1);
+    queues.apply(catalogue(1, 1));
+    assert!(late.remove(0).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_request_past_its_deadline_is_told_what_the_model_was_doing() {
+    let queues = asleep();
+    let impatient = ModelEntry { max_wait_ms: 1, ..queues.find("m").unwrap() };
+    let error = queues.ticket(&impatient).route("").await.unwrap_err();
+    assert!(error.code == "queue_timeout" && error.message.contains("still starting"), "{error:?}");
+    assert_eq!(queues.demand().models[0].requests, 0);
+}
+
+#[tokio::test]
+async fn tokens_of_one_revision_are_never_sent_to_another() {
+    let queues = asleep();
+    queues.apply(catalogue(1, 0));
+    let error = queues.ticket(&queues.find("m").unwrap()).route("older").await.unwrap_err();
+    assert!(error.message.contains("changed"), "{error:?}");
+}

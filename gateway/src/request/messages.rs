@@ -1,0 +1,128 @@
+//! Brings messages, as clients send them, into the one form that chat templates handle. Templates
+//! fail silently as often as loudly: they drop unknown roles, and print lists and nulls.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::error::ApiError;
+
+#[derive(Deserialize)]
+pub struct Message {
+    role: Role,
+    #[serde(default)]
+    content: Value,
+    name: Option<String>,
+    reasoning_content: Option<String>,
+    tool_calls: Option<Vec<Call>>,
+    tool_call_id: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+#[derive(Deserialize)]
+struct Call {
+    id: Option<String>,
+    function: Function,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    #[serde(default)]
+    arguments: Value,
+}
+
+pub fn normalise(messages: Vec<Message>) -> Result<Vec<Value>, ApiError> {
+    if messages.is_empty() {
+        return Err(ApiError::invalid("messages", "must hold at least one message"));
+    }
+    let mut messages: Vec<(usize, Message)> = messages.into_iter().enumerate().collect();
+    // Most templates show no ids, so a model matches results to calls by their order alone.
+    for turn in messages.chunk_by_mut(|_, (_, next)| next.role == Role::Tool) {
+        if let [(_, Message { tool_calls: Some(calls), .. }), results @ ..] = turn {
+            results.sort_by_cached_key(|(_, result)| {
+                calls.iter().position(|call| call.id == result.tool_call_id).unwrap_or(usize::MAX)
+            });
+        }
+    }
+    messages.into_iter().map(|(index, message)| message.into_value(index)).collect()
+}
+
+impl Message {
+    fn into_value(self, index: usize) -> Result<Value, ApiError> {
+        let content = text_of(self.content).ok_or_else(|| {
+            ApiError::invalid(
+                &format!("messages[{index}].content"),
+                "must be a string or a list of text parts; images, audio and files are not supported",
+            )
+        })?;
+        let mut message = json!({"role": self.role, "content": content});
+        for (key, text) in
+            [("name", self.name), ("reasoning_content", self.reasoning_content), ("tool_call_id", self.tool_call_id)]
+        {
+            if let Some(text) = text {
+                message[key] = text.into();
+            }
+        }
+        if let Some(calls) = self.tool_calls.filter(|calls| !calls.is_empty()) {
+            let call = |Call { id, function }| json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments_of(function.arguments)}});
+            message["tool_calls"] = calls.into_iter().map(call).collect();
+        }
+        Ok(message)
+    }
+}
+
+fn text_of(content: Value) -> Option<String> {
+    match content {
+        Value::Null => Some(String::new()),
+        Value::String(text) => Some(text),
+        Value::Array(parts) => {
+            let texts = parts.iter().map(|part| part["text"].as_str().or(part["refusal"].as_str()).or(part.as_str()));
+            Some(texts.collect::<Option<Vec<_>>>()?.join("\n"))
+        }
+        _ => None,
+    }
+}
+
+/// Arguments that do not parse stay as they are: one cut-off call must not end a conversation for good.
+fn arguments_of(arguments: Value) -> Value {
+    match &arguments {
+        Value::Null => json!({}),
+        Value::String(text) if text.trim().is_empty() => json!({}),
+        Value::String(text) => serde_json::from_str(text).ok().filter(Value::is_object).unwrap_or(arguments),
+        _ => arguments,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn messages_as_clients_send_them_come_out_in_one_form() {
+        let call = |id: &str, arguments: Value| json!({"id": id, "type": "function", "function": {"name": "f", "arguments": arguments}});
+        let sent = json!([
+            {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+            {"role": "assistant", "content": "c", "tool_calls": [], "refusal": null, "annotations": []},
+            {"role": "assistant", "content": null, "tool_calls": [call("1", json!("{\"k\": 1}")), call("2", json!("")), call("3", json!("{\"k"))]},
+            {"role": "tool", "tool_call_id": "2", "content": "second"},
+            {"role": "tool", "tool_call_id": "1", "content": "first"},
+        ]);
+        let want = json!([
+            {"role": "system", "content": "a\nb"},
+            {"role": "assistant", "content": "c"},
+            {"role": "assistant", "content": "", "tool_calls": [call("1", json!({"k": 1})), call("2", json!({})), call("3", json!("{\"k"))]},
+            {"role": "tool", "tool_call_id": "1", "content": "first"},
+            {"role": "tool", "tool_call_id": "2", "content": "second"},
+        ]);
+        assert_eq!(Value::from(normalise(serde_json::from_value(sent).unwrap()).unwrap()), want);
+    }
+}

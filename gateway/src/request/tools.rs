@@ -1,0 +1,130 @@
+//! `tools`, `tool_choice` and `response_format`: what a reply may hold.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::{Api, Body};
+use crate::dialect::{Rules, Tool};
+use crate::error::ApiError;
+use crate::schema::{Schema, Schemas};
+
+const MAX_TOOLS: usize = 512;
+const MAX_NAME_BYTES: usize = 256;
+
+fn check_schema(schemas: &Schemas, schema: &Value, param: &str, owner: &str) -> Result<Arc<Schema>, ApiError> {
+    schemas.check(schema).map_err(|cause| {
+        ApiError::bad_request(
+            "invalid_schema",
+            format!("the schema of {owner} cannot be used: {cause}; correct or simplify it"),
+        )
+        .at(param)
+    })
+}
+
+fn check_tool(index: usize, offered: &Value, schemas: &Schemas) -> Result<Tool, ApiError> {
+    let param = format!("tools[{index}]");
+    if !offered["type"].is_null() && offered["type"] != "function" {
+        return Err(ApiError::invalid(&format!("{param}.type"), "must be \"function\""));
+    }
+    let is_usable = |name: &&str| {
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c.is_control() || "\"\\".contains(c))
+    };
+    let name = offered["function"]["name"].as_str().filter(is_usable).ok_or_else(|| {
+        ApiError::invalid(
+            &format!("{param}.function.name"),
+            format!("must be a name of 1 to {MAX_NAME_BYTES} bytes, without quotes, backslashes or control characters"),
+        )
+    })?;
+    let param = format!("{param}.function.parameters");
+    let schema = match &offered["function"]["parameters"] {
+        Value::Object(schema) if !schema.is_empty() && schema.get("type").is_none_or(|kind| kind == "object") => {
+            let mut schema = schema.clone();
+            schema.entry("type").or_insert("object".into());
+            schema.into()
+        }
+        none if none.is_null() || *none == json!({}) => {
+            json!({"type": "object", "properties": {}, "additionalProperties": false})
+        }
+        _ => {
+            let message =
+                format!("the schema of the tool `{name}` must describe an object; give it \"type\": \"object\"");
+            return Err(ApiError::bad_request("invalid_schema", message).at(param));
+        }
+    };
+    Ok(Tool {
+        name: name.to_owned(),
+        parameters: check_schema(schemas, &schema, &param, &format!("the tool `{name}`"))?,
+    })
+}
+
+impl Body {
+    /// The tools as the client wrote them, for the template, and the rules that follow.
+    pub(super) fn rules(&mut self, api: Api, schemas: &Schemas) -> Result<(Vec<Value>, Rules), ApiError> {
+        let offered: Vec<Value> = self.take("tools")?.unwrap_or_default();
+        if api == Api::Completion && !offered.is_empty() {
+            return Err(ApiError::unsupported("tools", "use /v1/chat/completions"));
+        }
+        if offered.len() > MAX_TOOLS {
+            return Err(ApiError::invalid("tools", format!("may hold at most {MAX_TOOLS} tools")));
+        }
+        let mut tools: Vec<Tool> = Vec::new();
+        for (index, offered) in offered.iter().enumerate() {
+            let tool = check_tool(index, offered, schemas)?;
+            if tools.iter().any(|earlier| earlier.name == tool.name) {
+                return Err(ApiError::invalid("tools", format!("has two tools named `{}`; rename one", tool.name)));
+            }
+            tools.push(tool);
+        }
+
+        let mut rules = Rules {
+            tools,
+            must_call: false,
+            parallel: self.take("parallel_tool_calls")?.unwrap_or(true),
+            answer: self.answer_schema(schemas)?,
+        };
+        let choice = self.take::<Value>("tool_choice")?.unwrap_or("auto".into());
+        match (choice.as_str(), choice["function"]["name"].as_str()) {
+            (Some("auto"), _) => {}
+            (Some("none"), _) => rules.tools.clear(),
+            (Some("required"), _) => rules.must_call = true,
+            (_, Some(name)) => {
+                rules.tools.retain(|tool| tool.name == name);
+                (rules.must_call, rules.parallel) = (true, false);
+            }
+            _ => {
+                return Err(ApiError::invalid(
+                    "tool_choice",
+                    r#"must be "auto", "none", "required" or {"type": "function", "function": {"name": …}}"#,
+                ));
+            }
+        }
+        if rules.must_call && rules.tools.is_empty() {
+            return Err(ApiError::invalid(
+                "tool_choice",
+                format!("is {:.300}, but `tools` offers no such tool; add it there", choice.to_string()),
+            ));
+        }
+        Ok((offered, rules))
+    }
+
+    fn answer_schema(&mut self, schemas: &Schemas) -> Result<Option<Arc<Schema>>, ApiError> {
+        let Some(format) = self.take::<Value>("response_format")? else { return Ok(None) };
+        let param = "response_format.json_schema.schema";
+        let schema = match (format["type"].as_str(), &format["json_schema"]["schema"]) {
+            (Some("text"), _) => return Ok(None),
+            (Some("json_object"), _) => &json!({"type": "object", "additionalProperties": true}),
+            (Some("json_schema"), Value::Null) => {
+                return Err(ApiError::invalid(param, "is missing; put the JSON Schema there"));
+            }
+            (Some("json_schema"), schema) => schema,
+            _ => {
+                return Err(ApiError::invalid(
+                    "response_format.type",
+                    r#"must be "text", "json_object" or "json_schema""#,
+                ));
+            }
+        };
+        check_schema(schemas, schema, param, "`response_format`").map(Some)
+    }
+}

@@ -1,0 +1,104 @@
+//! The dense decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
+
+use rouse_backend::{AttentionShape, Backend, Batch, Norm, Result, Sample, SampleSpec};
+use rouse_checkpoint::{Config, Layout, Projection, STEP_TOKENS, VectorId};
+
+/// In the order of a [`Layout`]'s lists.
+pub struct Weights<B: Backend> {
+    pub matrices: Vec<B::Matrix>,
+    pub vectors: Vec<B::Vector>,
+}
+
+pub struct Decoder<B: Backend> {
+    config: Config,
+    layout: Layout,
+    weights: Weights<B>,
+    kv: B::Kv,
+    step: B::Step,
+    residual: B::Buffer,
+    normed: B::Buffer,
+    branch: B::Buffer,
+    qkv: B::Buffer,
+    attended: B::Buffer,
+    gate_up: B::Buffer,
+    gated: B::Buffer,
+    last_rows: B::Buffer,
+    logits: B::Buffer,
+}
+
+impl<B: Backend> Decoder<B> {
+    pub fn new(
+        backend: &B,
+        config: Config,
+        layout: Layout,
+        weights: Weights<B>,
+        blocks: usize,
+        max_batch: usize,
+    ) -> Result<Self> {
+        let shape = AttentionShape {
+            layers: config.layers(),
+            heads: config.heads,
+            kv_heads: config.kv_heads,
+            head_dim: config.head_dim,
+            scale: config.attention_scale,
+            rope_frequencies: config.rope_frequencies.clone(),
+        };
+        let widest_input = layout.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or_default();
+        let buffer = |width| backend.buffer(STEP_TOKENS, width);
+        Ok(Self {
+            kv: backend.kv(&shape, blocks)?,
+            step: backend.step(&shape, STEP_TOKENS, widest_input)?,
+            residual: buffer(config.hidden)?,
+            normed: buffer(config.hidden)?,
+            branch: buffer(config.hidden)?,
+            qkv: buffer(config.qkv_width())?,
+            attended: buffer(config.heads * config.head_dim)?,
+            gate_up: buffer(2 * config.intermediate)?,
+            gated: buffer(config.intermediate)?,
+            last_rows: backend.buffer(max_batch, config.hidden)?,
+            logits: backend.buffer(max_batch, config.vocab_size)?,
+            config,
+            layout,
+            weights,
+        })
+    }
+
+    /// Stores the batch's KV, and leaves on the device a row of logits for each span that samples.
+    pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
+        let Self { config, layout, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } =
+            self;
+        let norm = |id: VectorId| Norm { weight: &weights.vectors[id.0], epsilon: config.norm_epsilon };
+        let project = |step: &mut B::Step, input: &B::Buffer, with: Projection, out: &mut B::Buffer| {
+            backend.project(
+                step,
+                input,
+                &weights.matrices[with.matrix.0],
+                with.bias.map(|id| &weights.vectors[id.0]),
+                out,
+            )
+        };
+        let scale = config.residual_scale;
+
+        backend.stage(step, batch)?;
+        backend.embed(step, &weights.matrices[layout.embedding.0], config.embedding_scale, residual)?;
+        for (index, layer) in layout.layers.iter().enumerate() {
+            backend.add_norm(residual, (index > 0).then_some((branch, scale)), norm(layer.attention_norm), normed)?;
+            project(step, normed, layer.qkv, qkv)?;
+            backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, index)?;
+            backend.attend(step, qkv, kv, index, config.windows[index], attended)?;
+            project(step, attended, layer.output, branch)?;
+
+            backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
+            project(step, normed, layer.gate_up, gate_up)?;
+            backend.gate(gate_up, gated)?;
+            project(step, gated, layer.down, branch)?;
+        }
+        backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
+        backend.gather(step, normed, &mut self.last_rows)?;
+        project(step, &self.last_rows, layout.head, &mut self.logits)
+    }
+
+    pub fn sample(&mut self, backend: &B, specs: &[SampleSpec<'_>]) -> Result<Vec<Option<Sample>>> {
+        backend.sample(&mut self.logits, self.config.logit_scale, specs)
+    }
+}

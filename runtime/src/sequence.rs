@@ -1,0 +1,146 @@
+//! One request inside the engine: its tokens so far, how the next is picked, and where it goes.
+
+use std::collections::BTreeMap;
+
+use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
+use rouse_backend::{Adjustment, Sample, SampleSpec};
+use rouse_grammar::Matcher;
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tonic::Status;
+
+pub type Reply = Result<GeneratedToken, Status>;
+
+pub struct Sequence {
+    pub tenant: String,
+    /// The prompt, then the output.
+    pub tokens: Vec<u32>,
+    /// Prompt tokens that the prefix cache held when the request was first admitted.
+    pub cached_tokens: Option<usize>,
+    prompt_length: usize,
+    max_length: usize,
+    sampling: Sampling,
+    logprobs: Option<usize>,
+    ignore_eos: bool,
+    matcher: Option<Matcher>,
+    replies: mpsc::Sender<Reply>,
+    _admission: OwnedSemaphorePermit,
+}
+
+impl Sequence {
+    /// `matcher` has already accepted what the request has generated elsewhere.
+    pub fn new(
+        request: GenerateRequest,
+        max_context: usize,
+        matcher: Option<Matcher>,
+        admission: OwnedSemaphorePermit,
+    ) -> (Self, mpsc::Receiver<Reply>) {
+        let prompt_length = request.prompt.len();
+        let max_length = max_context.min(prompt_length + request.max_tokens as usize);
+        // Room for every token and an error, so the engine never waits for a slow client. The
+        // channel allocates only what it holds.
+        let (replies, receiver) = mpsc::channel(max_length - prompt_length + 1);
+        let sequence = Self {
+            tenant: request.tenant,
+            tokens: [request.prompt, request.generated].concat(),
+            cached_tokens: None,
+            prompt_length,
+            max_length,
+            sampling: request.sampling.unwrap_or_else(Sampling::neutral),
+            logprobs: request.logprobs.map(|count| count as usize),
+            ignore_eos: request.ignore_eos,
+            matcher,
+            replies,
+            _admission: admission,
+        };
+        (sequence, receiver)
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.replies.is_closed()
+    }
+
+    pub fn fail(&self, status: Status) {
+        self.replies.try_send(Err(status)).ok();
+    }
+
+    /// How to pick the next token. A grammar that breaks here allows nothing, which fails this
+    /// request alone.
+    pub fn sample_spec<'a>(&'a mut self, nothing_allowed: &'a [u32]) -> SampleSpec<'a> {
+        SampleSpec {
+            adjustments: self.adjustments(),
+            mask: self.matcher.as_mut().map(|matcher| matcher.mask().unwrap_or(nothing_allowed)),
+            temperature: self.sampling.temperature,
+            min_p: self.sampling.min_p,
+            top_k: self.sampling.top_k as usize,
+            top_p: self.sampling.top_p,
+            draw: draw(self.sampling.seed, self.tokens.len()),
+            logprobs: self.logprobs,
+        }
+    }
+
+    /// Repetition counts the prompt too; presence and frequency count only the output.
+    fn adjustments(&self) -> Vec<Adjustment> {
+        let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.sampling;
+        let neutral = |token: u32| Adjustment { token, penalty: 1.0, bias: 0.0 };
+        let mut all = BTreeMap::new();
+        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
+            for &token in &self.tokens[self.prompt_length..] {
+                all.entry(token).or_insert(Adjustment { bias: -presence_penalty, ..neutral(token) }).bias -=
+                    frequency_penalty;
+            }
+        }
+        if repetition_penalty != 1.0 {
+            for &token in &self.tokens {
+                all.entry(token).or_insert(neutral(token)).penalty = repetition_penalty;
+            }
+        }
+        for (&token, bias) in &self.sampling.logit_bias {
+            all.entry(token).or_insert(neutral(token)).bias += bias;
+        }
+        all.into_values().collect()
+    }
+
+    /// Takes the next token and sends it on. Returns whether the sequence goes on.
+    pub fn advance(&mut self, sample: Option<Sample>, end_tokens: &[u32]) -> bool {
+        let reply = self.accept(sample, end_tokens);
+        let goes_on = reply.as_ref().is_ok_and(|reply| reply.finish() == Finish::None);
+        self.replies.try_send(reply).is_ok() && goes_on
+    }
+
+    fn accept(&mut self, sample: Option<Sample>, end_tokens: &[u32]) -> Reply {
+        let Sample { token, logprobs } = sample.ok_or_else(|| match self.matcher {
+            Some(_) => {
+                Status::invalid_argument("no token can continue the output within its schema; loosen the schema")
+            }
+            None => Status::internal("the model's logits are not numbers; check that its weights are intact"),
+        })?;
+        self.tokens.push(token);
+        // A grammar allows an end token only at its end, and nothing can follow that.
+        let finish = if end_tokens.contains(&token) && (!self.ignore_eos || self.matcher.is_some()) {
+            Finish::Stop
+        } else if self.tokens.len() >= self.max_length {
+            Finish::Length
+        } else {
+            if let Some(matcher) = &mut self.matcher {
+                matcher.accept(token).map_err(|error| Status::internal(error.to_string()))?;
+            }
+            Finish::None
+        };
+        let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unwrap_or_default();
+        Ok(GeneratedToken {
+            token,
+            finish: finish.into(),
+            cached_tokens: self.cached_tokens.unwrap_or_default().min(self.prompt_length) as u32,
+            logprob,
+            alternatives: top.into_iter().map(|(token, logprob)| Alternative { token, logprob }).collect(),
+        })
+    }
+}
+
+/// A uniform number in `[0, 1)` that depends on nothing but its arguments, so a stream can go on
+/// from any position on any worker.
+fn draw(seed: u64, position: usize) -> f64 {
+    let hash = blake3::hash([seed, position as u64].map(u64::to_le_bytes).as_flattened());
+    let bits = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
+    (bits >> 11) as f64 / (1u64 << 53) as f64
+}
