@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use bytes::Bytes;
 use rouse_api::ModelSpec;
 use rouse_api::rpc::{Allowance, Description, Revision};
-use rouse_checkpoint::{Checkpoint, Error, MemoryPlan, Settings};
+use rouse_checkpoint::{Checkpoint, Error, MemoryPlan, Settings, Vocabulary};
 
 pub struct Described {
     pub description: Description,
@@ -28,6 +28,11 @@ pub async fn describe(spec: ModelSpec, memory: u64) -> Result<Described, Error> 
     }
 
     let (tokenizer, settings) = tokio::try_join!(checkpoint.tokenizer(), Settings::read(&checkpoint))?;
+    // Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
+    let (content, size) = (tokenizer.clone(), config.vocab_size);
+    let check = tokio::task::spawn_blocking(move || Vocabulary::parse(&content, size).map(drop));
+    check.await.expect("parsing does not panic")?;
+
     let mut assets = HashMap::new();
     let mut keep = |content: Bytes| {
         let hash = blake3::hash(&content).to_string();

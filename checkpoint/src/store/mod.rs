@@ -33,7 +33,7 @@ impl Store {
         Ok(match source {
             Source::Folder(path) => Self::Folder(path.clone()),
             Source::Hub { repo, revision } => Self::Hub(hub::Hub::open(repo, revision).await?),
-            Source::S3 { bucket, prefix } => Self::S3(Bucket::connect(bucket, prefix).await),
+            Source::S3 { bucket, prefix } => Self::S3(Box::pin(Bucket::connect(bucket, prefix)).await),
         })
     }
 
@@ -66,15 +66,16 @@ impl Store {
     }
 }
 
+/// Attempts are boxed: the SDK's futures are so large that callers which held them would overflow a stack.
 async fn retry<T, F: Future<Output = Result<T, Error>>>(mut attempt: impl FnMut() -> F) -> Result<T, Error> {
     for failures in 1..ATTEMPTS {
-        match attempt().await {
+        match Box::pin(attempt()).await {
             Err(error @ Error::Unreachable { .. }) => tracing::debug!(%error, "trying again"),
             outcome => return outcome,
         }
         tokio::time::sleep(Duration::from_millis(50 << failures)).await;
     }
-    attempt().await
+    Box::pin(attempt()).await
 }
 
 /// Runs file work off the async threads.

@@ -1,0 +1,100 @@
+//! Reading checkpoints from folders, and planning their memory.
+
+use std::fs;
+use std::path::Path;
+
+use rouse_checkpoint::{Checkpoint, Config, Error, Layout, MemoryPlan, Source, TensorIndex};
+use serde_json::{Value, json};
+
+/// The shape of granite-4.0-350m.
+fn granite(changes: Value) -> Result<Config, Error> {
+    let mut config = json!({
+        "architectures": ["GraniteMoeHybridForCausalLM"], "vocab_size": 100352, "hidden_size": 1024, "intermediate_size": 2048,
+        "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 4, "max_position_embeddings": 32768,
+        "tie_word_embeddings": true, "rope_scaling": null,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    Config::parse(config.to_string().as_bytes())
+}
+
+#[test]
+fn a_model_that_cannot_be_served_is_refused_by_name() {
+    for (changes, mention) in [
+        (json!({"architectures": ["MambaForCausalLM"], "hidden_size": null}), "`MambaForCausalLM` is not supported"),
+        (json!({"num_local_experts": 8}), "mixture of experts"),
+        (json!({"layer_types": ["attention", "mamba"]}), "`mamba` layers"),
+        (json!({"quantization_config": {}}), "quantised"),
+        (json!({"rope_scaling": {"type": "yarn"}}), "`yarn`"),
+        (json!({"hidden_act": "gelu"}), "`gelu`"),
+        (json!({"num_attention_heads": 0}), "num_attention_heads"),
+        (json!({"num_key_value_heads": 3}), "does not divide"),
+    ] {
+        let error = granite(changes).unwrap_err().to_string();
+        assert!(error.contains(mention), "{error}");
+    }
+}
+
+#[test]
+fn the_plan_counts_every_weight_and_never_grants_more_than_there_is() {
+    let config = granite(json!({})).unwrap();
+    let plan = MemoryPlan::new(&config, None, 64);
+    // 352,379,904 parameters, of which the 57 norms are kept in F32.
+    assert_eq!((plan.weights_bytes, plan.kv_bytes_per_token), (352_379_904 * 2 + 57 * 1024 * 2, 28_672));
+
+    let least = plan.fit(plan.total_bytes()).unwrap();
+    assert_eq!((least.kv_tokens, least.max_context), (8192, 8192));
+    let refusal = plan.fit(plan.total_bytes() - 1).unwrap_err().to_string();
+    assert!(refusal.contains("--max-context 8176"), "{refusal}");
+    assert_eq!(MemoryPlan::new(&config, Some(8176), 64).fit(plan.total_bytes() - 1).unwrap().kv_tokens, 8176);
+    assert_eq!(plan.fit(u64::MAX).unwrap().kv_tokens, 64 * 32768);
+}
+
+/// Reads the first row of every matrix of the sharded fixture, after `spoil` has had its way before
+/// the files are pinned, and `replace` after.
+async fn read_spoilt(spoil: impl FnOnce(&Path), replace: impl FnOnce(&Path)) -> Result<(), Error> {
+    let folder = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/llama")).unwrap().flatten() {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    let shard = folder.path().join("model-00002-of-00004.safetensors");
+    spoil(&shard);
+    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.path().into())).await?;
+    replace(&shard);
+    let index = TensorIndex::read(&checkpoint).await?;
+    for matrix in Layout::of(&checkpoint.config().await?).matrices {
+        for (name, rows) in matrix.parts {
+            index.tensor(&name, rows, matrix.columns)?.read(&checkpoint, 0..1).await?;
+        }
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn each_kind_of_damage_is_named_with_its_file() {
+    fn cut(path: &Path, length: impl Fn(u64) -> u64) {
+        fs::File::options().write(true).open(path).unwrap().set_len(length(fs::metadata(path).unwrap().len())).unwrap();
+    }
+    fn edit_config(shard: &Path, edit: impl Fn(String) -> String) {
+        let path = shard.with_file_name("config.json");
+        fs::write(&path, edit(fs::read_to_string(&path).unwrap())).unwrap();
+    }
+    type Spoil = fn(&Path);
+    let cases: [(Spoil, &str); 8] = [
+        (|shard| cut(shard, |length| length - 1), "00004.safetensors is damaged: it is truncated"),
+        (|shard| cut(shard, |_| 20), "truncated"),
+        (|shard| cut(shard, |_| 0), "truncated"),
+        (|shard| fs::write(shard, "version https://git-lfs.github.com/spec/v1").unwrap(), "Git LFS pointer"),
+        (|shard| fs::remove_file(shard).unwrap(), "has no model-00002-of-00004.safetensors"),
+        (|shard| fs::remove_file(shard.with_file_name("tokenizer.json")).unwrap(), "has no tokenizer.json"),
+        (|shard| edit_config(shard, |text| text.replace(": 88", ": 90")), "the config calls for [90, 64]"),
+        (|shard| edit_config(shard, |text| text.replace("layers\": 2", "layers\": 3")), "model.layers.2."),
+    ];
+    for (spoil, mention) in cases {
+        let error = read_spoilt(spoil, |_| {}).await.unwrap_err().to_string();
+        assert!(error.contains(mention), "{error}");
+    }
+    assert!(matches!(read_spoilt(|_| {}, |shard| cut(shard, |length| length + 1)).await, Err(Error::Changed { .. })));
+    read_spoilt(|shard| edit_config(shard, |text| format!("\u{feff}{}", text.replace('\n', "\r\n"))), |_| {})
+        .await
+        .unwrap();
+}

@@ -1,0 +1,50 @@
+use rand::SeedableRng;
+
+use super::*;
+
+fn project(cpu: &Cpu, input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let columns = input[0].len();
+    let mut matrix = cpu.matrix(weights.len(), columns).unwrap();
+    cpu.write_rows(&mut matrix, 0, &weights.concat().into_iter().map(bf16::from_f32).collect::<Vec<_>>()).unwrap();
+    let mut step = cpu.step(&shape(1, 1, 16), input.len(), columns).unwrap();
+    let mut out = cpu.buffer(input.len(), weights.len()).unwrap();
+    cpu.project(&mut step, &upload(cpu, input), &matrix, None, &mut out).unwrap();
+    download(&out)
+}
+
+#[test]
+fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() {
+    let mut rng = StdRng::seed_from_u64(1);
+    // Past the edges of a panel, a group of panels, and a block of columns.
+    for (outputs, columns) in [(1, 2), (115, 1030), (1100, 34)] {
+        let weights = random_rows(&mut rng, outputs, columns);
+        // Thirds, so that sums are inexact and a change of order would show.
+        let input: Vec<Vec<f32>> = random_rows(&mut rng, 131, columns)
+            .iter()
+            .map(|row| row.iter().map(|v| v * v * v / 3.0).collect())
+            .collect();
+        for kernels in Kernels::available() {
+            let whole = project(&cpu(kernels, 3), &input, &weights);
+            for (row, got) in input.iter().zip(&whole) {
+                let round =
+                    |value: &f32| if kernels.rounds_inputs() { bf16::from_f32(*value).to_f32() } else { *value };
+                let row: Vec<f32> = row.iter().map(round).collect();
+                for (weights, got) in weights.iter().zip(got) {
+                    assert!(
+                        (dot(&row, weights) - f64::from(*got)).abs() < 5e-5,
+                        "{} {outputs}x{columns}",
+                        kernels.name()
+                    );
+                }
+            }
+            for rows in 1..=14 {
+                assert_eq!(
+                    project(&cpu(kernels, 1), &input[7..7 + rows], &weights),
+                    whole[7..7 + rows],
+                    "{} {rows}",
+                    kernels.name()
+                );
+            }
+        }
+    }
+}

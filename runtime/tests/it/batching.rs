@@ -1,0 +1,76 @@
+use futures::future::try_join_all;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+const GRAMMAR: &str = r#"{"type": "structural_tag", "format": {"type": "regex", "pattern": "([a-m]{2}[0-9])+!{500}"}}"#;
+
+/// Greedy and seeded, with and without a grammar and penalties, some sharing a prefix.
+fn mixed_requests() -> Vec<GenerateRequest> {
+    let mut rng = StdRng::seed_from_u64(4);
+    let one = |index: u64| {
+        let shared = (0..if index % 4 == 1 { 40 } else { 0 })
+            .chain((0..rng.random_range(1..90)).map(|_| rng.random_range(0..300)));
+        let sampling = Sampling {
+            temperature: (index % 2) as f32,
+            seed: index,
+            frequency_penalty: (index % 3) as f32 / 2.0,
+            top_p: 0.9,
+            ..Sampling::neutral()
+        };
+        GenerateRequest {
+            sampling: Some(sampling),
+            grammar: (index % 5 == 0).then(|| GRAMMAR.into()),
+            ..request(&shared.collect::<Vec<_>>(), 100)
+        }
+    };
+    (0..16).map(one).collect()
+}
+
+/// Log probabilities too, so that a difference in the last bit shows before it flips a token.
+fn bits(tokens: &[GeneratedToken]) -> Vec<(u32, u32)> {
+    tokens.iter().map(|token| (token.token, token.logprob.to_bits())).collect()
+}
+
+#[tokio::test]
+async fn requests_sent_together_get_the_tokens_they_get_alone_even_when_preempted() {
+    for kernels in Kernels::available() {
+        let (roomy, cramped) =
+            (Hosted::new("granite", kernels, 8192).await, Hosted::new("granite", kernels, 400).await);
+        let mut alone = Vec::new();
+        for (index, request) in mixed_requests().into_iter().enumerate() {
+            alone.push(bits(&roomy.generate(GenerateRequest { tenant: index.to_string(), ..request }).await.unwrap()));
+        }
+        assert!(alone.iter().all(|tokens| tokens.len() == 100));
+        for hosted in [&roomy, &cramped] {
+            let together =
+                try_join_all(mixed_requests().into_iter().map(|request| hosted.generate(request))).await.unwrap();
+            assert_eq!(together.iter().map(|tokens| bits(tokens)).collect::<Vec<_>>(), alone, "{}", kernels.name());
+        }
+        cramped.until_usage(|usage| usage.preemptions > 0 && usage.kv_tokens_in_use == 0).await;
+    }
+}
+
+#[tokio::test]
+async fn a_stream_goes_on_unchanged_on_another_worker() {
+    let (first, second) = (Hosted::granite(1024).await, Hosted::granite(1024).await);
+    for request in mixed_requests().into_iter().take(6) {
+        let whole = first.generate(request.clone()).await.unwrap();
+        let generated = whole[..37].iter().map(|token| token.token).collect();
+        assert_eq!(bits(&second.generate(GenerateRequest { generated, ..request }).await.unwrap()), bits(&whole[37..]));
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_prompt_is_cached_for_its_tenant_alone() {
+    let hosted = Hosted::granite(4096).await;
+    let prompt: Vec<u32> = (0..1000).map(|index| index * 7 % 293).collect();
+    let mut outputs = Vec::new();
+    for (tenant, cached) in [("a", 0), ("a", 992), ("b", 0)] {
+        let tokens = hosted.generate(GenerateRequest { tenant: tenant.into(), ..request(&prompt, 4) }).await.unwrap();
+        assert_eq!(tokens[0].cached_tokens, cached);
+        outputs.push(bits(&tokens));
+    }
+    assert!(outputs.iter().all(|output| *output == outputs[0]));
+}

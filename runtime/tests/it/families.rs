@@ -1,0 +1,38 @@
+use safetensors::SafeTensors;
+
+use super::*;
+
+/// The largest error in any log probability at any position, with the next token forced each time.
+async fn worst_error(family: &str, kernels: Kernels) -> f32 {
+    let file = std::fs::read(fixture(family).join("expected.bin")).unwrap();
+    let expected = SafeTensors::deserialize(&file).unwrap();
+    let words = |name: &str| expected.tensor(name).unwrap().data().as_chunks::<4>().0.to_vec();
+    let tokens: Vec<u32> = words("tokens").into_iter().map(u32::from_le_bytes).collect();
+    let logits: Vec<f32> = words("logits").into_iter().map(f32::from_le_bytes).collect();
+    let vocabulary = logits.len() / tokens.len();
+
+    let hosted = Hosted::new(family, kernels, 256).await;
+    let mut worst: f32 = 0.0;
+    for (position, logits) in logits.chunks(vocabulary).enumerate() {
+        let forced = GenerateRequest { logprobs: Some(vocabulary as u32), ..request(&tokens[..=position], 1) };
+        let alternatives = hosted.generate(forced).await.unwrap().remove(0).alternatives;
+        assert_eq!(alternatives.len(), vocabulary);
+        let log_total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+        let errors = alternatives.iter().map(|it| (logits[it.token as usize] - log_total - it.logprob).abs());
+        worst = errors.chain([worst]).max_by(f32::total_cmp).unwrap();
+    }
+    worst
+}
+
+#[tokio::test]
+async fn every_family_matches_transformers_with_every_kernel_set() {
+    for family in ["granite", "granite3", "llama", "mistral", "qwen2", "qwen3"] {
+        for kernels in Kernels::available() {
+            // Logits spread over about ±5. What remains is the rounding of KV to F16, and of inputs to BF16.
+            let tolerance = if kernels.rounds_inputs() { 0.15 } else { 0.015 };
+            let error = worst_error(family, kernels).await;
+            println!("{family} {}: {error}", kernels.name());
+            assert!(error < tolerance, "{family} with {} kernels is off by {error}", kernels.name());
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! `rouse bench` against `rouse serve`.
+
+use serde_json::Value;
+
+use crate::harness::*;
+
+async fn bench(server: &Server, flags: &str) -> (bool, String) {
+    run(&["bench", "--url", &server.url].into_iter().chain(flags.split(' ')).collect::<Vec<_>>(), &Vec::new()).await
+}
+
+#[tokio::test]
+async fn a_report_counts_what_was_sent_and_a_failure_is_not_hidden() {
+    let server = Server::tiny(&[]).await;
+    let (_, output) = bench(&server, "--random 33 --max-token-id 300 --max-tokens 20 --requests 5 --json").await;
+    let report: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!([&report["completed"], &report["prompt_tokens"], &report["output_tokens"]], [5, 165, 100]);
+    assert!(["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"].iter().all(|name| report[name]["p99"].is_f64()), "{report}");
+
+    let (succeeded, output) = bench(&server, "--categories simple --requests 3 --max-tokens 4").await;
+    assert!(succeeded && output.contains("3 completed, 0 failed") && output.contains("TPOT"), "{output}");
+    let (succeeded, output) = bench(&server, "--random 5000 --requests 2").await;
+    assert!(!succeeded && output.contains("2 of 2 requests failed") && output.contains("context length"), "{output}");
+}

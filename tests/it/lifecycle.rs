@@ -1,0 +1,109 @@
+//! Waking, releasing, hanging up, and processes that end. To catch a request at a chosen moment,
+//! these tests freeze the worker with SIGSTOP.
+
+use futures::future::join_all;
+use rustix::process::{Pid, Signal, test_kill_process};
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+/// Long enough to be interrupted.
+fn long() -> Value {
+    json!({"model": "m", "prompt": "The weather", "seed": 1, "max_tokens": 2000, "ignore_eos": true, "stream": true})
+}
+
+async fn frozen_worker(server: &Server) -> u64 {
+    server.answer(CHAT, &chat(json!({}))).await;
+    let worker = server.worker().await.unwrap();
+    signal(worker, Signal::STOP);
+    worker
+}
+
+#[tokio::test]
+async fn a_model_wakes_once_for_a_burst_is_released_and_wakes_again() {
+    let server = Server::tiny(&["--release-after", "1s", "--max-batch", "4"]).await;
+    for round in 1..=2 {
+        let status = server.status().await;
+        assert_eq!((&status["models"][0]["tier"], &status["workers"]), (&json!("remote"), &json!([])));
+        let burst = join_all((0..20).map(|_| server.post(CHAT, chat(json!({}))))).await;
+        let worker = server.worker().await.unwrap();
+        assert!(
+            burst.iter().all(|response| response.status() == 200 && response.headers().contains_key("x-request-id"))
+        );
+        assert!(burst.iter().any(|response| response.headers()["x-rouse-tier"] == "remote"));
+        assert_eq!(server.post(CHAT, chat(json!({}))).await.headers()["x-rouse-tier"], "serving");
+
+        server.until_metric("rouse_workers 0").await;
+        assert!(test_kill_process(Pid::from_raw(worker as i32).unwrap()).is_err());
+        eventually("a clean exit", async || (server.log().matches("exit status: 0").count() == round).then_some(()))
+            .await;
+        assert_eq!(server.log().matches("loaded").count(), round);
+    }
+    server.until_metric(r#"rouse_requests_total{model="m",outcome="ok"} 42"#).await;
+    assert!(!server.log().contains("weather"));
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
+    let server = Server::tiny(&["--max-batch", "1"]).await;
+    let running = server.post(COMPLETIONS, long()).await;
+    let worker = server.worker().await.unwrap();
+    signal(worker, Signal::STOP);
+    tokio::select! {
+        _ = server.post(CHAT, chat(json!({}))) => panic!("there was no room for it"),
+        () = server.until_metric(r#"rouse_requests_waiting{model="m"} 1"#) => {}
+    }
+    server.until_metric(r#"rouse_requests_waiting{model="m"} 0"#).await;
+    drop(running);
+    server.until_metric(r#"rouse_requests_total{model="m",outcome="cancelled"} 2"#).await;
+    signal(worker, Signal::CONT);
+    server.answer(CHAT, &chat(json!({}))).await;
+    server.until_metric(r#"rouse_kv_tokens_in_use{model="m"} 0"#).await;
+}
+
+#[tokio::test]
+async fn a_stream_survives_the_death_of_its_worker() {
+    let server = Server::tiny(&[]).await;
+    let undisturbed = joined(&server.chunks(COMPLETIONS, &long()).await, "/text");
+    let worker = server.worker().await.unwrap();
+    let response = server.post(COMPLETIONS, long()).await;
+    signal(worker, Signal::KILL);
+    assert_eq!(joined(&events(&response.text().await.unwrap()), "/text"), undisturbed);
+    assert!(server.worker().await.is_some_and(|pid| pid != worker));
+}
+
+#[tokio::test]
+async fn a_waiting_stream_is_kept_open_and_a_waiter_past_its_deadline_is_told_why() {
+    let server = Server::tiny(&["--max-batch", "1", "--max-wait", "3s"]).await;
+    let worker = frozen_worker(&server).await;
+    let late = async {
+        server.until_metric(r#"rouse_requests_running{model="m"} 1"#).await;
+        server.refuses(CHAT, chat(json!({})), 503, "which is busy").await;
+    };
+    let (mut response, ()) = tokio::join!(server.post(CHAT, chat(json!({"stream": true}))), late);
+    assert_eq!(response.chunk().await.unwrap().unwrap(), ": waiting\n\n");
+    signal(worker, Signal::CONT);
+    assert_eq!(joined(&events(&response.text().await.unwrap()), "/finish_reason"), "length");
+}
+
+#[tokio::test]
+async fn on_sigterm_requests_in_flight_finish_first() {
+    let mut server = Server::tiny(&[]).await;
+    let (worker, request) = (frozen_worker(&server).await, chat(json!({})));
+    let terminate = async {
+        server.until_metric(r#"rouse_requests_running{model="m"} 1"#).await;
+        signal(server.child.id().unwrap().into(), Signal::TERM);
+        eventually("the drain", async || server.log().contains("finishing").then_some(())).await;
+        signal(worker, Signal::CONT);
+    };
+    tokio::join!(server.answer(CHAT, &request), terminate);
+    assert!(server.child.wait().await.unwrap().success());
+}
+
+#[tokio::test]
+async fn a_worker_does_not_outlive_a_killed_server() {
+    let mut server = Server::tiny(&[]).await;
+    server.answer(CHAT, &chat(json!({}))).await;
+    server.child.kill().await.unwrap();
+    eventually("the worker to exit", async || server.log_reader.is_finished().then_some(())).await;
+}

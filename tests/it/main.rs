@@ -1,0 +1,10 @@
+//! The whole product: the built binary, on tiny checkpoints, with S3 and the hub served in-process.
+
+mod api;
+mod bad_input;
+mod bench;
+mod harness;
+mod hub;
+mod lifecycle;
+mod s3;
+mod tools;

@@ -1,0 +1,74 @@
+//! `rouse push`, and serving from S3.
+
+use std::fs;
+use std::path::Path;
+
+use s3s::auth::SimpleAuth;
+use s3s::service::S3ServiceBuilder;
+use serde_json::json;
+
+use crate::harness::*;
+
+/// An S3 server over `root` with the bucket `models`, and the settings that reach it.
+async fn s3(root: &Path) -> Variables {
+    fs::create_dir(root.join("models")).unwrap();
+    let mut builder = S3ServiceBuilder::new(s3s_fs::FileSystem::new(root).unwrap());
+    builder.set_auth(SimpleAuth::from_single("tester", "test-secret"));
+    let endpoint = host(builder.build()).await;
+    vec![
+        ("AWS_ENDPOINT_URL", endpoint),
+        ("AWS_ACCESS_KEY_ID", "tester".into()),
+        ("AWS_SECRET_ACCESS_KEY", "test-secret".into()),
+    ]
+}
+
+async fn push(source: &Path, destination: &str, variables: &Variables) -> (bool, String) {
+    run(&["push", source.to_str().unwrap(), destination], variables).await
+}
+
+#[tokio::test]
+async fn a_pushed_checkpoint_is_the_same_files_and_gives_the_same_answers() {
+    let (root, sharded) = (tempfile::tempdir().unwrap(), copy_of("llama"));
+    let variables = s3(root.path()).await;
+    // Large enough to go in parts.
+    fs::write(sharded.path().join("LICENSE"), (0..=250).collect::<Vec<u8>>().repeat(70_000)).unwrap();
+    for (source, destination) in [(sharded.path(), "s3://models/m/"), (&fixture("granite"), "s3://models/m-v2")] {
+        let (succeeded, output) = push(source, destination, &variables).await;
+        assert!(succeeded, "{output}");
+    }
+    for file in fs::read_dir(sharded.path()).unwrap().flatten() {
+        let pushed = fs::read(root.path().join("models/m").join(file.file_name())).ok();
+        assert!(pushed == fs::read(file.path()).ok().filter(|_| file.file_name() != "expected.bin"), "{file:?}");
+    }
+
+    let server = Server::start(&["s3://models/m", &format!("local={}", sharded.path().display())], &variables).await;
+    let request = chat(json!({"logprobs": true}));
+    assert_eq!(
+        server.answer(CHAT, &request).await["choices"],
+        server.answer(CHAT, &with(request, json!({"model": "local"}))).await["choices"]
+    );
+
+    let (succeeded, output) = push(&fixture("granite"), "s3://models/m", &variables).await;
+    assert!(!succeeded && output.contains("model.safetensors.index.json of another checkpoint"), "{output}");
+}
+
+#[tokio::test]
+async fn a_missing_bucket_or_prefix_is_named_and_the_model_serves_once_it_is_there() {
+    let root = tempfile::tempdir().unwrap();
+    let variables = s3(root.path()).await;
+    let server = Server::start(&["s3://models/m", "lost=s3://absent/m"], &variables).await;
+    server.refuses(CHAT, chat(json!({"model": "lost"})), 503, "the bucket `absent` does not exist").await;
+    server.refuses(CHAT, chat(json!({})), 503, "s3://models/m/ has no config.json").await;
+    assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+    server.answer(CHAT, &chat(json!({}))).await;
+}
+
+#[tokio::test]
+async fn wrong_or_missing_credentials_are_explained_without_the_secret() {
+    let root = tempfile::tempdir().unwrap();
+    let good = s3(root.path()).await;
+    for variables in [[&good[..], &[("AWS_SECRET_ACCESS_KEY", "wrong-secret".into())]].concat(), good[..1].to_vec()] {
+        let (succeeded, output) = push(&fixture("granite"), "s3://models/m", &variables).await;
+        assert!(!succeeded && output.contains("AWS_PROFILE") && !output.contains("-secret"), "{output}");
+    }
+}

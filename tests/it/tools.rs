@@ -1,0 +1,127 @@
+//! Tool calls and JSON answers. The tiny model's weights are random, so whatever order there is in
+//! its output comes from the masks.
+
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn schema() -> Value {
+    let properties = json!({"tea": {"enum": ["烏龍茶", "a \"}} </tool_call>"]}, "cups": {"type": "integer", "minimum": 1, "maximum": 9}});
+    json!({"type": "object", "properties": properties, "required": ["tea", "cups"], "additionalProperties": false})
+}
+
+fn with_tools(more: Value) -> Value {
+    let tools = json!([{"type": "function", "function": {"name": "tea.serve", "parameters": schema()}}, {"type": "function", "function": {"name": "ring"}}]);
+    with(chat(json!({"tools": tools, "temperature": 1, "seed": 0, "max_tokens": 1200})), more)
+}
+
+/// The name and arguments of each call, after checking that a stream gives the same.
+async fn calls(server: &Server, request: &Value, finish_reason: &str) -> Vec<(String, String)> {
+    let choice = server.answer(CHAT, request).await["choices"][0].take();
+    assert_eq!(choice["finish_reason"], finish_reason, "{choice}");
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let plain = choice["message"]["tool_calls"].as_array().into_iter().flatten();
+    let plain: Vec<_> =
+        plain.map(|call| (text(&call["function"]["name"]), text(&call["function"]["arguments"]))).collect();
+
+    let (chunks, mut streamed) = (server.chunks(CHAT, request).await, Vec::<(String, String)>::new());
+    for call in chunks.iter().filter_map(|chunk| chunk["choices"][0]["delta"]["tool_calls"].as_array()).flatten() {
+        if call["id"].is_string() {
+            assert_eq!(call["type"], "function");
+            streamed.push((text(&call["function"]["name"]), String::new()));
+        }
+        assert_eq!(call["index"], streamed.len() - 1);
+        streamed.last_mut().unwrap().1 += &text(&call["function"]["arguments"]);
+    }
+    assert_eq!((&streamed, &*joined(&chunks, "/finish_reason")), (&plain, finish_reason));
+    let content = joined(&chunks, "/delta/content");
+    assert!(content == choice["message"]["content"].as_str().unwrap_or_default() && !content.contains("<tool_call>"));
+    plain
+}
+
+fn assert_fits((name, arguments): &(String, String)) {
+    let arguments: Value = serde_json::from_str(arguments).unwrap();
+    let fits = if name == "ring" {
+        arguments == json!({})
+    } else {
+        name == "tea.serve" && jsonschema::is_valid(&schema(), &arguments)
+    };
+    assert!(fits, "{name} {arguments}");
+}
+
+#[tokio::test]
+async fn required_gives_one_call_or_several_and_each_fits() {
+    let server = Server::tiny(&[]).await;
+    let mut most = 0;
+    for seed in 0..8 {
+        let request = with_tools(json!({"tool_choice": "required", "seed": seed}));
+        let several = calls(&server, &request, "tool_calls").await;
+        several.iter().for_each(assert_fits);
+        most = most.max(several.len());
+        assert_eq!(
+            calls(&server, &with(request, json!({"parallel_tool_calls": false})), "tool_calls").await,
+            several[..1]
+        );
+    }
+    assert!(most > 1);
+}
+
+#[tokio::test]
+async fn a_named_tool_is_the_one_called_and_stop_strings_leave_it_whole() {
+    let server = Server::tiny(&[]).await;
+    for name in ["ring", "tea.serve"] {
+        let request =
+            with_tools(json!({"tool_choice": {"type": "function", "function": {"name": name}}, "stop": ["}", "\n"]}));
+        let [call] = &calls(&server, &request, "tool_calls").await[..] else { panic!("not one call") };
+        assert_eq!(call.0, name);
+        assert_fits(call);
+    }
+}
+
+#[tokio::test]
+async fn auto_is_free_until_a_call_opens_and_none_never_opens_one() {
+    let server = Server::tiny(&[]).await;
+    let shy = with_tools(json!({"logit_bias": {CALL_TOKEN: -100, END_TOKEN: -100}, "max_tokens": 30}));
+    assert_eq!(calls(&server, &shy, "length").await, []);
+    let eager = with_tools(json!({"logit_bias": {CALL_TOKEN: 100, END_TOKEN: -100}, "parallel_tool_calls": false}));
+    assert_fits(&calls(&server, &eager, "tool_calls").await[0]);
+    assert_eq!(calls(&server, &with(eager, json!({"tool_choice": "none", "max_tokens": 30})), "length").await, []);
+}
+
+#[tokio::test]
+async fn a_call_that_is_cut_off_is_not_reported_as_finished() {
+    let server = Server::tiny(&[]).await;
+    let request =
+        with_tools(json!({"tool_choice": {"type": "function", "function": {"name": "tea.serve"}}, "max_tokens": 55}));
+    assert!(serde_json::from_str::<Value>(&calls(&server, &request, "length").await[0].1).is_err());
+}
+
+#[tokio::test]
+async fn output_that_breaks_a_keyword_beyond_the_masks_is_an_error() {
+    let server = Server::tiny(&[]).await;
+    let twins = json!({"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": true});
+    let schema = json!({"type": "object", "properties": {"ids": twins}, "required": ["ids"]});
+    let call =
+        with_tools(json!({"tools": [{"function": {"name": "f", "parameters": schema}}], "tool_choice": "required"}));
+    server.refuses(CHAT, &call, 502, "a call to `f` that does not fit its schema: at /ids").await;
+    let chunks = server.chunks(CHAT, &call).await;
+    assert_eq!(
+        (&chunks.last().unwrap()["error"]["code"], &*joined(&chunks, "/finish_reason")),
+        (&json!("invalid_model_output"), "")
+    );
+    let answer =
+        chat(json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "max_tokens": 500}));
+    server.refuses(CHAT, answer, 502, "an answer that does not fit").await;
+}
+
+#[tokio::test]
+async fn response_format_holds_the_answer_to_its_schema_with_either_kind_of_tokenizer() {
+    for family in ["granite", "mistral"] {
+        let server = Server::start(&[&format!("m={}", fixture(family).display())], &Vec::new()).await;
+        let format = json!({"type": "json_schema", "json_schema": {"name": "order", "schema": schema()}});
+        let reply = server.answer(CHAT, &chat(json!({"response_format": format, "max_tokens": 500}))).await;
+        assert_fits(&("tea.serve".into(), reply["choices"][0]["message"]["content"].as_str().unwrap().into()));
+        let reply = server.answer(CHAT, &chat(json!({"response_format": {"type": "json_object"}}))).await;
+        assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().starts_with('{'), "{reply}");
+    }
+}
