@@ -46,7 +46,7 @@ pub async fn push(source: &Source, destination: &Source) -> Result<Vec<File>, Er
             bucket.put(&file.path, read_part(0).await?).await?;
         } else {
             let starts = futures::stream::iter((0..file.size).step_by(part_bytes as usize));
-            bucket.put_parts(&file.path, starts.map(|start| read_part(start)).buffered(2)).await?;
+            bucket.put_parts(&file.path, starts.map(read_part).buffered(2)).await?;
         }
     }
     Ok(files)

@@ -21,7 +21,7 @@ fn mixed_requests() -> Vec<GenerateRequest> {
         };
         GenerateRequest {
             sampling: Some(sampling),
-            grammar: (index % 5 == 0).then(|| GRAMMAR.into()),
+            grammar: index.is_multiple_of(5).then(|| GRAMMAR.into()),
             ..request(&shared.collect::<Vec<_>>(), 100)
         }
     };
