@@ -1,6 +1,7 @@
 //! One request's whole life as a stream: prepare, wait, generate. Dropping the stream frees the
 //! request's place in the queue, and its KV in the worker.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::request::{Api, Body};
 use crate::{State, blocking};
 
 /// Workers that may be lost under one request. It could be the request that brings them down.
-const MAX_LOST_WORKERS: u32 = 3;
+const MAX_LOST_WORKERS: usize = 3;
 /// After a worker has refused, the longest pause before the next try. A new catalogue ends it at once.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -48,12 +49,16 @@ pub fn generate(
     }
 }
 
-/// The worker's own verdicts. Any other status comes from the connection, or asks for another try.
+/// A status that stands for a broken connection has that fault as its source.
+fn is_from_worker(status: &Status) -> bool {
+    std::error::Error::source(status).is_none()
+}
+
+/// The errors that another try would only repeat.
 fn verdict(status: &Status) -> Option<ApiError> {
-    let is_from_worker = std::error::Error::source(status).is_none();
     match status.code() {
         Code::InvalidArgument => Some(ApiError::bad_request("invalid_value", status.message())),
-        Code::Internal if is_from_worker => Some(ApiError::internal(status.message())),
+        Code::Internal if is_from_worker(status) => Some(ApiError::internal(status.message())),
         _ => None,
     }
 }
@@ -66,7 +71,7 @@ fn tokens(
     mut request: GenerateRequest,
 ) -> impl Stream<Item = Result<GeneratedToken, ApiError>> {
     try_stream! {
-        let mut lost = 0;
+        let mut lost = BTreeSet::new();
         loop {
             let route = ticket.route(&revision).await?;
             let mut catalogue = queues.catalogue_changes();
@@ -88,15 +93,17 @@ fn tokens(
                             Err(status) => break status,
                         }
                     };
-                    lost += 1;
+                    lost.insert(route.placement);
                     ticket.restart_deadline();
                     status
                 }
                 Err(status) => status,
             };
             verdict(&status).map_or(Ok(()), Err)?;
-            if lost >= MAX_LOST_WORKERS {
-                Err(ApiError::unavailable(&ticket.model, format!("{lost} workers ended under this request; see the server's log")))?;
+            // A worker can also end before it answers, while it compiles the grammar.
+            lost.extend((!is_from_worker(&status)).then_some(route.placement));
+            if lost.len() >= MAX_LOST_WORKERS {
+                Err(ApiError::unavailable(&ticket.model, format!("{MAX_LOST_WORKERS} workers ended under this request; see the server's log")))?;
             }
             tracing::debug!(model = ticket.model, cause = status.message(), "queueing a request again");
             tokio::time::timeout(RETRY_PAUSE, catalogue.changed()).await.ok();

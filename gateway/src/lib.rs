@@ -27,6 +27,9 @@ use tokio::task::JoinSet;
 
 use crate::error::ApiError;
 
+/// The stack that any thread needs which compiles or validates a schema. Only what is used is resident.
+pub const THREAD_STACK_BYTES: usize = 128 << 20;
+
 pub struct Gateway {
     state: Arc<State>,
     _link: JoinSet<()>,

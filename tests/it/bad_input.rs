@@ -71,6 +71,20 @@ async fn a_bad_request_is_refused_without_waking_anything() {
 }
 
 #[tokio::test]
+async fn the_longest_chain_of_references_is_served_and_a_longer_one_refused() {
+    let server = Server::tiny(&[]).await;
+    // Each link is a reference at depth 3, and the root has one at depth 1.
+    let chain = |links: usize| {
+        let link = |index: usize| (index.to_string(), json!({"$ref": format!("#/$defs/{}", index + 1)}));
+        let definitions: Value = (0..links).map(link).chain([(links.to_string(), json!({"type": "null"}))]).collect();
+        let schema = json!({"$ref": "#/$defs/0", "$defs": definitions});
+        chat(json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}))
+    };
+    server.refuses(CHAT, chain(2731), 400, "past the limit of 8192").await;
+    assert_eq!(server.answer(CHAT, &chain(2730)).await["choices"][0]["message"]["content"], "null");
+}
+
+#[tokio::test]
 async fn a_bad_checkpoint_fails_its_own_requests_until_it_is_mended() {
     type Spoil = fn(Vec<u8>) -> Vec<u8>;
     let cases: [(&str, Spoil, &str); 3] = [

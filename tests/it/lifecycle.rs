@@ -4,12 +4,32 @@
 use futures::future::join_all;
 use rustix::process::{Pid, Signal, test_kill_process};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::harness::*;
 
-/// Long enough to be interrupted.
-fn long() -> Value {
-    json!({"model": "m", "prompt": "The weather", "seed": 1, "max_tokens": 2000, "ignore_eos": true, "stream": true})
+/// Serves the tiny model with a context so long that a request can run for hours.
+async fn long_context(flags: &[&str]) -> (Server, TempDir) {
+    let folder = copy_of("granite");
+    let config = folder.path().join("config.json");
+    std::fs::write(&config, std::fs::read_to_string(&config).unwrap().replace("2048", "1048576")).unwrap();
+    (Server::start(&[&[&*format!("m={}", folder.path().display())], flags].concat(), &Vec::new()).await, folder)
+}
+
+async fn endless(server: &Server) -> reqwest::Response {
+    let request = json!({"model": "m", "prompt": "The weather", "seed": 1, "max_tokens": 1 << 20, "ignore_eos": true, "stream": true});
+    server.post(COMPLETIONS, request).await.error_for_status().unwrap()
+}
+
+async fn first_chunks(response: &mut reqwest::Response, count: usize) -> String {
+    let (mut bytes, mut lines) = (Vec::new(), 0);
+    while lines < 2 * count {
+        let chunk = response.chunk().await.unwrap().unwrap();
+        lines += chunk.iter().filter(|byte| **byte == b'\n').count();
+        bytes.extend(chunk);
+    }
+    let whole: String = String::from_utf8_lossy(&bytes).split_inclusive("\n\n").take(count).collect();
+    joined(&events(&format!("{whole}data: [DONE]\n\n")), "/text")
 }
 
 async fn frozen_worker(server: &Server) -> u64 {
@@ -45,10 +65,8 @@ async fn a_model_wakes_once_for_a_burst_is_released_and_wakes_again() {
 
 #[tokio::test]
 async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
-    let server = Server::tiny(&["--max-batch", "1"]).await;
-    let running = server.post(COMPLETIONS, long()).await;
-    let worker = server.worker().await.unwrap();
-    signal(worker, Signal::STOP);
+    let (server, _folder) = long_context(&["--max-batch", "1"]).await;
+    let running = endless(&server).await;
     tokio::select! {
         _ = server.post(CHAT, chat(json!({}))) => panic!("there was no room for it"),
         () = server.until_metric(r#"rouse_requests_waiting{model="m"} 1"#) => {}
@@ -56,20 +74,33 @@ async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
     server.until_metric(r#"rouse_requests_waiting{model="m"} 0"#).await;
     drop(running);
     server.until_metric(r#"rouse_requests_total{model="m",outcome="cancelled"} 2"#).await;
-    signal(worker, Signal::CONT);
     server.answer(CHAT, &chat(json!({}))).await;
     server.until_metric(r#"rouse_kv_tokens_in_use{model="m"} 0"#).await;
 }
 
 #[tokio::test]
-async fn a_stream_survives_the_death_of_its_worker() {
-    let server = Server::tiny(&[]).await;
-    let undisturbed = joined(&server.chunks(COMPLETIONS, &long()).await, "/text");
-    let worker = server.worker().await.unwrap();
-    let response = server.post(COMPLETIONS, long()).await;
-    signal(worker, Signal::KILL);
-    assert_eq!(joined(&events(&response.text().await.unwrap()), "/text"), undisturbed);
-    assert!(server.worker().await.is_some_and(|pid| pid != worker));
+async fn a_stream_survives_the_death_of_its_worker_but_not_of_three() {
+    let (server, _folder) = long_context(&[]).await;
+    let undisturbed = first_chunks(&mut endless(&server).await, 1500).await;
+    let mut response = endless(&server).await;
+    let mut killed = None;
+    let mut kill_next = async || {
+        let is_serving = |status: &Value| {
+            status["models"][0]["tier"] == "serving" && status["models"][0]["requests"]["running"] == 1
+        };
+        let next = async || {
+            Some(server.status().await).filter(is_serving)?["workers"][0]["pid"]
+                .as_u64()
+                .filter(|pid| Some(*pid) != killed)
+        };
+        killed = Some(eventually("a new worker", next).await);
+        signal(killed.unwrap(), Signal::KILL);
+    };
+    kill_next().await;
+    assert_eq!(first_chunks(&mut response, 1500).await, undisturbed);
+    kill_next().await;
+    kill_next().await;
+    assert!(response.text().await.unwrap().contains("3 workers ended under this request"));
 }
 
 #[tokio::test]

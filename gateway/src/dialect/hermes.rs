@@ -166,7 +166,8 @@ impl Parser for HermesParser {
 mod tests {
     use super::*;
     use crate::dialect::Tool;
-    use crate::schema::{Schemas, grammar};
+    use crate::schema::Schemas;
+    use crate::schema::tests::allows;
 
     fn rules(must_call: bool, parallel: bool, tools: &[&str], answer: Option<Value>) -> Rules {
         let check = |schema: Value| Schemas::new().check(&schema).unwrap();
@@ -177,13 +178,6 @@ mod tests {
     fn call(name: &str, arguments: &str) -> (String, [Piece; 3]) {
         let pieces = [Piece::CallStart { name: name.into() }, Piece::Arguments(arguments.into()), Piece::CallEnd];
         (format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>"), pieces)
-    }
-
-    fn allows(rules: &Rules, text: &str) -> bool {
-        let bytes: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).chain([vec![]]).collect();
-        let mut matcher =
-            rouse_grammar::Compiler::new(&bytes, &[256]).unwrap().matcher(&grammar(&Hermes.format(rules))).unwrap();
-        text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
     }
 
     #[test]
@@ -209,7 +203,7 @@ mod tests {
             (&json, "\"a <tool_call> b\"".to_owned(), text("\"a <tool_call> b\"")),
             (&json, f.clone(), f_pieces.to_vec()),
         ] {
-            assert!(allows(rules, &output), "{output}");
+            assert!(allows(&Hermes.format(rules), &output), "{output}");
             for (split, _) in output.char_indices() {
                 let (mut parser, mut pieces) = (Hermes.parser(rules), Vec::new());
                 parser.push(&output[..split], &mut pieces);
@@ -232,7 +226,7 @@ mod tests {
             (rules(false, true, &[], None), f.clone()),
             (rules(false, true, &["f"], None), call("f", "[]").0),
         ] {
-            assert!(!allows(&rules, &output), "{output}");
+            assert!(!allows(&Hermes.format(&rules), &output), "{output}");
         }
     }
 }

@@ -113,7 +113,7 @@ impl Body {
         let param = "response_format.json_schema.schema";
         let schema = match (format["type"].as_str(), &format["json_schema"]["schema"]) {
             (Some("text"), _) => return Ok(None),
-            (Some("json_object"), _) => &json!({"type": "object", "additionalProperties": true}),
+            (Some("json_object"), _) => &json!({"type": "object"}),
             (Some("json_schema"), Value::Null) => {
                 return Err(ApiError::invalid(param, "is missing; put the JSON Schema there"));
             }

@@ -25,7 +25,7 @@ struct Hosted(Worker<Cpu>);
 impl Hosted {
     async fn new(name: &str, kernels: Kernels, kv_tokens: u64) -> Self {
         let revision = Checkpoint::resolve(&Source::Folder(fixture(name))).await.unwrap().revision().clone();
-        let allowance = Allowance { max_context: kv_tokens.min(2048) as u32, max_batch: 16, kv_tokens };
+        let allowance = Allowance { max_context: kv_tokens as u32, max_batch: 16, kv_tokens };
         let hosted = Self(Worker::new(Cpu::new(kernels, 2.try_into().unwrap()).unwrap()).unwrap());
         let place = PlaceRequest {
             placement: PLACEMENT,

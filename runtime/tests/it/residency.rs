@@ -34,14 +34,10 @@ async fn a_model_that_is_sent_away_first_finishes_what_it_took() {
 
 #[tokio::test]
 async fn a_dropped_stream_stops_its_generation_and_frees_its_kv() {
-    let hosted = Hosted::granite(2048).await;
-    let memory = |resident: Option<Resident>| resident.unwrap().usage.unwrap().memory_bytes;
-    let before = memory(hosted.until(|it| it.is_some_and(|it| it.usage.is_some())).await);
-    let mut running = hosted.0.generate(Request::new(request(&[1], 2047))).await.unwrap().into_inner();
-    running.next().await.unwrap().unwrap();
+    // Left to run, it would take hours.
+    let hosted = Hosted::granite(1 << 20).await;
+    let running = hosted.0.generate(Request::new(request(&[1], 1 << 20))).await.unwrap();
+    hosted.until_usage(|usage| usage.kv_tokens_in_use > 0).await;
     drop(running);
-    let is_freed = |usage: Usage| usage.memory_bytes > before && usage.kv_tokens_in_use == 0;
-    let after = memory(hosted.until(|it| it.and_then(|it| it.usage).is_some_and(is_freed)).await);
-    // Run to its end, it would have written all 2,048 tokens of KV, at 256 bytes each.
-    assert!(after - before < 2048 * 256, "{}", after - before);
+    hosted.until_usage(|usage| usage.kv_tokens_in_use == 0).await;
 }

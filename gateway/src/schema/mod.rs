@@ -1,6 +1,8 @@
 //! Users' JSON Schemas: checked once before any model is woken, and then used to validate output,
 //! since masks leave some keywords unenforced.
 
+mod masks;
+
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -10,6 +12,9 @@ use serde_json::{Value, json};
 
 /// Bounds the time that one schema can take to compile. Beyond it: 400.
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// Compilers recurse through references, and no path is deeper than the depths of all of a schema's
+/// references together. This bounds that sum to what [`crate::THREAD_STACK_BYTES`] holds.
+pub const MAX_REFERENCE_DEPTHS: usize = 8192;
 const MAX_CACHED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// Enough to indent nested JSON, while a model that is lost cannot write spaces for ever.
 const MAX_WHITESPACE: u32 = 24;
@@ -24,6 +29,18 @@ fn describe(error: &ValidationError<'_>) -> String {
     match error.instance_path().as_str() {
         "" => format!("{:.300}", error.to_string()),
         path => format!("at {path}, {:.300}", error.to_string()),
+    }
+}
+
+fn reference_depths(value: &Value, depth: usize) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(|item| reference_depths(item, depth + 1)).sum(),
+        Value::Object(map) => {
+            let references =
+                ["$ref", "$dynamicRef", "$recursiveRef"].iter().filter(|key| map.contains_key(**key)).count();
+            references * depth + map.values().map(|item| reference_depths(item, depth + 1)).sum::<usize>()
+        }
+        _ => 0,
     }
 }
 
@@ -57,16 +74,51 @@ impl Schemas {
         if let Some(known) = cache().get(&key) {
             return Ok(known.clone());
         }
+        let depths = reference_depths(schema, 1);
+        if depths > MAX_REFERENCE_DEPTHS {
+            return Err(format!(
+                "the nesting depths of its references add up to {depths}, past the limit of {MAX_REFERENCE_DEPTHS}"
+            ));
+        }
         // Offline, so that a `$ref` can name no file or host.
         let validator = jsonschema::options()
             .offline()
             .should_validate_formats(false)
             .build(schema)
             .map_err(|error| describe(&error))?;
-        let format = json!({"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE});
+        let mut masked = schema.clone();
+        masks::open_up(&mut masked);
+        let format = json!({"type": "json_schema", "json_schema": masked, "max_whitespace_cnt": MAX_WHITESPACE});
         rouse_grammar::check(&grammar(&format)).map_err(|error| format!("{:.300}", error.to_string()))?;
         let checked = Arc::new(Schema { format, validator });
         cache().put(key, checked.clone());
         Ok(checked)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// Whether the masks let a model write `text` and then end.
+    pub fn allows(format: &Value, text: &str) -> bool {
+        let bytes: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).chain([vec![]]).collect();
+        let mut matcher = rouse_grammar::Compiler::new(&bytes, &[256]).unwrap().matcher(&grammar(format)).unwrap();
+        text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
+    }
+
+    #[test]
+    fn masks_allow_what_a_schema_leaves_open_but_no_invented_property() {
+        let of = |schema: Value| json!({"type": "object", "properties": {"a": schema}});
+        for (schema, text, allowed) in [
+            (of(json!({"type": "object", "description": "any"})), r#"{"a": {"b": [1]}}"#, true),
+            (of(json!({"type": ["array", "null"], "minItems": 1})), r#"{"a": [1, "b"]}"#, true),
+            (of(json!({"anyOf": [{"type": "object", "required": ["b"]}]})), r#"{"a": {"b": 1, "c": 2}}"#, true),
+            (of(json!({"type": "object", "required": ["b"]})), r#"{"a": {}}"#, false),
+            (of(json!({"const": {"type": "object"}})), r#"{"a": {"type":"object"}}"#, true),
+            (of(json!({})), r#"{"a": 1, "b": 2}"#, false),
+        ] {
+            assert_eq!(allows(&Schemas::new().check(&schema).unwrap().format, text), allowed, "{schema} {text}");
+        }
     }
 }
