@@ -57,7 +57,7 @@ impl Frontends {
             let tokenizer = Tokenizer::new(&tokenizer).map_err(|error| {
                 ApiError::unavailable(
                     &model,
-                    format!("tokenizer.json is damaged: {error}; download or push the checkpoint again"),
+                    format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse"),
                 )
             })?;
             let dialect = tool.as_ref().or(chat.as_ref()).and_then(|template| dialect::detect(template, &vocabulary));

@@ -9,6 +9,8 @@ use async_stream::try_stream;
 use futures::{Stream, StreamExt};
 use rouse_api::rpc::worker_client::WorkerClient;
 use rouse_api::rpc::{Finish, GenerateRequest, GeneratedToken};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
 use crate::error::ApiError;
@@ -32,21 +34,39 @@ pub fn generate(
     try_stream! {
         let description = ticket.description().await?;
         let frontend = state.frontends.get(&ticket.model, &description).await?;
-        let (revision, shared) = (description.revision.clone(), state.clone());
+        let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
         let job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
         let mut output = Output::new(&job);
-        let mut tokens = Box::pin(tokens(state.queues.clone(), ticket, revision, job.request));
-        while let Some(token) = tokens.next().await {
+        let room = job.request.max_tokens.min(context) as usize + 1;
+        let (reader, mut tokens) = read_ahead(tokens(state.queues.clone(), ticket, revision, job.request), room);
+        loop {
+            let token = tokens.recv().await.ok_or_else(|| ApiError::internal("generating broke off"))?;
             let delta = output.push(&token?)?;
             if delta.end.is_some() {
-                // The place is free before a slow client has read the end.
-                drop(tokens);
+                // After a stop string, the worker must not go on until the client has read the end.
+                drop(reader);
                 yield delta;
                 break;
             }
             yield delta;
         }
     }
+}
+
+/// Reads a stream in a task that ends when it is dropped. With `room` for a whole reply, a client that
+/// stops reading holds neither its place nor the connection that all requests to a worker share.
+fn read_ahead<T: Send + 'static>(
+    stream: impl Stream<Item = T> + Send + 'static,
+    room: usize,
+) -> (JoinSet<()>, mpsc::Receiver<T>) {
+    let (mut reader, (sender, receiver)) = (JoinSet::new(), mpsc::channel(room));
+    reader.spawn(async move {
+        let mut stream = std::pin::pin!(stream);
+        while let Some(item) = stream.next().await {
+            sender.send(item).await.ok();
+        }
+    });
+    (reader, receiver)
 }
 
 /// A status that stands for a broken connection has that fault as its source.

@@ -9,8 +9,8 @@ void check(rust::Str structural_tag) {
   }
 }
 
-std::unique_ptr<GrammarCompiler> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
-                                              rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes) {
+std::unique_ptr<Compilers> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
+                                        rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes) {
   std::vector<std::string> tokens;
   tokens.reserve(lengths.size());
   auto* next = reinterpret_cast<const char*>(bytes.data());
@@ -21,13 +21,20 @@ std::unique_ptr<GrammarCompiler> new_compiler(rust::Slice<const uint8_t> bytes, 
   xgrammar::TokenizerInfo tokenizer(tokens, xgrammar::VocabType::RAW, static_cast<int>(tokens.size()),
                                     std::vector<int32_t>(end_tokens.begin(), end_tokens.end()));
   // One thread per compile: the caller decides how many run at once.
-  return std::make_unique<GrammarCompiler>(tokenizer, 1, true, cache_bytes);
+  return std::make_unique<Compilers>(
+      Compilers{GrammarCompiler(tokenizer, 1, true, cache_bytes), GrammarCompiler(tokenizer, 1, false)});
 }
 
-std::unique_ptr<CompiledGrammar> compile(const GrammarCompiler& compiler, rust::Str structural_tag) {
-  // A copy is another handle on the same compiler, whose caches have their own locks.
-  GrammarCompiler handle = compiler;
-  return std::make_unique<CompiledGrammar>(handle.CompileStructuralTag(std::string(structural_tag)));
+std::unique_ptr<CompiledGrammar> compile(const Compilers& compilers, rust::Str structural_tag) {
+  // A copy is another handle on the same compilers, whose caches have their own locks.
+  Compilers handles = compilers;
+  std::string json(structural_tag);
+  try {
+    return std::make_unique<CompiledGrammar>(handles.caching.CompileStructuralTag(json));
+  } catch (const std::runtime_error&) {
+    // The cache of rules cannot hash a pattern that repeats more than 128 times.
+    return std::make_unique<CompiledGrammar>(handles.plain.CompileStructuralTag(json));
+  }
 }
 
 std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar) {

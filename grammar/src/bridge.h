@@ -12,11 +12,16 @@ using xgrammar::CompiledGrammar;
 using xgrammar::GrammarCompiler;
 using xgrammar::GrammarMatcher;
 
+struct Compilers {
+  GrammarCompiler caching;
+  GrammarCompiler plain;
+};
+
 void check(rust::Str structural_tag);
 
-std::unique_ptr<GrammarCompiler> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
-                                              rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes);
-std::unique_ptr<CompiledGrammar> compile(const GrammarCompiler& compiler, rust::Str structural_tag);
+std::unique_ptr<Compilers> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
+                                        rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes);
+std::unique_ptr<CompiledGrammar> compile(const Compilers& compilers, rust::Str structural_tag);
 
 std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar);
 bool accept(GrammarMatcher& matcher, uint32_t token);

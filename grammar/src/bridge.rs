@@ -9,7 +9,7 @@ mod ffi {
     unsafe extern "C++" {
         include!("bridge.h");
 
-        type GrammarCompiler;
+        type Compilers;
         type CompiledGrammar;
         type GrammarMatcher;
 
@@ -19,8 +19,8 @@ mod ffi {
             lengths: &[usize],
             end_tokens: &[u32],
             cache_bytes: i64,
-        ) -> Result<UniquePtr<GrammarCompiler>>;
-        fn compile(compiler: &GrammarCompiler, structural_tag: &str) -> Result<UniquePtr<CompiledGrammar>>;
+        ) -> Result<UniquePtr<Compilers>>;
+        fn compile(compiler: &Compilers, structural_tag: &str) -> Result<UniquePtr<CompiledGrammar>>;
         fn new_matcher(grammar: &CompiledGrammar) -> Result<UniquePtr<GrammarMatcher>>;
         fn accept(matcher: Pin<&mut GrammarMatcher>, token: u32) -> Result<bool>;
         fn fill_mask(matcher: Pin<&mut GrammarMatcher>, mask: &mut [u32]) -> Result<()>;
@@ -28,8 +28,8 @@ mod ffi {
 }
 
 // SAFETY: a compiler holds an immutable vocabulary and caches that take their own locks.
-unsafe impl Send for GrammarCompiler {}
+unsafe impl Send for Compilers {}
 // SAFETY: as above.
-unsafe impl Sync for GrammarCompiler {}
+unsafe impl Sync for Compilers {}
 // SAFETY: a matcher owns its state, and shares only its compiled grammar, which is immutable.
 unsafe impl Send for GrammarMatcher {}

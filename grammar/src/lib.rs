@@ -29,7 +29,7 @@ pub fn check(grammar: &str) -> Result<(), Error> {
 
 /// Compiles grammars for one vocabulary, and caches them.
 pub struct Compiler {
-    inner: UniquePtr<bridge::GrammarCompiler>,
+    inner: UniquePtr<bridge::Compilers>,
     mask_words: usize,
 }
 

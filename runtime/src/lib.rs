@@ -6,6 +6,7 @@
 
 mod decoder;
 mod engine;
+mod grammars;
 mod kv;
 mod load;
 mod replica;

@@ -13,26 +13,24 @@ use rouse_api::rpc::{
     WorkerState,
 };
 use rouse_backend::Backend;
-use rouse_grammar::{Compiler, Matcher};
 use tokio::net::UnixListener;
 use tokio::sync::{Notify, Semaphore, mpsc, watch};
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::{Request, Response, Status};
 
 use crate::engine::{self, Command};
+use crate::grammars::Grammars;
 use crate::load::{Loaded, load};
 use crate::sequence::{Reply, Sequence};
 
 /// Usage changes with every step, and is reported no more often than this.
 const USAGE_PERIOD: Duration = Duration::from_millis(200);
-/// Grammars that compile at once. More would only take cores from the engine.
-const PARALLEL_COMPILES: usize = 4;
 
 /// What admits requests to a serving placement.
 struct Door {
     /// A permit for each request that the engine may hold.
     admissions: Arc<Semaphore>,
-    compiler: Compiler,
+    grammars: Arc<Grammars>,
     vocab_size: usize,
     max_context: usize,
 }
@@ -47,26 +45,19 @@ pub struct Worker<B: Backend> {
     backend: Arc<B>,
     engine: mpsc::Sender<Command<B>>,
     placements: watch::Sender<BTreeMap<u64, Placement>>,
-    compiles: Arc<Semaphore>,
 }
 
 impl<B: Backend> Clone for Worker<B> {
     fn clone(&self) -> Self {
-        let Self { backend, engine, placements, compiles } = self;
-        Self {
-            backend: backend.clone(),
-            engine: engine.clone(),
-            placements: placements.clone(),
-            compiles: compiles.clone(),
-        }
+        Self { backend: self.backend.clone(), engine: self.engine.clone(), placements: self.placements.clone() }
     }
 }
 
 impl<B: Backend> Worker<B> {
     pub fn new(backend: B) -> std::io::Result<Self> {
         let backend = Arc::new(backend);
-        let (engine, compiles) = (engine::spawn(backend.clone())?, Arc::new(Semaphore::new(PARALLEL_COMPILES)));
-        Ok(Self { backend, engine, placements: watch::Sender::default(), compiles })
+        let engine = engine::spawn(backend.clone())?;
+        Ok(Self { backend, engine, placements: watch::Sender::default() })
     }
 
     /// Serves until `stop` ends. A worker without its engine is of no use, so that is an error.
@@ -116,8 +107,12 @@ impl<B: Backend> Worker<B> {
         // Twice the batch: a gateway refills a place before the engine has noticed that it is free.
         let permits = 2 * allowance.max_batch;
         let admissions = Arc::new(Semaphore::new(permits as usize));
-        let door =
-            Door { admissions: admissions.clone(), compiler, vocab_size, max_context: allowance.max_context as usize };
+        let door = Door {
+            admissions: admissions.clone(),
+            grammars: Grammars::new(compiler),
+            vocab_size,
+            max_context: allowance.max_context as usize,
+        };
         self.update(placement, |it| (it.report.phase, it.door) = (Phase::Serving.into(), Some(Arc::new(door))));
 
         let report_usage = async {
@@ -133,20 +128,6 @@ impl<B: Backend> Worker<B> {
         let _every_permit = admissions.acquire_many(permits).await;
         self.engine.send(Command::Remove(placement)).await.ok();
         while usage.changed().await.is_ok() {}
-    }
-
-    /// A matcher that has followed the tokens already generated.
-    async fn matcher(&self, door: Arc<Door>, grammar: String, generated: Vec<u32>) -> Result<Matcher, Status> {
-        let turn = self.compiles.clone().acquire_owned().await;
-        let compile = move || {
-            let _turn = turn;
-            let mut matcher = door.compiler.matcher(&grammar)?;
-            generated.into_iter().try_for_each(|token| matcher.accept(token)).map(|()| matcher)
-        };
-        let outcome =
-            tokio::task::spawn_blocking(compile).await.map_err(|error| Status::internal(error.to_string()))?;
-        outcome
-            .map_err(|error| Status::invalid_argument(format!("the schema cannot be compiled: {error}; simplify it")))
     }
 }
 
@@ -222,7 +203,7 @@ impl<B: Backend> worker_server::Worker for Worker<B> {
             door.admissions.clone().try_acquire_owned().map_err(|_| Status::unavailable("the worker is full"))?;
         door.check(&request)?;
         let matcher = match request.grammar.take() {
-            Some(grammar) => Some(self.matcher(door.clone(), grammar, request.generated.clone()).await?),
+            Some(grammar) => Some(door.grammars.clone().matcher(grammar, request.generated.clone()).await?),
             None => None,
         };
         let (sequence, replies) = Sequence::new(request, door.max_context, matcher, admission);

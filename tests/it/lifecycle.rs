@@ -79,6 +79,16 @@ async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
 }
 
 #[tokio::test]
+async fn clients_that_stop_reading_hold_up_nobody() {
+    let (server, _folder) = long_context(&["--max-batch", "2"]).await;
+    // About 10 MB each, which is more than a socket holds.
+    let wordy =
+        chat(json!({"stream": true, "max_tokens": 6000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20}));
+    let _unread = join_all((0..2).map(|_| server.post(CHAT, &wordy))).await;
+    server.answer(CHAT, &chat(json!({}))).await;
+}
+
+#[tokio::test]
 async fn a_stream_survives_the_death_of_its_worker_but_not_of_three() {
     let (server, _folder) = long_context(&[]).await;
     let undisturbed = first_chunks(&mut endless(&server).await, 1500).await;

@@ -75,6 +75,9 @@ async fn a_named_tool_is_the_one_called_and_stop_strings_leave_it_whole() {
         let [call] = &calls(&server, &request, "tool_calls").await[..] else { panic!("not one call") };
         assert_eq!(call.0, name);
         assert_fits(call);
+        let allowed = json!({"mode": "required", "tools": [request["tool_choice"]]});
+        let narrowed = with(request, json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}));
+        assert!(calls(&server, &narrowed, "tool_calls").await.iter().all(|call| call.0 == name));
     }
 }
 
@@ -119,7 +122,8 @@ async fn response_format_holds_the_answer_to_its_schema_with_either_kind_of_toke
     for family in ["granite", "mistral"] {
         let server = Server::start(&[&format!("m={}", fixture(family).display())], &Vec::new()).await;
         let format = json!({"type": "json_schema", "json_schema": {"name": "order", "schema": schema()}});
-        let reply = server.answer(CHAT, &chat(json!({"response_format": format, "max_tokens": 500}))).await;
+        let reply =
+            server.answer(CHAT, &chat(json!({"response_format": format, "max_tokens": 500, "stop": "\""}))).await;
         assert_fits(&("tea.serve".into(), reply["choices"][0]["message"]["content"].as_str().unwrap().into()));
         let reply = server.answer(CHAT, &chat(json!({"response_format": {"type": "json_object"}}))).await;
         assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().starts_with('{'), "{reply}");

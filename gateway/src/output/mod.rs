@@ -103,8 +103,7 @@ impl Output {
         if finish_reason.is_some() {
             pieces.push(Piece::Text(self.stops.flush()));
         }
-        if let (Some(answer), Finish::Stop, None, false) = (&self.rules.answer, finish, &self.tool, self.stops.stopped)
-        {
+        if let (Some(answer), Finish::Stop, None) = (&self.rules.answer, finish, &self.tool) {
             answer.validate(&self.json).map_err(|cause| invalid_output("an answer", &cause))?;
         }
         pieces.retain(|piece| !matches!(piece, Piece::Text(text) if text.is_empty()));

@@ -16,6 +16,8 @@ const TOOL: &str = "tool";
 pub struct Template {
     jinja: Environment<'static>,
     has_tool_template: bool,
+    /// Whether it takes a past turn's reasoning apart from its content.
+    pub knows_reasoning: bool,
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -31,6 +33,8 @@ impl Template {
         jinja.set_lstrip_blocks(true);
         jinja.set_fuel(Some(MAX_INSTRUCTIONS));
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        // In Jinja2, none is not iterable.
+        jinja.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_filter("tojson", tojson);
         jinja.add_function("strftime_now", strftime_now);
         jinja.add_function("raise_exception", |message: String| {
@@ -38,8 +42,9 @@ impl Template {
         });
         special_tokens.into_iter().for_each(|(name, spelling)| jinja.add_global(name, spelling));
         let has_tool_template = tool.is_some();
+        let knows_reasoning = chat.iter().chain(&tool).any(|source| source.contains("reasoning_content"));
         jinja.set_loader(move |name| Ok(if name == TOOL { tool.clone() } else { chat.clone() }));
-        Self { jinja, has_tool_template }
+        Self { jinja, has_tool_template, knows_reasoning }
     }
 
     /// `variables` holds `messages`, `tools` and whatever else the client passed.
@@ -53,7 +58,9 @@ impl Template {
             };
             ApiError::bad_request(
                 "no_chat_template",
-                format!("{cause}; use /v1/completions, or put a chat_template.jinja in its checkpoint"),
+                format!(
+                    "{cause}; use /v1/completions, or put a chat_template.jinja in its checkpoint and restart Rouse"
+                ),
             )
         })?;
         variables.insert("add_generation_prompt".to_owned(), true.into());
@@ -64,5 +71,20 @@ impl Template {
                 format!("were refused by the model's chat template: {cause}; change them to suit it"),
             )
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_sees_what_it_would_in_python() {
+        let source =
+            "{% if tools is iterable %}tools{% endif %}\n  {% if true %}{{ ' a '.strip() }}{{ eos_token }}{% endif %}";
+        let template = Template::new(Some(source.into()), None, [("eos_token".into(), "</s>".into())].into());
+        for (tools, want) in [(Value::Null, "a</s>"), (serde_json::json!([]), "toolsa</s>")] {
+            assert_eq!(template.render([("tools".to_owned(), tools)].into_iter().collect()).unwrap(), want);
+        }
     }
 }

@@ -16,6 +16,10 @@ pub const MARK_CHARACTERS: [char; 3] = [ESCAPE, '\u{fdd1}', '\u{fdd2}'];
 const ESCAPE: char = '\u{fdd0}';
 const BREAK: &str = "\u{fdd0}\u{fdd1}";
 const LITERAL_ESCAPE: &str = "\u{fdd0}\u{fdd2}";
+/// More than ordinary text has, so that a prompt which fits is nearly always encoded once.
+const FIRST_BYTES_PER_TOKEN: usize = 6;
+/// Cutting a text can add a few tokens at the cut, but never this many.
+const CUT_TOKENS: usize = 256;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -93,13 +97,26 @@ impl Tokenizer {
     }
 
     /// Encodes what a template made of marked strings. The template has written any start token.
-    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>, Error> {
-        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    pub fn encode_rendered(&self, text: &str, context: usize) -> Result<Vec<u32>, Error> {
+        self.encode(text, false, context)
     }
 
     /// Encodes a completion's prompt, whose author writes the control tokens.
-    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>, Error> {
-        Ok(self.inner.encode_fast(text.replace(ESCAPE, LITERAL_ESCAPE), true)?.get_ids().to_vec())
+    pub fn encode_raw(&self, text: &str, context: usize) -> Result<Vec<u32>, Error> {
+        self.encode(&text.replace(ESCAPE, LITERAL_ESCAPE), true, context)
+    }
+
+    /// Of a text that is far longer than `context`, it gives only a beginning that is too long already.
+    /// Encoding takes hundreds of bytes for each one, so the work must follow the context, not the text.
+    fn encode(&self, text: &str, add_start: bool, context: usize) -> Result<Vec<u32>, Error> {
+        let mut bytes = FIRST_BYTES_PER_TOKEN * (context + CUT_TOKENS);
+        loop {
+            let tokens = self.inner.encode_fast(&text[..text.floor_char_boundary(bytes)], add_start)?;
+            if bytes >= text.len() || tokens.len() > context + CUT_TOKENS {
+                return Ok(tokens.get_ids().to_vec());
+            }
+            bytes *= 2;
+        }
     }
 
     pub fn spelling(&self, token: u32) -> String {
@@ -144,7 +161,7 @@ mod tests {
                 let (first, second) = (text(), text());
                 let rendered =
                     format!("<|end|>{}{}<tool_call>", tokenizer.mark(&first).trim_end(), tokenizer.mark(&second));
-                let tokens = tokenizer.encode_rendered(&rendered).unwrap();
+                let tokens = tokenizer.encode_rendered(&rendered, 100).unwrap();
                 let [head, middle @ .., last] = &tokens[..] else { panic!("{rendered:?}") };
                 assert!(
                     (*head, *last) == (end, call) && !middle.contains(&end) && !middle.contains(&call),
@@ -158,12 +175,23 @@ mod tests {
     }
 
     #[test]
+    fn a_text_is_encoded_whole_unless_its_beginning_is_already_too_long() {
+        let tokenizer = Tokenizer::new(BYTE_LEVEL).unwrap();
+        let count = |text: String| tokenizer.encode_raw(&text, 1000).unwrap().len();
+        assert_eq!(count("</tool_call>".repeat(999)), 999);
+        assert!((1001..10_000).contains(&count("z".repeat(1 << 20))));
+    }
+
+    #[test]
     fn harmless_text_gets_the_tokens_of_the_unchanged_tokenizer() {
         for json in [BYTE_LEVEL, SENTENCE_PIECE] {
             let (ours, theirs) = (Tokenizer::new(json).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap());
             for text in ["the weather <", " a < b [c]", "烏龍茶\n", "<tool"] {
                 let want = theirs.encode(format!("{text}<|end|>{text}"), false).unwrap();
-                assert_eq!(ours.encode_rendered(&format!("{0}<|end|>{0}", ours.mark(text))).unwrap(), want.get_ids());
+                assert_eq!(
+                    ours.encode_rendered(&format!("{0}<|end|>{0}", ours.mark(text)), 100).unwrap(),
+                    want.get_ids()
+                );
             }
         }
     }

@@ -40,7 +40,7 @@ struct Function {
     arguments: Value,
 }
 
-pub fn normalise(messages: Vec<Message>) -> Result<Vec<Value>, ApiError> {
+pub fn normalise(messages: Vec<Message>, split_reasoning: bool) -> Result<Vec<Value>, ApiError> {
     if messages.is_empty() {
         return Err(ApiError::invalid("messages", "must hold at least one message"));
     }
@@ -53,17 +53,26 @@ pub fn normalise(messages: Vec<Message>) -> Result<Vec<Value>, ApiError> {
             });
         }
     }
-    messages.into_iter().map(|(index, message)| message.into_value(index)).collect()
+    messages.into_iter().map(|(index, message)| message.into_value(index, split_reasoning)).collect()
 }
 
 impl Message {
-    fn into_value(self, index: usize) -> Result<Value, ApiError> {
-        let content = text_of(self.content).ok_or_else(|| {
+    fn into_value(mut self, index: usize, split_reasoning: bool) -> Result<Value, ApiError> {
+        let mut content = text_of(self.content).ok_or_else(|| {
             ApiError::invalid(
                 &format!("messages[{index}].content"),
                 "must be a string or a list of text parts; images, audio and files are not supported",
             )
         })?;
+        // The template would split it off itself, but cannot see a marker that has been made plain text.
+        if split_reasoning
+            && self.role == Role::Assistant
+            && let Some((reasoning, answer)) = content.split_once("</think>")
+        {
+            let reasoning = reasoning.trim_start().trim_start_matches("<think>").trim_matches('\n');
+            self.reasoning_content.get_or_insert(reasoning.to_owned());
+            content = answer.trim_start_matches('\n').to_owned();
+        }
         let mut message = json!({"role": self.role, "content": content});
         for (key, text) in
             [("name", self.name), ("reasoning_content", self.reasoning_content), ("tool_call_id", self.tool_call_id)]
@@ -111,18 +120,18 @@ mod tests {
         let call = |id: &str, arguments: Value| json!({"id": id, "type": "function", "function": {"name": "f", "arguments": arguments}});
         let sent = json!([
             {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
-            {"role": "assistant", "content": "c", "tool_calls": [], "refusal": null, "annotations": []},
+            {"role": "assistant", "content": "<think>\nr\n</think>\n\nc", "tool_calls": [], "refusal": null, "annotations": []},
             {"role": "assistant", "content": null, "tool_calls": [call("1", json!("{\"k\": 1}")), call("2", json!("")), call("3", json!("{\"k"))]},
             {"role": "tool", "tool_call_id": "2", "content": "second"},
             {"role": "tool", "tool_call_id": "1", "content": "first"},
         ]);
         let want = json!([
             {"role": "system", "content": "a\nb"},
-            {"role": "assistant", "content": "c"},
+            {"role": "assistant", "content": "c", "reasoning_content": "r"},
             {"role": "assistant", "content": "", "tool_calls": [call("1", json!({"k": 1})), call("2", json!({})), call("3", json!("{\"k"))]},
             {"role": "tool", "tool_call_id": "1", "content": "first"},
             {"role": "tool", "tool_call_id": "2", "content": "second"},
         ]);
-        assert_eq!(Value::from(normalise(serde_json::from_value(sent).unwrap()).unwrap()), want);
+        assert_eq!(Value::from(normalise(serde_json::from_value(sent).unwrap(), true).unwrap()), want);
     }
 }

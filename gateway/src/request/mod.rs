@@ -122,26 +122,28 @@ impl Body {
     }
 
     /// A completion's prompt: a text, token ids, or a list of just one of those.
-    fn raw_prompt(&mut self, frontend: &Frontend) -> Result<Vec<u32>, ApiError> {
+    fn raw_prompt(&mut self, frontend: &Frontend, context: usize) -> Result<Vec<u32>, ApiError> {
         let prompt = match self.take::<Value>("prompt")?.unwrap_or_default() {
             Value::Array(mut list) if list.len() == 1 && !list[0].is_number() => list.remove(0),
             prompt => prompt,
         };
         match prompt {
-            Value::String(text) => frontend.tokenizer.encode_raw(&text).map_err(ApiError::internal),
+            Value::String(text) => frontend.tokenizer.encode_raw(&text, context).map_err(ApiError::internal),
             ids => serde_json::from_value(ids).map_err(|_| {
                 ApiError::invalid("prompt", "must be one text or one list of token ids; send a request for each prompt")
             }),
         }
     }
 
-    fn chat_prompt(&mut self, frontend: &Frontend, tools: Vec<Value>) -> Result<Vec<u32>, ApiError> {
+    fn chat_prompt(&mut self, frontend: &Frontend, tools: Vec<Value>, context: usize) -> Result<Vec<u32>, ApiError> {
         let mut variables: Map<String, Value> = self.take("chat_template_kwargs")?.unwrap_or_default();
-        variables
-            .insert("messages".to_owned(), messages::normalise(self.take("messages")?.unwrap_or_default())?.into());
+        variables.insert(
+            "messages".to_owned(),
+            messages::normalise(self.take("messages")?.unwrap_or_default(), frontend.template.knows_reasoning)?.into(),
+        );
         variables.insert("tools".to_owned(), if tools.is_empty() { Value::Null } else { tools.into() });
         variables.values_mut().for_each(|value| frontend.tokenizer.mark_all(value));
-        frontend.tokenizer.encode_rendered(&frontend.template.render(variables)?).map_err(ApiError::internal)
+        frontend.tokenizer.encode_rendered(&frontend.template.render(variables)?, context).map_err(ApiError::internal)
     }
 
     pub fn prepare(
@@ -163,9 +165,10 @@ impl Body {
         let format = dialect
             .map(|dialect| dialect.format(&rules))
             .or_else(|| rules.answer.as_ref().map(|answer| answer.format.clone()));
+        let context = model.max_context as usize;
         let (param, prompt, default_tokens) = match api {
-            Api::Chat => ("messages", self.chat_prompt(&frontend, offered)?, u32::MAX),
-            Api::Completion => ("prompt", self.raw_prompt(&frontend)?, COMPLETION_TOKENS),
+            Api::Chat => ("messages", self.chat_prompt(&frontend, offered, context)?, u32::MAX),
+            Api::Completion => ("prompt", self.raw_prompt(&frontend, context)?, COMPLETION_TOKENS),
         };
         check_prompt(param, &prompt, model)?;
         let max_tokens =
@@ -179,11 +182,13 @@ impl Body {
             ignore_eos: self.take("ignore_eos")?.unwrap_or_default(),
             ..GenerateRequest::default()
         };
+        // Like a call, an answer with a schema is never cut by a stop string.
+        let stop = Some(self.stop_strings()?).filter(|_| rules.answer.is_none()).unwrap_or_default();
         Ok(Job {
             request,
             dialect,
             rules,
-            stop: self.stop_strings()?,
+            stop,
             drops_first_space: api == Api::Chat && frontend.vocabulary.pads_first_word(),
             names_tokens_by_id: self.take("return_tokens_as_token_ids")?.unwrap_or_default(),
             frontend,
@@ -195,7 +200,7 @@ fn check_prompt(param: &str, prompt: &[u32], model: &Description) -> Result<(), 
     let Description { max_context, vocab_size, .. } = *model;
     if prompt.len() >= max_context as usize {
         let message = format!(
-            "the prompt has {} tokens, but this model's maximum context length is {max_context} tokens, the reply included; shorten the prompt",
+            "the prompt has at least {} tokens, but this model's maximum context length is {max_context} tokens, the reply included; shorten the prompt",
             prompt.len()
         );
         return Err(ApiError::bad_request("context_length_exceeded", message).at(param));

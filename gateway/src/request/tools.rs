@@ -88,6 +88,11 @@ impl Body {
             (Some("auto"), _) => {}
             (Some("none"), _) => rules.tools.clear(),
             (Some("required"), _) => rules.must_call = true,
+            _ if choice["type"] == "allowed_tools" => {
+                let allowed = choice["allowed_tools"]["tools"].as_array().map_or(&[][..], Vec::as_slice);
+                rules.tools.retain(|tool| allowed.iter().any(|it| it["function"]["name"] == tool.name));
+                rules.must_call = choice["allowed_tools"]["mode"] == "required";
+            }
             (_, Some(name)) => {
                 rules.tools.retain(|tool| tool.name == name);
                 (rules.must_call, rules.parallel) = (true, false);

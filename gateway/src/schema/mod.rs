@@ -86,8 +86,7 @@ impl Schemas {
             .should_validate_formats(false)
             .build(schema)
             .map_err(|error| describe(&error))?;
-        let mut masked = schema.clone();
-        masks::open_up(&mut masked);
+        let masked = masks::for_masks(schema);
         let format = json!({"type": "json_schema", "json_schema": masked, "max_whitespace_cnt": MAX_WHITESPACE});
         rouse_grammar::check(&grammar(&format)).map_err(|error| format!("{:.300}", error.to_string()))?;
         let checked = Arc::new(Schema { format, validator });
@@ -108,14 +107,32 @@ pub mod tests {
     }
 
     #[test]
-    fn masks_allow_what_a_schema_leaves_open_but_no_invented_property() {
-        let of = |schema: Value| json!({"type": "object", "properties": {"a": schema}});
+    fn masks_allow_valid_values_and_still_forbid_what_they_can() {
+        let draft = "http://json-schema.org/draft-07/schema#";
+        let of = |schema: Value| json!({"$schema": draft, "type": "object", "properties": {"a": schema}});
+        let string = |keyword: &str, value: Value| of(json!({"type": "string", keyword: value}));
+        let either = json!({"type": "object", "properties": {"a": {"type": "null"}}, "anyOf": [{"required": ["a"]}]});
         for (schema, text, allowed) in [
             (of(json!({"type": "object", "description": "any"})), r#"{"a": {"b": [1]}}"#, true),
             (of(json!({"type": ["array", "null"], "minItems": 1})), r#"{"a": [1, "b"]}"#, true),
             (of(json!({"anyOf": [{"type": "object", "required": ["b"]}]})), r#"{"a": {"b": 1, "c": 2}}"#, true),
             (of(json!({"type": "object", "required": ["b"]})), r#"{"a": {}}"#, false),
             (of(json!({"const": {"type": "object"}})), r#"{"a": {"type":"object"}}"#, true),
+            (string("minLength", json!(1)), r#"{"a": "x = \"a\"\n"}"#, true),
+            (string("maxLength", json!(50_000)), r#"{"a": "x = \"a\"\n"}"#, true),
+            (string("maxLength", json!(4)), r#"{"a": "\"烏\\\n"}"#, true),
+            (string("maxLength", json!(4)), r#"{"a": "abcde"}"#, false),
+            (string("maxLength", json!(4)), "{\"a\": \"\t\"}", false),
+            (string("pattern", json!("^https://")), r#"{"a": "https://example.com"}"#, true),
+            (string("pattern", json!(r"^\p{L}+$")), r#"{"a": "é"}"#, true),
+            (string("pattern", json!("^[a-z]{1,255}$")), r#"{"a": "abc"}"#, true),
+            (string("pattern", json!("^[a-z]{1,255}$")), r#"{"a": "ab1"}"#, false),
+            (of(json!({"type": "integer", "maximum": u64::MAX})), r#"{"a": 7}"#, true),
+            (of(json!({"type": "array", "items": [{"type": "null"}, {"const": 1}]})), r#"{"a": [null, 1]}"#, true),
+            (of(json!({"anyOf": [{"not": {}}, {"type": "null"}]})), r#"{"a": 1}"#, false),
+            (of(json!(false)), "{}", true),
+            (either.clone(), r#"{"a": null}"#, true),
+            (either, r#"{"a": 1}"#, false),
             (of(json!({})), r#"{"a": 1, "b": 2}"#, false),
         ] {
             assert_eq!(allows(&Schemas::new().check(&schema).unwrap().format, text), allowed, "{schema} {text}");
