@@ -3,6 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use bytesize::ByteSize;
+use indicatif::ProgressBar;
 use reqwest::{Client, Response, StatusCode, header};
 use rouse_api::error_chain;
 use rouse_api::rpc::File;
@@ -18,6 +20,8 @@ use crate::{Error, Source, progress_bar};
 
 const COMMIT_DIGITS: usize = 40;
 const SHA256_DIGITS: usize = 64;
+/// Smaller files arrive together and at once, and their bars would only garble each other.
+const ANNOUNCED_BYTES: u64 = 16 << 20;
 
 pub struct Hub {
     client: Client,
@@ -165,8 +169,12 @@ impl Hub {
                 have = 0;
                 out.set_len(0).await.map_err(on_disk)?;
             }
-            tracing::info!(repo = self.repo, file = file.path, bytes = file.size - have, "downloading");
-            let bar = progress_bar(file.path.clone(), file.size).with_position(have);
+            let bar = if file.size < ANNOUNCED_BYTES {
+                ProgressBar::hidden()
+            } else {
+                tracing::info!(repo = self.repo, file = file.path, size = %ByteSize(file.size), "downloading");
+                progress_bar(file.path.clone(), file.size).with_position(have)
+            };
             let end = loop {
                 match response.chunk().await {
                     Ok(Some(chunk)) => {
