@@ -1,9 +1,15 @@
 //! The `rouse` command line. It only wires the crates together.
 
 mod bench;
+mod gpu;
 mod models;
+mod named_source;
+mod plan;
+mod ps;
 mod push;
+mod replay;
 mod serve;
+mod table;
 mod worker;
 
 use std::io::IsTerminal;
@@ -20,6 +26,12 @@ use tracing_subscriber::EnvFilter;
 enum Command {
     /// Serve models over OpenAI's API, waking each on demand
     Serve(serve::Serve),
+    /// Predict a model's memory and wake time, before any download
+    Plan(plan::Plan),
+    /// Show a server's models and workers
+    Ps(ps::Ps),
+    /// Simulate a trace: GPU-hours and waits, beside two baselines
+    Replay(Box<replay::Replay>),
     /// Copy a checkpoint to S3
     Push(push::Push),
     /// Measure any OpenAI-compatible server under load
@@ -32,6 +44,9 @@ impl Command {
     async fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Serve(command) => command.run().await,
+            Self::Plan(command) => command.run().await,
+            Self::Ps(command) => command.run().await,
+            Self::Replay(command) => command.run().await,
             Self::Push(command) => command.run().await,
             Self::Bench(command) => command.run().await,
             Self::Worker(command) => command.run().await,

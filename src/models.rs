@@ -1,53 +1,144 @@
-//! `[NAME=]SOURCE` on the command line.
+//! The models that the command line and its manifests name, and following those files as they change.
 
-use std::str::FromStr;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Context;
-use rouse_api::ModelName;
+use anyhow::{Context, bail};
+use rouse_api::{MAX_BATCH, ModelSpec, Scaling, read_manifests};
 use rouse_checkpoint::Source;
+use tokio::sync::watch;
 
-#[derive(Clone)]
-pub struct NamedSource {
-    pub name: ModelName,
-    pub source: Source,
-    pub aliases: Vec<String>,
+use crate::named_source::NamedSource;
+
+/// Files are read this often, which works on every file system and through swapped links. A change
+/// counts once it has been read twice, so that a file is not taken while it is being written.
+const POLL_PERIOD: Duration = Duration::from_millis(500);
+
+// The flags below are the defaults of manifests too.
+#[derive(Clone, clap::Args)]
+pub struct Models {
+    /// s3://bucket/prefix, hf://org/name[@revision] (or a bare org/name), or a folder
+    #[arg(value_name = "[NAME=]SOURCE", required_unless_present = "files")]
+    sources: Vec<NamedSource>,
+
+    /// A file of `Model` manifests; may be repeated
+    #[arg(short = 'f', long = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Move a model to host memory this long after its last request ends
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    park_after: Duration,
+
+    /// Unload a model this long after its last request ends; a worker without models exits
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    release_after: Duration,
+
+    /// Fail a request that has waited this long in the queue
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    max_wait: Duration,
+
+    /// Limit a prompt and its reply to this many tokens [default: the checkpoint's context]
+    #[arg(long, value_name = "TOKENS")]
+    max_context: Option<NonZeroU32>,
+
+    /// Requests that a replica runs at once; the rest wait
+    #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
+    max_batch: NonZeroU32,
 }
 
-impl FromStr for NamedSource {
-    type Err = anyhow::Error;
+pub fn batch(text: &str) -> Result<NonZeroU32, String> {
+    let number = text.parse().ok().filter(|number: &NonZeroU32| number.get() <= MAX_BATCH);
+    number.ok_or_else(|| format!("use a number from 1 to at most {MAX_BATCH}"))
+}
 
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        // An `=` after a slash belongs to the source, as in `s3://models/run=7`.
-        if let Some((name, source)) = text.split_once('=').filter(|(name, _)| !name.contains('/')) {
-            return Ok(Self { name: name.parse()?, source: source.parse()?, aliases: Vec::new() });
+type Contents = Vec<Result<Vec<u8>, String>>;
+
+impl Models {
+    pub async fn read(&self) -> anyhow::Result<Vec<ModelSpec>> {
+        self.specs(&self.contents().await)
+    }
+
+    /// The models now, and a task that keeps them current. A bad edit is logged, and changes nothing.
+    pub async fn follow(self) -> anyhow::Result<(watch::Receiver<Vec<ModelSpec>>, impl Future<Output = ()>)> {
+        let mut taken = self.contents().await;
+        let (sender, receiver) = watch::channel(self.specs(&taken)?);
+        let task = async move {
+            let mut seen = taken.clone();
+            while !self.files.is_empty() {
+                tokio::time::sleep(POLL_PERIOD).await;
+                let before = std::mem::replace(&mut seen, self.contents().await);
+                if seen != before || seen == taken {
+                    continue;
+                }
+                taken = before;
+                match self.specs(&taken) {
+                    Ok(specs) => {
+                        tracing::info!(models = specs.len(), "the manifests have changed");
+                        sender.send_replace(specs);
+                    }
+                    Err(error) => tracing::error!("the models stay as they were: {error:#}"),
+                }
+            }
+        };
+        Ok((receiver, task))
+    }
+
+    async fn contents(&self) -> Contents {
+        let mut contents = Vec::new();
+        for path in &self.files {
+            contents.push(tokio::fs::read(path).await.map_err(|error| format!("{error}; check the path after -f")));
         }
-        let source: Source = text.parse()?;
-        let name =
-            ModelName::derive(&source.last_part()).context("no name follows from this source; write NAME=SOURCE")?;
-        let typed = text.split_once("://").map_or(text, |(_, rest)| rest);
-        let mut aliases = vec![typed.to_owned(), typed.trim_end_matches('/').to_owned()];
-        aliases.dedup();
-        aliases.retain(|alias| alias != name.as_str());
-        Ok(Self { name, source, aliases })
+        contents
+    }
+
+    fn specs(&self, contents: &Contents) -> anyhow::Result<Vec<ModelSpec>> {
+        let Self { park_after, release_after, max_wait, max_context, max_batch, .. } = *self;
+        let scaling = Scaling { park_after, release_after, max_wait, ..Scaling::default() };
+        let defaults = ModelSpec { max_context, max_batch, scaling, ..ModelSpec::default() };
+        let from_flag = |NamedSource { name, source, aliases }: NamedSource| ModelSpec {
+            name,
+            source: source.to_string(),
+            aliases,
+            ..defaults.clone()
+        };
+        let mut specs: Vec<ModelSpec> = self.sources.iter().cloned().map(from_flag).collect();
+        for (path, content) in self.files.iter().zip(contents) {
+            let mut read = || {
+                for mut spec in
+                    read_manifests(content.as_ref().map_err(|cause| anyhow::anyhow!("{cause}"))?, &defaults)?
+                {
+                    let source: Source = spec.source.parse().with_context(|| format!("the model `{}`", spec.name))?;
+                    spec.source = source.to_string();
+                    specs.push(spec);
+                }
+                anyhow::Ok(())
+            };
+            read().with_context(|| format!("cannot use {}", path.display()))?;
+        }
+        settle_names(&mut specs).map(|()| specs)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_model_is_named_after_its_source_unless_the_user_names_it() {
-        for (text, name, aliases) in [
-            ("ibm-granite/granite-4.0-350m", "granite-4.0-350m", &["ibm-granite/granite-4.0-350m"][..]),
-            ("hf://Org/Model@v2", "model", &["Org/Model@v2"]),
-            ("s3://models/run=7/", "run-7", &["models/run=7/", "models/run=7"]),
-            ("small=s3://models/run=7", "small", &[]),
-        ] {
-            let parsed: NamedSource = text.parse().unwrap();
-            assert_eq!(parsed.name.as_str(), name);
-            assert_eq!(parsed.aliases, aliases);
+/// A name is claimed once. An alias that is taken is dropped, and the log says so.
+fn settle_names(specs: &mut [ModelSpec]) -> anyhow::Result<()> {
+    let mut owners = std::collections::HashMap::new();
+    for spec in specs.iter() {
+        if let Some((_, older)) = owners.insert(spec.name.to_string(), (spec.name.clone(), spec.source.clone())) {
+            let ModelSpec { source, name, .. } = spec;
+            bail!(
+                "{source} cannot have the name `{name}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`"
+            );
         }
-        assert!("Big_One=org/model".parse::<NamedSource>().is_err());
     }
+    for ModelSpec { name, source, aliases, .. } in specs {
+        aliases.retain(|alias| {
+            let (owner, _) = owners.entry(alias.clone()).or_insert((name.clone(), source.clone()));
+            if owner != name {
+                tracing::warn!(model = %name, "the alias `{alias}` is ignored, since it stands for `{owner}`");
+            }
+            owner == name
+        });
+    }
+    Ok(())
 }

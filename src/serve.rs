@@ -1,95 +1,110 @@
 //! `rouse serve`: a gateway and a pool in one process, with workers as its children.
 
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::{NonZeroU16, NonZeroU64};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
-use rouse_api::ModelSpec;
-use rouse_checkpoint::STEP_TOKENS;
 use rouse_gateway::Gateway;
+use rouse_pool::machine::{Fleet, Speeds};
 use rouse_pool::{Launcher, Pool};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::models::NamedSource;
+use crate::models::Models;
 use crate::worker::Device;
 
+/// What the pool assumes of a CPU until it has measured some wakes. Parked weights are only mapped again.
+const FIRST_GUESS: Speeds = Speeds { host: 100e9, disk: 3e9, source: 1e9, worker_start: Duration::from_millis(20) };
 /// After a signal, requests already taken have this long to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Serve {
-    /// s3://bucket/prefix, hf://org/name[@revision] (or a bare org/name), or a folder
-    #[arg(value_name = "[NAME=]SOURCE", required = true)]
-    models: Vec<NamedSource>,
+    #[command(flatten)]
+    models: Models,
 
     /// The address of the HTTP API
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     listen: String,
 
-    /// Memory for weights, workspace and KV, shared equally by the models [default: half of the machine's]
+    /// The most worker processes
+    #[arg(long, value_name = "N", default_value = "1")]
+    workers: NonZeroU16,
+
+    /// Each worker's memory for the weights, workspace and KV of the models that serve [default: half of the
+    /// machine's, divided by --workers]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
 
-    /// Unload a model this long after its last request ends; a worker without models exits
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
-    release_after: Duration,
+    /// Each worker's memory for parked models [default: a quarter of the machine's, divided by --workers]
+    #[arg(long, value_name = "SIZE")]
+    host_memory: Option<ByteSize>,
 
-    /// Fail a request that has waited this long in the queue
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
-    max_wait: Duration,
-
-    /// Limit a prompt and its reply to this many tokens [default: the checkpoint's context]
-    #[arg(long, value_name = "TOKENS")]
-    max_context: Option<NonZeroU32>,
-
-    /// Requests that a model runs at once; the rest wait
-    #[arg(long, value_name = "N", default_value = "64")]
-    max_batch: NonZeroU32,
+    #[command(flatten)]
+    policy: Policy,
 
     #[command(flatten)]
     device: Device,
 }
 
-/// Half of the machine's memory, or of the container's.
-fn default_memory() -> anyhow::Result<u64> {
-    let mut system = sysinfo::System::new().context("cannot tell how much memory there is; set --memory")?;
+// `replay` takes these too.
+#[derive(clap::Args)]
+pub struct Policy {
+    /// Empty workers to keep ready
+    #[arg(long, value_name = "N", default_value = "0")]
+    spare_workers: usize,
+
+    /// A busy model serves at least this long before it gives way to one that waits
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    min_residency: Duration,
+}
+
+impl Policy {
+    pub fn fleet(
+        &self,
+        max_workers: usize,
+        device_bytes: u64,
+        host_bytes: u64,
+        speeds: Speeds,
+    ) -> anyhow::Result<Fleet> {
+        let (spare_workers, min_residency) = (self.spare_workers, self.min_residency.min(rouse_api::FOREVER));
+        ensure!(
+            spare_workers <= max_workers,
+            "--spare-workers is {spare_workers}; use at most the {max_workers} that there may be"
+        );
+        Ok(Fleet {
+            max_workers,
+            spare_workers,
+            workers_per_node: max_workers,
+            device_bytes,
+            host_bytes,
+            min_residency,
+            speeds,
+        })
+    }
+}
+
+/// The machine's memory, or the container's.
+fn total_memory() -> anyhow::Result<u64> {
+    let mut system =
+        sysinfo::System::new().context("cannot tell how much memory there is; set --memory and --host-memory")?;
     system.refresh_memory();
     let container = system.cgroup_limits().and_then(|limits| NonZeroU64::new(limits.total_memory));
-    Ok(container.map_or(system.total_memory(), NonZeroU64::get) / 2)
+    Ok(container.map_or(system.total_memory(), NonZeroU64::get))
 }
 
 impl Serve {
-    fn specs(&self) -> anyhow::Result<Vec<ModelSpec>> {
-        if self.max_batch.get() as usize > STEP_TOKENS {
-            bail!("--max-batch is {}; use at most {STEP_TOKENS}", self.max_batch);
-        }
-        let mut specs: Vec<ModelSpec> = Vec::new();
-        for NamedSource { name, source, aliases } in &self.models {
-            if let Some(older) = specs.iter().find(|spec| spec.name == *name) {
-                bail!(
-                    "{source} cannot have the name `{name}`, which {} has; write NAME=SOURCE for one of them",
-                    older.source
-                );
-            }
-            specs.push(ModelSpec {
-                name: name.clone(),
-                source: source.to_string(),
-                aliases: aliases.clone(),
-                max_context: self.max_context,
-                max_batch: self.max_batch,
-                release_after: self.release_after,
-                max_wait: self.max_wait,
-            });
-        }
-        Ok(specs)
-    }
-
     pub async fn run(self) -> anyhow::Result<()> {
-        let models = self.specs()?;
-        let names: Vec<String> = models.iter().map(|spec| spec.name.to_string()).collect();
+        let (models, following) = self.models.follow().await?;
+        let names: Vec<String> = models.borrow().iter().map(|spec| spec.name.to_string()).collect();
+        let workers = self.workers.get();
+        let size = |given: Option<ByteSize>, part: u64| {
+            given.map_or_else(|| Ok(total_memory()? / part / u64::from(workers)), |it| anyhow::Ok(it.as_u64()))
+        };
+        let fleet =
+            self.policy.fleet(workers.into(), size(self.memory, 2)?, size(self.host_memory, 4)?, FIRST_GUESS)?;
         let listener = TcpListener::bind(&self.listen).await.map_err(|error| {
             anyhow::anyhow!("cannot listen on {}: {error}; choose another address with --listen", self.listen)
         })?;
@@ -107,11 +122,11 @@ impl Serve {
         let pool_listener = UnixListener::bind(&pool_socket).context("set TMPDIR to a folder with a short path")?;
         let launcher = Launcher {
             program: std::env::current_exe()?,
-            arguments: self.device.worker_arguments(),
+            arguments: self.device.worker_arguments(workers.into(), fleet.device_bytes),
             sockets: sockets.path().to_owned(),
         };
-        let pool =
-            Pool { models, memory: self.memory.map_or_else(default_memory, |size| Ok(size.as_u64()))?, launcher };
+        let pool = Pool { models, fleet, cache: self.device.cache(), launcher };
+        tokio::spawn(following);
         let (stop_pool, pool_stopped) = oneshot::channel::<()>();
         let mut pool = tokio::spawn(pool.run(pool_listener, async { pool_stopped.await.unwrap_or_default() }));
 

@@ -5,19 +5,65 @@ use std::time::Duration;
 
 use crate::ModelName;
 
-#[derive(Clone, Debug)]
+/// The largest `max_batch`: a step must have room for a token of each request.
+pub const MAX_BATCH: u32 = 512;
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub name: ModelName,
     /// `s3://bucket/prefix`, `hf://org/name[@rev]` or a folder.
     pub source: String,
     /// What clients may also put in `model`.
     pub aliases: Vec<String>,
+    /// A model never evicts one of higher priority.
+    pub priority: i32,
+    /// Whether it shares its device with no other serving model.
+    pub exclusive: bool,
     /// Left out, the checkpoint's own context.
     pub max_context: Option<NonZeroU32>,
     /// Requests that one replica runs at once.
     pub max_batch: NonZeroU32,
-    /// Counts from the end of the last request.
+    pub scaling: Scaling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Scaling {
+    pub min_replicas: u32,
+    pub max_replicas: NonZeroU32,
+    /// Queued and running requests for each replica.
+    pub target_concurrency: NonZeroU32,
+    /// Both count from the end of the last request.
+    pub park_after: Duration,
     pub release_after: Duration,
     /// A request's deadline in the queue.
     pub max_wait: Duration,
+}
+
+impl Default for Scaling {
+    fn default() -> Self {
+        Self {
+            min_replicas: 0,
+            max_replicas: const { NonZeroU32::new(4).unwrap() },
+            target_concurrency: const { NonZeroU32::new(8).unwrap() },
+            park_after: Duration::from_secs(60),
+            release_after: Duration::from_secs(600),
+            max_wait: Duration::from_secs(600),
+        }
+    }
+}
+
+/// The defaults, under a name that is only a placeholder and without a source.
+impl Default for ModelSpec {
+    fn default() -> Self {
+        Self {
+            name: "unnamed".parse().expect("it is a valid name"),
+            source: String::new(),
+            aliases: Vec::new(),
+            priority: 0,
+            exclusive: false,
+            max_context: None,
+            max_batch: const { NonZeroU32::new(64).unwrap() },
+            scaling: Scaling::default(),
+        }
+    }
 }

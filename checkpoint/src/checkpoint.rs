@@ -59,24 +59,34 @@ struct ShardIndex {
 impl Checkpoint {
     /// Pins the files that the source holds now.
     pub async fn resolve(source: &Source) -> Result<Self, Error> {
+        let mut checkpoint = Self::list(source).await?;
+        checkpoint.file(CONFIG)?;
+        checkpoint.file(TOKENIZER)?;
+        checkpoint.pin().await?;
+        Ok(checkpoint)
+    }
+
+    /// With every file that the source holds, and no id.
+    pub(crate) async fn list(source: &Source) -> Result<Self, Error> {
         let store = Store::connect(source).await?;
         let revision =
             Revision { id: String::new(), source: store.pinned(source).to_string(), files: store.list().await? };
-        let mut checkpoint = Self { store, revision };
-        checkpoint.file(CONFIG)?;
-        checkpoint.file(TOKENIZER)?;
+        Ok(Self { store, revision })
+    }
 
+    /// Keeps only the checkpoint's own files, and names the revision after them.
+    pub(crate) async fn pin(&mut self) -> Result<(), Error> {
         // As in `transformers`, a single file wins over an index.
-        let index = if checkpoint.file(WEIGHTS).is_ok() { None } else { checkpoint.read_optional(SHARD_INDEX).await? };
+        let index = if self.file(WEIGHTS).is_ok() { None } else { self.read_optional(SHARD_INDEX).await? };
         let shards: BTreeSet<String> = match index {
             Some(index) => parse_json::<ShardIndex>(SHARD_INDEX, &index)?.weight_map.into_values().collect(),
             None => [WEIGHTS.to_owned()].into(),
         };
         for shard in &shards {
-            checkpoint.file(shard)?;
+            self.file(shard)?;
         }
 
-        let Revision { id, source, files } = &mut checkpoint.revision;
+        let Revision { id, source, files } = &mut self.revision;
         files.retain(|file| {
             shards.contains(&file.path) || SERVING_FILES.iter().chain(&COMPANION_FILES).any(|name| *name == file.path)
         });
@@ -87,7 +97,7 @@ impl Checkpoint {
             hasher.update(format!("\0{}\0{}\0{}", file.path, file.size, file.version).as_bytes());
         }
         *id = hasher.finalize().to_hex()[..32].to_owned();
-        Ok(checkpoint)
+        Ok(())
     }
 
     /// Opens files that were pinned elsewhere.
@@ -100,7 +110,11 @@ impl Checkpoint {
     }
 
     pub async fn config(&self) -> Result<Config, Error> {
-        Config::parse(&self.read_whole(CONFIG).await?)
+        Config::parse(&self.config_json().await?)
+    }
+
+    pub async fn config_json(&self) -> Result<Bytes, Error> {
+        self.read_whole(CONFIG).await
     }
 
     /// The content of `tokenizer.json`.
@@ -114,6 +128,16 @@ impl Checkpoint {
 
     pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
         self.store.read(file, range).await
+    }
+
+    /// As [`Self::read`], but a few bytes never cause a whole file to be downloaded.
+    pub(crate) async fn peek(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
+        self.store.peek(file, range).await
+    }
+
+    /// Gives `sink` a range of a file, in order and each byte once, as it arrives.
+    pub async fn stream(&self, file: &File, range: Range<u64>, sink: impl FnMut(&[u8]) + Send) -> Result<(), Error> {
+        self.store.stream(file, range, sink).await
     }
 
     pub(crate) async fn read_optional(&self, path: &str) -> Result<Option<Bytes>, Error> {

@@ -28,9 +28,12 @@ pub enum Error {
     Unsupported { what: String, remedy: &'static str },
 
     #[error(
-        "the model needs {} but may use {}; raise --memory{}",
+        "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory{}",
         ByteSize(*needed), ByteSize(*available),
-        fitting_context.map(|tokens| format!(", or set --max-context {tokens}")).unwrap_or_default()
+        fitting_context.map_or_else(
+            || ", since no context is short enough".to_owned(),
+            |tokens| format!(", or set --max-context {tokens} (`maxContext` in a manifest)"),
+        )
     )]
     DoesNotFit { needed: u64, available: u64, fitting_context: Option<u64> },
 }

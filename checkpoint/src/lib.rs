@@ -1,9 +1,11 @@
 //! A model's files: where they are ([`Source`]), what they say ([`Config`], [`Vocabulary`],
-//! [`TensorIndex`]) and what they will need ([`Layout`], [`MemoryPlan`]).
+//! [`TensorIndex`]) and what they will need ([`Layout`], [`MemoryPlan`]). A node keeps their packed
+//! form in its [`Cache`].
 //!
 //! A [`Checkpoint`] pins exact files. Reading one that has changed since is an error, so weights of
 //! two versions are never mixed.
 
+mod cache;
 mod checkpoint;
 mod config;
 mod error;
@@ -15,17 +17,20 @@ mod rope;
 mod settings;
 mod source;
 mod store;
+mod survey;
 mod tensors;
 mod vocabulary;
 
+pub use cache::{Cache, Entry};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::Error;
 pub use layout::{LayerLayout, Layout, MatrixId, Projection, VectorId, Weight};
-pub use plan::{BLOCK_TOKENS, MemoryPlan, STEP_TOKENS};
+pub use plan::{BLOCK_TOKENS, HOT_PREFIX_TOKENS, MemoryPlan, STEP_TOKENS};
 pub use progress::progress_bar;
 pub use push::push;
 pub use settings::Settings;
 pub use source::Source;
+pub use survey::Survey;
 pub use tensors::{Tensor, TensorIndex};
 pub use vocabulary::Vocabulary;

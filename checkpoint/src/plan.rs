@@ -1,5 +1,6 @@
 //! What a model needs of a device's memory, from its config alone.
 
+use rouse_api::MAX_BATCH;
 use rouse_api::rpc::Allowance;
 
 use crate::{Config, Error, Layout, Weight};
@@ -10,6 +11,10 @@ pub const BLOCK_TOKENS: usize = 16;
 pub const STEP_TOKENS: usize = 512;
 /// A model is given room for one context or this many tokens, whichever is less, or it is refused.
 const KV_FLOOR_TOKENS: u64 = 8192;
+/// The most cached KV that a model keeps in host memory while it is parked.
+pub const HOT_PREFIX_TOKENS: usize = 2048;
+
+const _: () = assert!(MAX_BATCH as usize <= STEP_TOKENS, "a step has room for a token of each request");
 
 const BF16_BYTES: u64 = 2;
 const F32_BYTES: u64 = 4;
@@ -51,17 +56,36 @@ impl MemoryPlan {
         self.context
     }
 
-    /// The least that the model can be served in.
-    pub fn total_bytes(&self) -> u64 {
-        let floor = whole_blocks(KV_FLOOR_TOKENS.min(self.context.into()));
-        self.weights_bytes + self.workspace_bytes + floor * self.kv_bytes_per_token
+    /// The KV that the model holds for as long as it serves.
+    pub fn floor_tokens(&self) -> u64 {
+        whole_blocks(KV_FLOOR_TOKENS.min(self.context.into()))
     }
 
-    /// Turns the memory beyond weights and workspace into KV. A context never exceeds the KV, so a
-    /// request that is alone can always finish.
-    pub fn fit(&self, available: u64) -> Result<Allowance, Error> {
+    /// The least that the model can be served in.
+    pub fn total_bytes(&self) -> u64 {
+        self.weights_bytes + self.workspace_bytes + self.floor_tokens() * self.kv_bytes_per_token
+    }
+
+    /// The host memory that it takes while it is parked.
+    pub fn parked_bytes(&self) -> u64 {
+        self.weights_bytes + HOT_PREFIX_TOKENS as u64 * self.kv_bytes_per_token
+    }
+
+    /// The KV that it could have with a device of `available` bytes to itself.
+    pub fn room_tokens(&self, available: u64) -> u64 {
         let room = available.saturating_sub(self.weights_bytes + self.workspace_bytes) / self.kv_bytes_per_token;
-        let room = room - room % BLOCK_TOKENS as u64;
+        room - room % BLOCK_TOKENS as u64
+    }
+
+    /// The most of that which a full batch could use.
+    pub fn usable_tokens(&self, available: u64) -> u64 {
+        self.room_tokens(available).min(whole_blocks(self.context.into()) * u64::from(self.max_batch))
+    }
+
+    /// What the model is granted on devices of `available` bytes. Its context never exceeds the KV
+    /// that one of them holds, so a request that is alone can always finish.
+    pub fn fit(&self, revision: &str, available: u64) -> Result<Allowance, Error> {
+        let room = self.room_tokens(available);
         if available < self.total_bytes() {
             return Err(Error::DoesNotFit {
                 needed: self.total_bytes(),
@@ -69,7 +93,15 @@ impl MemoryPlan {
                 fitting_context: (room > 0).then_some(room),
             });
         }
-        let kv_tokens = room.min(whole_blocks(self.context.into()) * u64::from(self.max_batch));
-        Ok(Allowance { max_context: kv_tokens.min(self.context.into()) as u32, max_batch: self.max_batch, kv_tokens })
+        let (max_context, max_batch) = (room.min(self.context.into()) as u32, self.max_batch);
+        let hash = blake3::hash(format!("{revision} {max_context} {max_batch}").as_bytes());
+        Ok(Allowance {
+            version: u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]),
+            max_context,
+            max_batch,
+            device_bytes: self.total_bytes(),
+            host_bytes: self.parked_bytes(),
+            weights_bytes: self.weights_bytes,
+        })
     }
 }

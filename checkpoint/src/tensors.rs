@@ -1,9 +1,8 @@
-//! Where each tensor lies, from the safetensors headers alone, and reading it in pieces.
+//! Where each tensor lies, from the safetensors headers alone, and what its bytes mean.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::ops::Range;
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use half::{bf16, f16};
 use rouse_api::rpc::File;
@@ -12,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::checkpoint::MAX_METADATA_BYTES;
 use crate::error::parse_json;
-use crate::{Checkpoint, Error};
+use crate::{Checkpoint, Error, Layout};
 
 const LENGTH_BYTES: u64 = 8;
 const PARALLEL_HEADERS: usize = 8;
@@ -31,9 +30,9 @@ struct Shard {
 /// A tensor whose shape and type have been checked.
 #[derive(Clone)]
 pub struct Tensor {
-    file: File,
-    start: u64,
-    row_bytes: u64,
+    pub file: File,
+    pub start: u64,
+    pub row_bytes: u64,
     dtype: Dtype,
 }
 
@@ -45,7 +44,7 @@ impl Shard {
         if file.size < LENGTH_BYTES {
             return Err(truncated(LENGTH_BYTES));
         }
-        let prefix = checkpoint.read(&file, 0..LENGTH_BYTES).await?;
+        let prefix = checkpoint.peek(&file, 0..LENGTH_BYTES).await?;
         let length = u64::from_le_bytes(prefix[..].try_into().expect("a read returns the whole range"));
         if length > MAX_METADATA_BYTES {
             return Err(Error::damaged(&file.path, "it has no safetensors header (a Git LFS pointer, perhaps)"));
@@ -54,7 +53,7 @@ impl Shard {
         if file.size < data_start {
             return Err(truncated(data_start));
         }
-        let metadata: Metadata = parse_json(&file.path, &checkpoint.read(&file, LENGTH_BYTES..data_start).await?)?;
+        let metadata: Metadata = parse_json(&file.path, &checkpoint.peek(&file, LENGTH_BYTES..data_start).await?)?;
         let end = data_start.saturating_add(metadata.data_len() as u64);
         if file.size < end {
             return Err(truncated(end));
@@ -71,6 +70,13 @@ impl TensorIndex {
         let names =
             |(index, shard): (usize, &Shard)| shard.metadata.offset_keys().into_iter().map(move |name| (name, index));
         Ok(Self { shard_of: shards.iter().enumerate().flat_map(names).collect(), shards })
+    }
+
+    /// Checks that every tensor of the layout is there, in its shape.
+    pub(crate) fn check(&self, layout: &Layout) -> Result<(), Error> {
+        layout.matrices.iter().chain(&layout.vectors).try_for_each(|weight| {
+            weight.parts.iter().try_for_each(|(name, rows)| self.tensor(name, *rows, weight.columns).map(drop))
+        })
     }
 
     /// Finds a matrix, or a vector if `columns` is 1.
@@ -103,20 +109,11 @@ impl TensorIndex {
 }
 
 impl Tensor {
-    pub fn row_bytes(&self) -> u64 {
-        self.row_bytes
-    }
-
-    /// Reads rows as they are stored, for [`Self::to_bf16`] or [`Self::to_f32`].
-    pub async fn read(&self, checkpoint: &Checkpoint, rows: Range<usize>) -> Result<Bytes, Error> {
-        let offset = |row: usize| self.start + row as u64 * self.row_bytes;
-        checkpoint.read(&self.file, offset(rows.start)..offset(rows.end)).await
-    }
-
-    pub fn to_bf16(&self, stored: &[u8]) -> Vec<bf16> {
+    /// From stored values to little-endian BF16.
+    pub fn to_bf16<'a>(&self, stored: &'a [u8]) -> Cow<'a, [u8]> {
         match self.dtype {
-            Dtype::BF16 => stored.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes)).collect(),
-            _ => self.to_f32(stored).into_iter().map(bf16::from_f32).collect(),
+            Dtype::BF16 => stored.into(),
+            _ => self.to_f32(stored).into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
         }
     }
 

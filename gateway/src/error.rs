@@ -5,21 +5,30 @@ use std::fmt::Display;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 
+/// OpenAI's clients ignore a longer `Retry-After`.
+const MAX_RETRY_SECONDS: u32 = 60;
+
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
     pub code: &'static str,
     pub param: Option<String>,
     pub message: String,
+    /// In seconds.
+    pub retry_after: Option<u32>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into() }
+        Self { status, code, param: None, message: message.into(), retry_after: None }
     }
 
     pub fn at(self, param: impl Into<String>) -> Self {
         Self { param: Some(param.into()), ..self }
+    }
+
+    pub fn retry_after(self, seconds: f64) -> Self {
+        Self { retry_after: Some((seconds.ceil() as u32).clamp(1, MAX_RETRY_SECONDS)), ..self }
     }
 
     pub fn bad_request(code: &'static str, message: impl Into<String>) -> Self {

@@ -1,6 +1,7 @@
-//! What turns one model's text into tokens and back. It is fetched from the pool on first use, so a
-//! gateway needs no storage credentials.
+//! What turns one model's text into tokens and back. It is fetched from the pool, so a gateway needs no
+//! storage credentials: at once if there are few models, and else on first use.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -16,9 +17,16 @@ use crate::blocking;
 use crate::dialect::{self, Dialect};
 use crate::error::ApiError;
 use crate::prompt::{Template, Tokenizer};
+use crate::queue::Queues;
 
 /// A tokenizer takes some tens of megabytes. Beyond this many, the stalest is built again when needed.
 const MAX_FRONTENDS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+
+/// With up to this many models, no first request waits for a tokenizer to be built.
+const MAX_EAGER_MODELS: usize = 8;
+
+/// All that a frontend is made from. Fine-tunes of one base usually share it.
+type Key = ([Option<String>; 3], BTreeMap<String, String>, u32);
 
 pub struct Frontend {
     pub tokenizer: Tokenizer,
@@ -30,20 +38,39 @@ pub struct Frontend {
 
 pub struct Frontends {
     pool: PoolClient<Channel>,
-    by_revision: Mutex<LruCache<String, Arc<OnceCell<Arc<Frontend>>>>>,
+    built: Mutex<LruCache<Key, Arc<OnceCell<Arc<Frontend>>>>>,
 }
 
 impl Frontends {
     pub fn new(pool: PoolClient<Channel>) -> Self {
-        Self { pool, by_revision: Mutex::new(LruCache::new(MAX_FRONTENDS)) }
+        Self { pool, built: Mutex::new(LruCache::new(MAX_FRONTENDS)) }
     }
 
     pub async fn get(&self, model: &str, description: &Description) -> Result<Arc<Frontend>, ApiError> {
         let cell = {
-            let mut cache = self.by_revision.lock().unwrap_or_else(PoisonError::into_inner);
-            cache.get_or_insert(description.revision.clone(), Arc::default).clone()
+            let mut cache = self.built.lock().unwrap_or_else(PoisonError::into_inner);
+            let Description { tokenizer, chat_template, tool_template, special_tokens, vocab_size, .. } =
+                description.clone();
+            cache
+                .get_or_insert(
+                    ([Some(tokenizer), chat_template, tool_template], special_tokens, vocab_size),
+                    Arc::default,
+                )
+                .clone()
         };
         cell.get_or_try_init(|| self.build(model, description)).await.cloned()
+    }
+
+    /// Never ends. What fails here is left for a request to find and report.
+    pub async fn build_ahead(&self, queues: &Queues) {
+        let (mut catalogues, mut tried) = (queues.catalogue_changes(), Vec::new());
+        loop {
+            let before = std::mem::replace(&mut tried, queues.descriptions(MAX_EAGER_MODELS));
+            for (model, description) in tried.iter().filter(|described| !before.contains(described)) {
+                self.get(model, description).await.ok();
+            }
+            catalogues.changed().await.ok();
+        }
     }
 
     async fn build(&self, model: &str, description: &Description) -> Result<Arc<Frontend>, ApiError> {

@@ -2,10 +2,12 @@
 //! request's place in the queue, and its KV in the worker.
 
 use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_stream::try_stream;
+use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use rouse_api::rpc::worker_client::WorkerClient;
 use rouse_api::rpc::{Finish, GenerateRequest, GeneratedToken};
@@ -17,6 +19,7 @@ use crate::error::ApiError;
 use crate::output::{Delta, Output};
 use crate::queue::{Queues, Ticket};
 use crate::request::{Api, Body};
+use crate::timing::Stage;
 use crate::{State, blocking};
 
 /// Workers that may be lost under one request. It could be the request that brings them down.
@@ -24,33 +27,60 @@ const MAX_LOST_WORKERS: usize = 3;
 /// After a worker has refused, the longest pause before the next try. A new catalogue ends it at once.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// Ends after the delta that has an `end`, or after an error.
+/// Requests whose prompts begin with the same tokens, up to this many, prefer the same replica.
+const AFFINITY_TOKENS: usize = 256;
+
+/// Ends after the delta that has an `end`, or after an error. `content` is what `body` was parsed from.
 pub fn generate(
     state: Arc<State>,
-    ticket: Ticket,
+    mut ticket: Ticket,
     api: Api,
     body: Body,
+    content: Bytes,
 ) -> impl Stream<Item = Result<Delta, ApiError>> {
     try_stream! {
-        let description = ticket.description().await?;
-        let frontend = state.frontends.get(&ticket.model, &description).await?;
-        let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
-        let job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
-        let mut output = Output::new(&job);
-        let room = job.request.max_tokens.min(context) as usize + 1;
-        let (reader, mut tokens) = read_ahead(tokens(state.queues.clone(), ticket, revision, job.request), room);
-        loop {
-            let token = tokens.recv().await.ok_or_else(|| ApiError::internal("generating broke off"))?;
-            let delta = output.push(&token?)?;
-            if delta.end.is_some() {
-                // After a stop string, the worker must not go on until the client has read the end.
-                drop(reader);
+        let (mut parsed, mut content) = (Some(body), Some(content));
+        'prepare: loop {
+            let (began, description) = (Instant::now(), ticket.description().await?);
+            let frontend = state.frontends.get(&ticket.model, &description).await?;
+            let body = parsed.take().map_or_else(|| Body::parse(&content.clone().unwrap_or_default()), Ok)?;
+            let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
+            let job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
+            ticket.timing.add(Stage::Prepare, began.elapsed());
+            let mut output = Output::new(&job);
+            let room = job.request.max_tokens.min(context) as usize + 1;
+            let (reader, mut tokens) = read_ahead(tokens(state.queues.clone(), ticket, revision, job.request), room);
+            loop {
+                let delta = match tokens.recv().await.ok_or_else(|| ApiError::internal("generating broke off"))?? {
+                    Progress::Token(token) => output.push(&token)?,
+                    Progress::Outdated(returned) => {
+                        ticket = returned;
+                        continue 'prepare;
+                    }
+                };
+                content = None;
+                if delta.end.is_some() {
+                    // After a stop string, the worker must not go on until the client has read the end.
+                    drop(reader);
+                    yield delta;
+                    return;
+                }
                 yield delta;
-                break;
             }
-            yield delta;
         }
     }
+}
+
+enum Progress {
+    Token(GeneratedToken),
+    /// The model's files changed before the first token, so the request must be prepared for the new ones.
+    Outdated(Ticket),
+}
+
+fn affinity(request: &GenerateRequest) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (&request.tenant, &request.prompt[..request.prompt.len().min(AFFINITY_TOKENS)]).hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Reads a stream in a task that ends when it is dropped. With `room` for a whole reply, a client that
@@ -75,10 +105,11 @@ fn is_from_worker(status: &Status) -> bool {
 }
 
 /// The errors that another try would only repeat.
-fn verdict(status: &Status) -> Option<ApiError> {
+fn verdict(status: &Status, ticket: &Ticket) -> Option<ApiError> {
     match status.code() {
         Code::InvalidArgument => Some(ApiError::bad_request("invalid_value", status.message())),
         Code::Internal if is_from_worker(status) => Some(ApiError::internal(status.message())),
+        Code::DeadlineExceeded if is_from_worker(status) => Some(ticket.timed_out(status.message())),
         _ => None,
     }
 }
@@ -89,44 +120,52 @@ fn tokens(
     mut ticket: Ticket,
     revision: String,
     mut request: GenerateRequest,
-) -> impl Stream<Item = Result<GeneratedToken, ApiError>> {
+) -> impl Stream<Item = Result<Progress, ApiError>> {
     try_stream! {
         let mut lost = BTreeSet::new();
-        loop {
-            let route = ticket.route(&revision).await?;
-            let mut catalogue = queues.catalogue_changes();
+        request.max_wait_ms = (ticket.max_wait.as_millis() as u64).max(1);
+        while let Some(route) = ticket.route(&revision, affinity(&request)).await? {
+            let (mut catalogue, sent, had) = (queues.catalogue_changes(), Instant::now(), request.generated.len());
             request.placement = route.placement;
             let status = match WorkerClient::new(queues.channel(&route.address)?).generate(request.clone()).await {
                 Ok(response) => {
                     let mut replies = response.into_inner();
-                    let status = loop {
+                    loop {
                         match replies.message().await {
                             Ok(Some(token)) => {
+                                if request.generated.is_empty() {
+                                    ticket.timing.add(Stage::Prefill, sent.elapsed());
+                                }
                                 let is_last = token.finish() != Finish::None;
                                 request.generated.push(token.token);
-                                yield token;
+                                yield Progress::Token(token);
                                 if is_last {
                                     return;
                                 }
                             }
-                            Ok(None) => break Status::unavailable("the stream ended early"),
+                            Ok(None) => break Status::from_error("the stream ended early".into()),
                             Err(status) => break status,
                         }
-                    };
-                    lost.insert(route.placement);
-                    ticket.restart_deadline();
-                    status
+                    }
                 }
                 Err(status) => status,
             };
-            verdict(&status).map_or(Ok(()), Err)?;
-            // A worker can also end before it answers, while it compiles the grammar.
+            verdict(&status, &ticket).map_or(Ok(()), Err)?;
             lost.extend((!is_from_worker(&status)).then_some(route.placement));
             if lost.len() >= MAX_LOST_WORKERS {
                 Err(ApiError::unavailable(&ticket.model, format!("{MAX_LOST_WORKERS} workers ended under this request; see the server's log")))?;
             }
             tracing::debug!(model = ticket.model, cause = status.message(), "queueing a request again");
             tokio::time::timeout(RETRY_PAUSE, catalogue.changed()).await.ok();
+            if request.generated.len() > had {
+                ticket.restart_deadline();
+            } else if had == 0 {
+                ticket.timing.add(Stage::Queue, sent.elapsed());
+            }
         }
+        if !request.generated.is_empty() {
+            Err(ApiError::unavailable(&ticket.model, "its files changed while the reply was interrupted; try again"))?;
+        }
+        yield Progress::Outdated(ticket);
     }
 }

@@ -17,6 +17,7 @@ mod queue;
 mod reply;
 mod request;
 mod schema;
+mod timing;
 
 use std::sync::Arc;
 
@@ -32,7 +33,7 @@ pub const THREAD_STACK_BYTES: usize = 128 << 20;
 
 pub struct Gateway {
     state: Arc<State>,
-    _link: JoinSet<()>,
+    _tasks: JoinSet<()>,
 }
 
 /// What all requests share.
@@ -50,17 +51,19 @@ impl Gateway {
         let pool = PoolClient::connect(address).await?.max_decoding_message_size(MAX_MESSAGE_BYTES);
         let queues = Arc::new(queue::Queues::default());
         let mut catalogues = queues.catalogue_changes();
-        let mut link = JoinSet::new();
-        link.spawn(link::run(pool.clone(), queues.clone()));
+        let mut tasks = JoinSet::new();
+        tasks.spawn(link::run(pool.clone(), queues.clone()));
         catalogues.changed().await.expect("the queues hold the sender");
-        let state = State {
+        let state = Arc::new(State {
             queues,
             frontends: frontend::Frontends::new(pool),
             schemas: schema::Schemas::new(),
             metrics: metrics::Metrics::new(),
             started: jiff::Timestamp::now().as_second(),
-        };
-        Ok(Self { state: Arc::new(state), _link: link })
+        });
+        let shared = state.clone();
+        tasks.spawn(async move { shared.frontends.build_ahead(&shared.queues).await });
+        Ok(Self { state, _tasks: tasks })
     }
 
     /// Serves until `stop` ends, and then until the requests already taken are answered.

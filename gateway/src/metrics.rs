@@ -9,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use rouse_api::rpc::{Tier, Usage};
+use rouse_api::rpc::{Tier, WorkerEntry};
 
 use crate::State;
 use crate::error::ApiError;
@@ -78,7 +78,12 @@ impl Metrics {
         let (models, workers) = queues.status();
         let mut now = Registry::with_prefix("rouse");
         register(&mut now, "workers", "Worker processes", Gauge::<i64>::default()).set(workers.len() as i64);
-        let usage = |model: &ModelStatus| -> Usage { model.entry.usage.unwrap_or_default() };
+        let mut total = |name: &str, help: &str, read: fn(&WorkerEntry) -> u64| {
+            register(&mut now, name, help, Gauge::<i64>::default()).set(workers.iter().map(read).sum::<u64>() as i64);
+        };
+        total("device_memory_bytes", "Device memory of all workers", |worker| worker.device_bytes);
+        total("device_memory_used_bytes", "What serving models take of it, by their plans", |it| it.device_bytes_used);
+        total("host_memory_used_bytes", "Host memory of parked models, by their plans", |it| it.host_bytes_used);
         let mut gauge = |name: &str, help: &str, read: &dyn Fn(&ModelStatus) -> u64| {
             let family = register(&mut now, name, help, Family::<Labels, Gauge>::default());
             for model in &models {
@@ -88,7 +93,14 @@ impl Metrics {
         gauge("requests_waiting", "Requests in the queue", &|model| model.waiting as u64);
         gauge("requests_running", "Requests on a worker", &|model| model.running as u64);
         gauge("replicas", "Replicas that are serving", &|model| model.entry.routes.len() as u64);
-        gauge("kv_tokens_in_use", "KV held by requests", &|model| usage(model).kv_tokens_in_use);
+        gauge("kv_tokens_in_use", "KV held by requests", &|model| model.usages().map(|it| it.kv_tokens_in_use).sum());
+        gauge("tier", "The nearest tier: 0 remote, 1 cached, 2 parked, 3 serving", &|model| model.entry.tier as u64);
+        gauge("memory_predicted_bytes", "Device memory of a replica, by its plan", &|model| {
+            model.entry.description.as_ref().map_or(0, |it| it.predicted_bytes)
+        });
+        gauge("memory_measured_bytes", "Device memory of the largest replica", &|model| {
+            model.usages().map(|it| it.measured_bytes).max().unwrap_or_default()
+        });
         let mut counter = |name: &str, help: &str, read: &dyn Fn(&ModelStatus) -> u64| {
             let family = register(&mut now, name, help, Family::<Labels, Counter>::default());
             for model in &models {
@@ -96,10 +108,10 @@ impl Metrics {
             }
         };
         counter("preemptions", "Sequences that gave up their KV, since the model last woke", &|model| {
-            usage(model).preemptions
+            model.usages().map(|it| it.preemptions).sum()
         });
         counter("load_failures", "Times that the checkpoint could not be read or loaded", &|model| {
-            model.entry.failures
+            model.entry.load_failures
         });
 
         let mut text = String::new();

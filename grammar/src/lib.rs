@@ -12,7 +12,7 @@ use rouse_xgrammar_upstream as _;
 /// Bounds one compiler's cache. Beyond it, the grammars least recently used are compiled again.
 const CACHE_BYTES: i64 = 256 << 20;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
 
@@ -34,12 +34,15 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// `tokens` holds each token's bytes. One without any is never allowed, except that
+    /// `bytes` holds every token's, end to end. A token without any is never allowed, except that
     /// `end_tokens` are allowed wherever the grammar may end.
-    pub fn new(tokens: &[Vec<u8>], end_tokens: &[u32]) -> Result<Self, Error> {
-        let lengths: Vec<usize> = tokens.iter().map(Vec::len).collect();
-        let inner = bridge::new_compiler(&tokens.concat(), &lengths, end_tokens, CACHE_BYTES)?;
-        Ok(Self { inner, mask_words: tokens.len().div_ceil(32) })
+    pub fn new(bytes: &[u8], lengths: &[u32], end_tokens: &[u32]) -> Result<Self, Error> {
+        let lengths: Vec<usize> = lengths.iter().map(|length| *length as usize).collect();
+        if lengths.iter().sum::<usize>() != bytes.len() {
+            return Err(Error("the tokens' lengths do not add up to their bytes".to_owned()));
+        }
+        let inner = bridge::new_compiler(bytes, &lengths, end_tokens, CACHE_BYTES)?;
+        Ok(Self { inner, mask_words: lengths.len().div_ceil(32) })
     }
 
     /// A matcher at the start of the grammar.

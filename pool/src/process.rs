@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use rouse_api::error_chain;
 use rouse_api::rpc::worker_client::WorkerClient;
-use rouse_api::rpc::{PlaceRequest, WatchRequest};
+use rouse_api::rpc::{Orders, WatchRequest};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-use crate::driver::Message;
+use crate::driver::{EPOCH, Message};
 use crate::machine::{Event, WorkerId};
 
 /// A worker loads nothing before it listens, so this does not depend on any model.
@@ -34,27 +34,26 @@ pub struct Launcher {
 
 /// Dropping it stops the worker.
 pub(crate) struct Process {
-    pub id: WorkerId,
     pub pid: u32,
     pub address: String,
-    /// Holds at most two commands for each model, since the machine waits for their outcome.
-    pub commands: mpsc::UnboundedSender<PlaceRequest>,
+    /// Each outdates those before it, so only the latest need be sent.
+    pub orders: watch::Sender<Orders>,
     pub stop: Option<oneshot::Sender<()>>,
 }
 
 impl Launcher {
     /// The worker's reports, and at last its exit, arrive in `inbox`.
     pub(crate) fn start(&self, id: WorkerId, inbox: mpsc::Sender<Message>) -> Process {
-        let socket = self.sockets.join(format!("worker-{}", id.0));
+        let socket = self.sockets.join(format!("worker-{}", id.number));
         let address = format!("unix://{}", socket.display());
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).arg("--listen").arg(&socket).stdin(Stdio::piped()).stdout(Stdio::piped());
         // In a group of its own, it does not get the terminal's Ctrl-C while requests still drain.
         let child = command.process_group(0).kill_on_drop(true).spawn();
 
-        let ((commands, queued), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let ((orders, queued), (stop, stopped)) = (watch::channel(Orders::default()), oneshot::channel());
         let pid = child.as_ref().ok().and_then(Child::id).unwrap_or_default();
-        let process = Process { id, pid, address: address.clone(), commands, stop: Some(stop) };
+        let process = Process { pid, address: address.clone(), orders, stop: Some(stop) };
         tokio::spawn(async move {
             let cause = match child {
                 Ok(mut child) => {
@@ -76,27 +75,28 @@ impl Launcher {
     }
 }
 
-/// Passes commands down and reports up, until the worker stops answering.
+/// Passes orders down and reports up, until the worker stops answering.
 async fn converse(
     id: WorkerId,
     child: &mut Child,
     address: String,
-    mut commands: mpsc::UnboundedReceiver<PlaceRequest>,
+    mut orders: watch::Receiver<Orders>,
     inbox: &mpsc::Sender<Message>,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let mut output = BufReader::new(child.stdout.as_mut().ok_or("no standard output")?).lines();
     timeout(START_TIMEOUT, output.next_line()).await??.ok_or("it ended before it listened")?;
     let mut client = WorkerClient::connect(address).await?;
-    let mut reports = client.watch(WatchRequest {}).await?.into_inner();
+    let mut reports = client.watch(WatchRequest { epoch: EPOCH }).await?.into_inner();
     let report = async {
         while let Some(state) = reports.message().await? {
-            inbox.send(Message::Event(Event::Report(id, state.residents))).await.ok();
+            inbox.send(Message::Event(Event::Report(id, state))).await.ok();
         }
         Ok(())
     };
     let command = async {
-        while let Some(request) = commands.recv().await {
-            client.place(request).await?;
+        while orders.changed().await.is_ok() {
+            let latest = orders.borrow_and_update().clone();
+            client.place(latest).await?;
         }
         std::future::pending().await
     };

@@ -13,7 +13,7 @@ use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::driver::Message;
-use crate::machine::GatewayId;
+use crate::machine::{Event, GatewayId};
 
 struct Service {
     inbox: mpsc::Sender<Message>,
@@ -41,7 +41,7 @@ impl pool_server::Pool for Service {
             while let Ok(Some(demand)) = demands.message().await {
                 inbox.send(Message::Demand(gateway, demand)).await.ok();
             }
-            inbox.send(Message::Demand(gateway, Demand::default())).await.ok();
+            inbox.send(Message::Event(Event::GatewayGone(gateway))).await.ok();
         });
         Ok(Response::new(WatchStream::new(self.catalogue.clone()).map(|catalogue| Ok((*catalogue).clone())).boxed()))
     }

@@ -1,6 +1,6 @@
 //! The dense decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
 
-use rouse_backend::{AttentionShape, Backend, Batch, Norm, Result, Sample, SampleSpec};
+use rouse_backend::{Allocation, AttentionShape, Backend, Batch, Norm, Result, Sample, SampleSpec};
 use rouse_checkpoint::{Config, Layout, Projection, STEP_TOKENS, VectorId};
 
 /// In the order of a [`Layout`]'s lists.
@@ -61,6 +61,18 @@ impl<B: Backend> Decoder<B> {
             layout,
             weights,
         })
+    }
+
+    pub fn kv_mut(&mut self) -> &mut B::Kv {
+        &mut self.kv
+    }
+
+    pub fn measured_bytes(&self) -> u64 {
+        let Self { residual, normed, branch, qkv, attended, gate_up, gated, last_rows, logits, .. } = self;
+        let buffers = [residual, normed, branch, qkv, attended, gate_up, gated, last_rows, logits];
+        let matrices = self.weights.matrices.iter().map(Allocation::measured_bytes);
+        let rest = [self.kv.measured_bytes(), self.step.measured_bytes()];
+        matrices.chain(buffers.map(Allocation::measured_bytes)).chain(rest).sum()
     }
 
     /// Stores the batch's KV, and leaves on the device a row of logits for each span that samples.

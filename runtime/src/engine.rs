@@ -1,55 +1,187 @@
-//! The thread that owns the device: it steps the serving models in turn, and sleeps when none has work.
+//! The thread that owns the device: it divides the memory, steps the serving models in turn, and sleeps
+//! when none has work.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use rouse_api::rpc::Usage;
 use rouse_backend::Backend;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
-use crate::replica::Replica;
+use crate::replica::{Keepsake, Replica};
 use crate::sequence::Sequence;
+use crate::share::share;
 
-/// Senders wait beyond this, for at most one step.
-const MAX_COMMANDS: usize = 1024;
+/// With nothing to compute, how soon it looks again at requests that wait for memory, or measures.
+const PAUSE: Duration = Duration::from_millis(50);
+/// Measuring memory takes about a millisecond, so it is done this seldom between steps.
+const MEASURE_PERIOD: Duration = Duration::from_secs(1);
 
-pub enum Command<B: Backend> {
-    /// The sender is dropped once the replica is, which tells that its memory is free.
-    Install(u64, Box<Replica<B>>, watch::Sender<Usage>),
-    Submit(u64, Box<Sequence>),
-    /// Drops the replica, which must have no requests left.
-    Remove(u64),
+enum Command<B: Backend> {
+    Reserve(u64, oneshot::Sender<()>),
+    Install(Box<Replica<B>>, watch::Sender<Usage>),
+    Submit(Box<Sequence>),
+    Drain(bool),
+    Remove(Option<oneshot::Sender<Keepsake>>, oneshot::Sender<()>),
+    Release,
 }
 
-/// The thread ends when the last sender is dropped.
-pub fn spawn<B: Backend>(backend: Arc<B>) -> std::io::Result<mpsc::Sender<Command<B>>> {
-    let (sender, commands) = mpsc::channel(MAX_COMMANDS);
-    std::thread::Builder::new().name("engine".to_owned()).spawn(move || run(&*backend, commands))?;
-    Ok(sender)
+/// The way to the thread, which ends when the last of these is dropped. Admission bounds what is queued.
+pub struct Engine<B: Backend>(mpsc::Sender<(u64, Command<B>)>);
+
+/// A placement's planned memory on the device, until it is dropped.
+pub struct Room<B: Backend> {
+    engine: Engine<B>,
+    placement: u64,
 }
 
-fn run<B: Backend>(backend: &B, mut commands: mpsc::Receiver<Command<B>>) {
-    let mut replicas: BTreeMap<u64, (Box<Replica<B>>, watch::Sender<Usage>)> = BTreeMap::new();
-    loop {
-        let is_idle = replicas.values().all(|(replica, _)| replica.scheduler.is_idle());
-        let command = if is_idle { commands.blocking_recv() } else { commands.try_recv().ok() };
-        match command {
-            Some(Command::Install(placement, replica, usage)) => {
-                usage.send_replace(replica.usage());
-                replicas.insert(placement, (replica, usage));
+impl<B: Backend> Clone for Engine<B> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<B: Backend> Engine<B> {
+    /// `ended` is cancelled when the thread ends, however it does.
+    pub fn spawn(backend: Arc<B>, device_bytes: u64, ended: CancellationToken) -> std::io::Result<Self> {
+        let (sender, commands) = mpsc::channel();
+        std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
+            let _guard = ended.drop_guard();
+            Device { backend: &*backend, bytes: device_bytes, tenants: Vec::new() }.run(&commands);
+        })?;
+        Ok(Self(sender))
+    }
+
+    /// Without the thread the worker is about to exit, so a command that is lost matters to nobody.
+    fn send(&self, placement: u64, command: Command<B>) {
+        self.0.send((placement, command)).ok();
+    }
+
+    /// Waits until that much is really free: neighbours have left, or given their slabs back.
+    pub async fn reserve(&self, placement: u64, bytes: u64) -> Room<B> {
+        let (room, (grant, granted)) = (Room { engine: self.clone(), placement }, oneshot::channel());
+        self.send(placement, Command::Reserve(bytes, grant));
+        granted.await.ok();
+        room
+    }
+
+    pub fn submit(&self, placement: u64, sequence: Sequence) {
+        self.send(placement, Command::Submit(Box::new(sequence)));
+    }
+}
+
+impl<B: Backend> Room<B> {
+    pub fn install(&self, replica: Replica<B>) -> watch::Receiver<Usage> {
+        let (sender, usage) = watch::channel(replica.usage());
+        self.engine.send(self.placement, Command::Install(Box::new(replica), sender));
+        usage
+    }
+
+    /// While a replica drains, it hands back the requests that wait for memory.
+    pub fn set_draining(&self, is_draining: bool) {
+        self.engine.send(self.placement, Command::Drain(is_draining));
+    }
+
+    /// Drops the replica, which must have no requests left. Only if it `parks` is anything kept.
+    pub async fn remove(&self, parks: bool) -> Keepsake {
+        let ((keep, kept), (tell, removed)) = (oneshot::channel(), oneshot::channel());
+        self.engine.send(self.placement, Command::Remove(parks.then_some(keep), tell));
+        removed.await.ok();
+        kept.await.unwrap_or_default()
+    }
+}
+
+impl<B: Backend> Drop for Room<B> {
+    fn drop(&mut self) {
+        self.engine.send(self.placement, Command::Release);
+    }
+}
+
+struct Tenant<B: Backend> {
+    placement: u64,
+    bytes: u64,
+    /// Until it has its room.
+    grant: Option<oneshot::Sender<()>>,
+    serving: Option<(Box<Replica<B>>, watch::Sender<Usage>)>,
+}
+
+struct Device<'a, B: Backend> {
+    backend: &'a B,
+    bytes: u64,
+    /// In order of arrival.
+    tenants: Vec<Tenant<B>>,
+}
+
+impl<B: Backend> Device<'_, B> {
+    fn run(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>) {
+        let (mut patience, mut measured_at) = (Duration::MAX, Instant::now());
+        loop {
+            let first = match commands.recv_timeout(patience) {
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                received => received.ok(),
+            };
+            let is_quiet = first.is_none() && !patience.is_zero();
+            first.into_iter().chain(commands.try_iter()).for_each(|(placement, command)| self.obey(placement, command));
+            self.divide();
+
+            let measures = is_quiet || patience.is_zero() && measured_at.elapsed() > MEASURE_PERIOD;
+            let (mut has_stepped, mut has_requests) = (false, false);
+            for (replica, usage) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
+                has_stepped |= replica.step(self.backend);
+                has_requests |= replica.scheduler.requests() > 0;
+                if measures {
+                    replica.measure();
+                }
+                let latest = replica.usage();
+                usage.send_if_modified(|reported| std::mem::replace(reported, latest) != latest);
             }
-            Some(Command::Submit(placement, sequence)) => {
-                let (replica, _) = replicas.get_mut(&placement).expect("a replica outlives its admissions");
-                replica.scheduler.submit(*sequence);
+            if measures || !patience.is_zero() {
+                measured_at = Instant::now();
             }
-            Some(Command::Remove(placement)) => drop(replicas.remove(&placement)),
-            None if is_idle => return,
-            None => {
-                for (replica, usage) in replicas.values_mut().filter(|(replica, _)| !replica.scheduler.is_idle()) {
-                    replica.step(backend);
-                    usage.send_replace(replica.usage());
+            patience = match (has_stepped, has_requests || !is_quiet) {
+                (true, _) => Duration::ZERO,
+                (false, true) => PAUSE,
+                (false, false) => Duration::MAX,
+            };
+        }
+    }
+
+    fn obey(&mut self, placement: u64, command: Command<B>) {
+        let tenant = self.tenants.iter_mut().find(|tenant| tenant.placement == placement);
+        match (command, tenant) {
+            (Command::Reserve(bytes, grant), _) => {
+                self.tenants.push(Tenant { placement, bytes, grant: Some(grant), serving: None })
+            }
+            (Command::Release, _) => self.tenants.retain(|tenant| tenant.placement != placement),
+            (Command::Install(replica, usage), Some(tenant)) => tenant.serving = Some((replica, usage)),
+            (Command::Submit(sequence), Some(Tenant { serving: Some((replica, _)), .. })) => {
+                replica.scheduler.submit(*sequence)
+            }
+            (Command::Drain(is_draining), Some(Tenant { serving: Some((replica, _)), .. })) => {
+                replica.scheduler.is_draining = is_draining
+            }
+            (Command::Remove(keep, _removed), Some(tenant)) => {
+                if let (Some((replica, _)), Some(keep)) = (tenant.serving.take(), keep) {
+                    keep.send(replica.park(self.backend)).ok();
                 }
             }
+            _ => unreachable!("a room outlives its replica, and a replica its admissions"),
+        }
+    }
+
+    fn divide(&mut self) {
+        let bytes =
+            |has_room: bool| self.tenants.iter().filter(move |it| it.grant.is_none() == has_room).map(|it| it.bytes);
+        let (planned, arrivals): (u64, Vec<u64>) = (bytes(true).sum(), bytes(false).collect());
+        let mut replicas: Vec<_> = self.tenants.iter_mut().filter_map(|it| Some(&mut it.serving.as_mut()?.0)).collect();
+        let claims: Vec<_> = replicas.iter().map(|replica| replica.claim()).collect();
+        let shares = share(self.bytes - planned, &claims, &arrivals);
+        for (replica, blocks) in replicas.iter_mut().zip(shares.blocks) {
+            replica.resize(self.backend, blocks, shares.arrived < arrivals.len());
+        }
+        for grant in self.tenants.iter_mut().filter_map(|tenant| tenant.grant.take()).take(shares.arrived) {
+            grant.send(()).ok();
         }
     }
 }

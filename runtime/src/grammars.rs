@@ -1,28 +1,32 @@
 //! Compiles one model's grammars, away from the engine's thread.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use lru::LruCache;
 use rouse_grammar::{Compiler, Matcher};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use crate::load::Notes;
+
 /// New grammars that compile at once. More would only take cores from the engine.
 const PARALLEL_COMPILES: usize = 4;
 const MAX_KNOWN: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
 pub struct Grammars {
-    compiler: Compiler,
+    notes: Arc<Notes>,
+    /// Made for the first grammar, since sorting the vocabulary would otherwise delay every wake.
+    compiler: OnceLock<Result<Compiler, rouse_grammar::Error>>,
     turns: Arc<Semaphore>,
     /// Grammars that have compiled before. They take no turn, so slow new ones cannot hold them up.
     known: Mutex<LruCache<blake3::Hash, ()>>,
 }
 
 impl Grammars {
-    pub fn new(compiler: Compiler) -> Arc<Self> {
+    pub fn new(notes: Arc<Notes>) -> Arc<Self> {
         let turns = Arc::new(Semaphore::new(PARALLEL_COMPILES));
-        Arc::new(Self { compiler, turns, known: Mutex::new(LruCache::new(MAX_KNOWN)) })
+        Arc::new(Self { notes, compiler: OnceLock::new(), turns, known: Mutex::new(LruCache::new(MAX_KNOWN)) })
     }
 
     /// A matcher that has followed the tokens already generated.
@@ -32,7 +36,9 @@ impl Grammars {
         let turn = if is_known { None } else { self.turns.clone().acquire_owned().await.ok() };
         let compile = move || {
             let _turn = turn;
-            let mut matcher = self.compiler.matcher(&grammar)?;
+            let Notes { token_bytes, token_lengths, end_tokens, .. } = &*self.notes;
+            let compiler = self.compiler.get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens));
+            let mut matcher = compiler.as_ref().map_err(Clone::clone)?.matcher(&grammar)?;
             self.known.lock().unwrap_or_else(PoisonError::into_inner).put(key, ());
             generated.into_iter().try_for_each(|token| matcher.accept(token)).map(|()| matcher)
         };

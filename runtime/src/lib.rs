@@ -1,18 +1,25 @@
 //! The worker: it holds models on one device and turns tokens into more tokens. It knows no chat
 //! format.
 //!
-//! One thread, the engine, owns every scheduler and all KV. The gRPC service loads models and
-//! compiles grammars elsewhere, and sends the results to it.
+//! One thread, the engine, owns every scheduler and all KV. Models are loaded and grammars
+//! compiled elsewhere, and the results are sent to it.
 
+mod board;
 mod decoder;
+mod door;
 mod engine;
 mod grammars;
+#[allow(unsafe_code)]
+mod heap;
 mod kv;
 mod load;
+mod meter;
 mod replica;
 mod scheduler;
 mod sequence;
 mod service;
+mod share;
+mod stay;
 
 pub use service::Worker;
 

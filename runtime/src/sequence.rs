@@ -1,12 +1,15 @@
 //! One request inside the engine: its tokens so far, how the next is picked, and where it goes.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
 use rouse_backend::{Adjustment, Sample, SampleSpec};
 use rouse_grammar::Matcher;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tonic::Status;
+
+use crate::meter::Meter;
 
 pub type Reply = Result<GeneratedToken, Status>;
 
@@ -22,6 +25,8 @@ pub struct Sequence {
     logprobs: Option<usize>,
     ignore_eos: bool,
     matcher: Option<Matcher>,
+    max_wait: Option<Duration>,
+    stalled_since: Option<Instant>,
     replies: mpsc::Sender<Reply>,
     _admission: OwnedSemaphorePermit,
 }
@@ -49,6 +54,8 @@ impl Sequence {
             logprobs: request.logprobs.map(|count| count as usize),
             ignore_eos: request.ignore_eos,
             matcher,
+            max_wait: (request.max_wait_ms > 0).then(|| Duration::from_millis(request.max_wait_ms)),
+            stalled_since: None,
             replies,
             _admission: admission,
         };
@@ -57,6 +64,20 @@ impl Sequence {
 
     pub fn is_abandoned(&self) -> bool {
         self.replies.is_closed()
+    }
+
+    /// Ends a waiting request that has been given up, or has been stalled for longer than it may be.
+    pub fn keeps_waiting(&mut self, is_stalled: bool, is_draining: bool, now: Instant) -> bool {
+        self.stalled_since = is_stalled.then(|| self.stalled_since.unwrap_or(now));
+        let status = match self.stalled_since {
+            Some(_) if is_draining => Status::unavailable("the model is leaving this worker"),
+            Some(since) if self.max_wait.is_some_and(|limit| now - since >= limit) => Status::deadline_exceeded(
+                format!("has no room for the KV of {} tokens beside its neighbours", self.tokens.len()),
+            ),
+            _ => return !self.is_abandoned(),
+        };
+        self.fail(status);
+        false
     }
 
     pub fn fail(&self, status: Status) {
@@ -101,9 +122,13 @@ impl Sequence {
     }
 
     /// Takes the next token and sends it on. Returns whether the sequence goes on.
-    pub fn advance(&mut self, sample: Option<Sample>, end_tokens: &[u32]) -> bool {
+    pub fn advance(&mut self, sample: Option<Sample>, end_tokens: &[u32], meter: &mut Meter) -> bool {
         let reply = self.accept(sample, end_tokens);
         let goes_on = reply.as_ref().is_ok_and(|reply| reply.finish() == Finish::None);
+        if !goes_on {
+            let computed = self.prompt_length.saturating_sub(self.cached_tokens.unwrap_or_default());
+            meter.request(computed, self.tokens.len() - self.prompt_length);
+        }
         self.replies.try_send(reply).is_ok() && goes_on
     }
 

@@ -34,6 +34,14 @@ pub fn copy_of(name: &str) -> TempDir {
     folder
 }
 
+/// The tiny Granite, with a context so long that a request can run for hours.
+pub fn long_context() -> TempDir {
+    let folder = copy_of("granite");
+    let config = folder.path().join("config.json");
+    std::fs::write(&config, std::fs::read_to_string(&config).unwrap().replace("2048", "1048576")).unwrap();
+    folder
+}
+
 /// Nothing of the developer's settings reaches it, and by default no hub or S3 does either.
 pub fn rouse(home: &Path, variables: &Variables) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rouse"));
@@ -182,6 +190,10 @@ impl Server {
 
     pub async fn status(&self) -> Value {
         self.get("/status").await.json().await.unwrap()
+    }
+
+    pub async fn until_status(&self, holds: impl Fn(&Value) -> bool) -> Value {
+        eventually("a status", async || Some(self.status().await).filter(&holds)).await
     }
 
     pub async fn worker(&self) -> Option<u64> {

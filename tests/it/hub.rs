@@ -59,13 +59,13 @@ fn respond(
     let Some(name) = path.strip_prefix(&format!("/org/tiny/resolve/{COMMIT}/")) else {
         return (ok.status(404), Vec::new());
     };
-    let offset = request
-        .headers()
-        .get("range")
-        .map_or(0, |range| range.to_str().unwrap()["bytes=".len()..].trim_end_matches('-').parse().unwrap());
+    let range =
+        request.headers().get("range").and_then(|range| range.to_str().unwrap()["bytes=".len()..].split_once('-'));
+    let (offset, last) = range.map_or((0, None), |(first, last)| (first.parse().unwrap(), last.parse::<usize>().ok()));
     let mut content = fs::read(fixture("granite").join(name)).unwrap().split_off(offset);
-    let ok = ok.status(if offset > 0 { 206 } else { 200 }).header("content-length", content.len());
-    if name == WEIGHTS {
+    content.truncate(last.map_or(usize::MAX, |last| last + 1 - offset));
+    let ok = ok.status(if range.is_some() { 206 } else { 200 }).header("content-length", content.len());
+    if name == WEIGHTS && last.is_none() {
         downloads.lock().unwrap().push(offset);
         match fault {
             Fault::Cut if offset == 0 => content.truncate(content.len() / 2),
@@ -133,4 +133,15 @@ async fn a_model_that_the_hub_will_not_give_is_explained() {
         let server = Server::start(&[source], &[variables.clone(), vec![(extra.0, extra.1.into())]].concat()).await;
         server.refuses(CHAT, chat(json!({})), 503, mention).await;
     }
+}
+
+#[tokio::test]
+async fn neither_a_plan_nor_a_model_that_cannot_fit_downloads_the_weights() {
+    let home = tempfile::tempdir().unwrap();
+    let (variables, downloads) = hub(home.path(), Fault::None).await;
+    let (succeeded, output) = run(&["plan", "org/tiny"], &variables).await;
+    assert!(succeeded && output.contains("checked against the tensor headers"), "{output}");
+    let server = Server::start(&["m=org/tiny", "--memory", "1MiB"], &variables).await;
+    server.refuses(CHAT, chat(json!({})), 503, "(1048576 bytes)").await;
+    assert!(downloads.lock().unwrap().is_empty());
 }

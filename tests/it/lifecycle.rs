@@ -8,11 +8,8 @@ use tempfile::TempDir;
 
 use crate::harness::*;
 
-/// Serves the tiny model with a context so long that a request can run for hours.
-async fn long_context(flags: &[&str]) -> (Server, TempDir) {
-    let folder = copy_of("granite");
-    let config = folder.path().join("config.json");
-    std::fs::write(&config, std::fs::read_to_string(&config).unwrap().replace("2048", "1048576")).unwrap();
+async fn long_server(flags: &[&str]) -> (Server, TempDir) {
+    let folder = long_context();
     (Server::start(&[&[&*format!("m={}", folder.path().display())], flags].concat(), &Vec::new()).await, folder)
 }
 
@@ -42,15 +39,15 @@ async fn frozen_worker(server: &Server) -> u64 {
 #[tokio::test]
 async fn a_model_wakes_once_for_a_burst_is_released_and_wakes_again() {
     let server = Server::tiny(&["--release-after", "1s", "--max-batch", "4"]).await;
-    for round in 1..=2 {
+    for (round, tier) in [(1, "remote"), (2, "cached")] {
         let status = server.status().await;
-        assert_eq!((&status["models"][0]["tier"], &status["workers"]), (&json!("remote"), &json!([])));
-        let burst = join_all((0..20).map(|_| server.post(CHAT, chat(json!({}))))).await;
+        assert_eq!((&status["models"][0]["tier"], &status["workers"]), (&json!(tier), &json!([])));
+        let burst = join_all((0..100).map(|_| server.post(CHAT, chat(json!({}))))).await;
         let worker = server.worker().await.unwrap();
         assert!(
             burst.iter().all(|response| response.status() == 200 && response.headers().contains_key("x-request-id"))
         );
-        assert!(burst.iter().any(|response| response.headers()["x-rouse-tier"] == "remote"));
+        assert!(burst.iter().any(|response| response.headers()["x-rouse-tier"] == tier));
         assert_eq!(server.post(CHAT, chat(json!({}))).await.headers()["x-rouse-tier"], "serving");
 
         server.until_metric("rouse_workers 0").await;
@@ -59,13 +56,13 @@ async fn a_model_wakes_once_for_a_burst_is_released_and_wakes_again() {
             .await;
         assert_eq!(server.log().matches("loaded").count(), round);
     }
-    server.until_metric(r#"rouse_requests_total{model="m",outcome="ok"} 42"#).await;
+    server.until_metric(r#"rouse_requests_total{model="m",outcome="ok"} 202"#).await;
     assert!(!server.log().contains("weather"));
 }
 
 #[tokio::test]
 async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
-    let (server, _folder) = long_context(&["--max-batch", "1"]).await;
+    let (server, _folder) = long_server(&["--max-batch", "1"]).await;
     let running = endless(&server).await;
     tokio::select! {
         _ = server.post(CHAT, chat(json!({}))) => panic!("there was no room for it"),
@@ -80,7 +77,7 @@ async fn a_client_that_hangs_up_frees_its_place_and_its_kv() {
 
 #[tokio::test]
 async fn clients_that_stop_reading_hold_up_nobody() {
-    let (server, _folder) = long_context(&["--max-batch", "2"]).await;
+    let (server, _folder) = long_server(&["--max-batch", "2"]).await;
     // About 10 MB each, which is more than a socket holds.
     let wordy =
         chat(json!({"stream": true, "max_tokens": 6000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20}));
@@ -90,7 +87,7 @@ async fn clients_that_stop_reading_hold_up_nobody() {
 
 #[tokio::test]
 async fn a_stream_survives_the_death_of_its_worker_but_not_of_three() {
-    let (server, _folder) = long_context(&[]).await;
+    let (server, _folder) = long_server(&[]).await;
     let undisturbed = first_chunks(&mut endless(&server).await, 1500).await;
     let mut response = endless(&server).await;
     let mut killed = None;
@@ -124,7 +121,8 @@ async fn a_waiting_stream_is_kept_open_and_a_waiter_past_its_deadline_is_told_wh
     let (mut response, ()) = tokio::join!(server.post(CHAT, chat(json!({"stream": true}))), late);
     assert_eq!(response.chunk().await.unwrap().unwrap(), ": waiting\n\n");
     signal(worker, Signal::CONT);
-    assert_eq!(joined(&events(&response.text().await.unwrap()), "/finish_reason"), "length");
+    let rest = response.text().await.unwrap();
+    assert!(rest.contains(": server-timing: prepare;dur=") && joined(&events(&rest), "/finish_reason") == "length");
 }
 
 #[tokio::test]

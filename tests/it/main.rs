@@ -6,5 +6,8 @@ mod bench;
 mod harness;
 mod hub;
 mod lifecycle;
+mod manifests;
+mod planning;
+mod pool;
 mod s3;
 mod tools;

@@ -6,6 +6,8 @@ use std::path::Path;
 use s3s::auth::SimpleAuth;
 use s3s::service::S3ServiceBuilder;
 use serde_json::json;
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::*;
 
@@ -71,4 +73,44 @@ async fn wrong_or_missing_credentials_are_explained_without_the_secret() {
         let (succeeded, output) = push(&fixture("granite"), "s3://models/m", &variables).await;
         assert!(!succeeded && output.contains("AWS_PROFILE") && !output.contains("-secret"), "{output}");
     }
+}
+
+#[tokio::test]
+async fn a_transfer_that_keeps_breaking_goes_on_from_where_it_was() {
+    let root = tempfile::tempdir().unwrap();
+    let mut variables = s3(root.path()).await;
+    assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+    // No connection carries more than a tenth of the weights.
+    let limit = fs::metadata(fixture("granite").join("model.safetensors")).unwrap().len() / 10;
+    let (listener, store) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), variables[0].1.replace("http://", ""));
+    variables[0].1 = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            let ((mut requests, mut to_client), (replies, mut to_store)) =
+                (client.into_split(), TcpStream::connect(&store).await.unwrap().into_split());
+            tokio::spawn(async move { tokio::io::copy(&mut requests, &mut to_store).await });
+            tokio::spawn(async move { tokio::io::copy(&mut replies.take(limit), &mut to_client).await });
+        }
+    });
+    let server =
+        Server::start(&["s3://models/m", &format!("local={}", fixture("granite").display())], &variables).await;
+    let request = chat(json!({"logprobs": true}));
+    let local = server.answer(CHAT, &with(request.clone(), json!({"model": "local"}))).await;
+    assert_eq!(server.answer(CHAT, &request).await["choices"], local["choices"]);
+}
+
+#[tokio::test]
+async fn an_object_that_was_replaced_is_never_mixed_with_the_rest() {
+    let root = tempfile::tempdir().unwrap();
+    let variables = s3(root.path()).await;
+    assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+    let server = Server::start(&["s3://models/m"], &variables).await;
+    server.until_status(|status| status["models"][0]["revision"].is_string()).await;
+    let tuned = copy_of("granite");
+    let mut weights = fs::read(tuned.path().join("model.safetensors")).unwrap();
+    *weights.last_mut().unwrap() ^= 1;
+    fs::write(tuned.path().join("model.safetensors"), weights).unwrap();
+    assert!(push(tuned.path(), "s3://models/m", &variables).await.0);
+    server.refuses(CHAT, chat(json!({})), 503, "model.safetensors changed after").await;
+    server.answer(CHAT, &chat(json!({}))).await;
 }

@@ -1,8 +1,10 @@
 //! The Hugging Face hub. A file is downloaded whole into the standard cache, and read from there.
 
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
 use reqwest::{Client, Response, StatusCode, header};
@@ -132,6 +134,23 @@ impl Hub {
         Ok(files)
     }
 
+    pub async fn has(&self, file: &File) -> bool {
+        has_size(&self.cache.snapshot(&self.revision).join(&file.path), file.size).await
+    }
+
+    /// Reads a range that is not empty, past the cache.
+    pub async fn read_remote(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
+        let response = self.get(&self.url_of(file), Some(format!("{}-{}", range.start, range.end - 1))).await?;
+        if response.content_length() != Some(range.end - range.start) {
+            return Err(self.refused("the hub ignores ranges", "download the model, and name its folder"));
+        }
+        response.bytes().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))
+    }
+
+    fn url_of(&self, file: &File) -> String {
+        format!("{}/{}/resolve/{}/{}", self.endpoint, self.repo, self.revision, file.path)
+    }
+
     /// The file's path in the cache, after downloading it if need be.
     pub async fn fetch(&self, file: &File) -> Result<PathBuf, Error> {
         let path = self.cache.snapshot(&self.revision).join(&file.path);
@@ -163,8 +182,7 @@ impl Hub {
         let mut out = fs::OpenOptions::new().create(true).append(true).open(partial).await.map_err(on_disk)?;
         let mut have = out.metadata().await.map_err(on_disk)?.len();
         if have < file.size {
-            let url = format!("{}/{}/resolve/{}/{}", self.endpoint, self.repo, self.revision, file.path);
-            let mut response = self.get(&url, have).await?;
+            let mut response = self.get(&self.url_of(file), (have > 0).then(|| format!("{have}-"))).await?;
             if response.status() != StatusCode::PARTIAL_CONTENT {
                 have = 0;
                 out.set_len(0).await.map_err(on_disk)?;
@@ -198,7 +216,7 @@ impl Hub {
 
     /// The answer, and the address of its next page.
     async fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>), Error> {
-        let response = self.get(url, 0).await?;
+        let response = self.get(url, None).await?;
         let next = response.headers().get(header::LINK).and_then(|links| {
             let link = links.to_str().ok()?.split(',').find(|link| link.contains("rel=\"next\""))?;
             // Only the query is taken, since a mirror's links may name the host behind it.
@@ -208,7 +226,7 @@ impl Hub {
         Ok((response.json().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))?, next))
     }
 
-    async fn get(&self, url: &str, offset: u64) -> Result<Response, Error> {
+    async fn get(&self, url: &str, range: Option<String>) -> Result<Response, Error> {
         if self.offline {
             return Err(self.refused("it is not in the cache and HF_HUB_OFFLINE is set", "unset it once to download"));
         }
@@ -216,8 +234,8 @@ impl Hub {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
         }
-        if offset > 0 {
-            request = request.header(header::RANGE, format!("bytes={offset}-"));
+        if let Some(range) = range {
+            request = request.header(header::RANGE, format!("bytes={range}"));
         }
         let response = request.send().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))?;
         let cause = format!("the hub answered {}", response.status());

@@ -21,6 +21,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Tries of one transfer before its error is reported.
 const ATTEMPTS: u32 = 4;
+/// Small enough to be in the CPU's cache still when it is used.
+const DISK_CHUNK_BYTES: usize = 1 << 20;
 
 pub(crate) enum Store {
     Folder(PathBuf),
@@ -55,27 +57,68 @@ impl Store {
 
     /// Reads a range of exactly the listed version of a file.
     pub async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
-        if range.is_empty() {
-            return Ok(Bytes::new());
-        }
+        let mut bytes = Vec::with_capacity((range.end - range.start) as usize);
+        self.stream(file, range, |chunk| bytes.extend_from_slice(chunk)).await?;
+        Ok(bytes.into())
+    }
+
+    pub async fn peek(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
         match self {
-            Self::Folder(root) => folder::read(root.join(&file.path), Some(file.version.clone()), range).await,
-            Self::Hub(hub) => folder::read(hub.fetch(file).await?, None, range).await,
-            Self::S3(bucket) => retry(|| bucket.read(file, range.clone())).await,
+            Self::Hub(hub) if !range.is_empty() && !hub.has(file).await => {
+                retry(|| hub.read_remote(file, range.clone())).await
+            }
+            _ => self.read(file, range).await,
         }
     }
+
+    pub async fn stream(
+        &self,
+        file: &File,
+        mut range: Range<u64>,
+        mut sink: impl FnMut(&[u8]) + Send,
+    ) -> Result<(), Error> {
+        let (path, version) = match self {
+            Self::Folder(root) => (root.join(&file.path), Some(&file.version)),
+            Self::Hub(hub) => (hub.fetch(file).await?, None),
+            Self::S3(bucket) => {
+                // A transfer that breaks goes on where it was. Only tries that bring nothing count.
+                let mut failures = 0;
+                while !range.is_empty() {
+                    let before = range.start;
+                    let Err(error) = Box::pin(bucket.stream(file, &mut range, &mut sink)).await else { continue };
+                    failures = if range.start > before { 0 } else { failures + 1 };
+                    pause_or_give_up(error, failures).await?;
+                }
+                return Ok(());
+            }
+        };
+        for start in range.clone().step_by(DISK_CHUNK_BYTES) {
+            let chunk = start..range.end.min(start + DISK_CHUNK_BYTES as u64);
+            sink(&folder::read(path.clone(), version.cloned(), chunk).await?);
+        }
+        Ok(())
+    }
+}
+
+async fn pause_or_give_up(error: Error, failures: u32) -> Result<(), Error> {
+    if failures >= ATTEMPTS || !matches!(error, Error::Unreachable { .. }) {
+        return Err(error);
+    }
+    tracing::debug!(%error, "trying again");
+    tokio::time::sleep(Duration::from_millis(50 << failures)).await;
+    Ok(())
 }
 
 /// Attempts are boxed: the SDK's futures are so large that callers which held them would overflow a stack.
 async fn retry<T, F: Future<Output = Result<T, Error>>>(mut attempt: impl FnMut() -> F) -> Result<T, Error> {
-    for failures in 1..ATTEMPTS {
+    let mut failures = 0;
+    loop {
+        failures += 1;
         match Box::pin(attempt()).await {
-            Err(error @ Error::Unreachable { .. }) => tracing::debug!(%error, "trying again"),
-            outcome => return outcome,
+            Ok(value) => return Ok(value),
+            Err(error) => pause_or_give_up(error, failures).await?,
         }
-        tokio::time::sleep(Duration::from_millis(50 << failures)).await;
     }
-    Box::pin(attempt()).await
 }
 
 /// Runs file work off the async threads.

@@ -67,10 +67,17 @@ impl Bucket {
                 });
             }
         }
+        // Some stores list no ETags, without which a replaced object would go unnoticed.
+        for file in files.iter_mut().filter(|file| file.version.is_empty()) {
+            let request = self.client.head_object().bucket(&self.bucket).key(self.key(&file.path));
+            let object = self.unless_stalled(&file.path, request.send()).await?;
+            file.version = object.map_err(|error| self.explain(&file.path, &error))?.e_tag.unwrap_or_default();
+        }
         Ok(files)
     }
 
-    pub async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes, Error> {
+    /// Moves the start of `range` past all that `sink` has been given, also if it then fails.
+    pub async fn stream(&self, file: &File, range: &mut Range<u64>, sink: &mut impl FnMut(&[u8])) -> Result<(), Error> {
         let path = &file.path;
         let etag = Some(file.version.clone()).filter(|etag| !etag.is_empty());
         let request = self.client.get_object().bucket(&self.bucket).key(self.key(path)).set_if_match(etag.clone());
@@ -81,17 +88,21 @@ impl Bucket {
         if etag.zip(object.e_tag()).is_some_and(|(listed, sent)| listed.trim_matches('"') != sent.trim_matches('"')) {
             return Err(Error::Changed { place: self.place(path) });
         }
-        let wanted = (range.end - range.start) as usize;
-        let mut bytes = Vec::with_capacity(wanted);
-        while bytes.len() <= wanted
-            && let Some(chunk) = self.unless_stalled(path, object.body.next()).await?
-        {
-            bytes.extend_from_slice(&chunk.map_err(|error| self.unreachable(path, error_chain(&error)))?);
+        let wanted = range.end - range.start;
+        let wrong_length = |sent| self.unreachable(path, format!("it sent {sent} bytes where {wanted} were asked for"));
+        // A store that ignores the range would send the file from its start.
+        match object.content_length().map(|length| length as u64) {
+            Some(length) if length != wanted => return Err(wrong_length(length)),
+            None if object.content_range().is_none() && wanted != file.size => return Err(wrong_length(file.size)),
+            _ => {}
         }
-        if bytes.len() != wanted {
-            return Err(self.unreachable(path, format!("it sent {} bytes where {wanted} were asked for", bytes.len())));
+        while let Some(chunk) = self.unless_stalled(path, object.body.next()).await? {
+            let chunk = chunk.map_err(|error| self.unreachable(path, error_chain(&error)))?;
+            let chunk = &chunk[..chunk.len().min((range.end - range.start) as usize)];
+            sink(chunk);
+            range.start += chunk.len() as u64;
         }
-        Ok(bytes.into())
+        if range.is_empty() { Ok(()) } else { Err(wrong_length(wanted - (range.end - range.start))) }
     }
 
     pub async fn put(&self, path: &str, content: Bytes) -> Result<(), Error> {

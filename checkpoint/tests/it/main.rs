@@ -1,5 +1,7 @@
 //! Reading checkpoints from folders, and planning their memory.
 
+mod cache;
+
 use std::fs;
 use std::path::Path;
 
@@ -41,12 +43,35 @@ fn the_plan_counts_every_weight_and_never_grants_more_than_there_is() {
     // 352,379,904 parameters, of which the 57 norms are kept in F32.
     assert_eq!((plan.weights_bytes, plan.kv_bytes_per_token), (352_379_904 * 2 + 57 * 1024 * 2, 28_672));
 
-    let least = plan.fit(plan.total_bytes()).unwrap();
-    assert_eq!((least.kv_tokens, least.max_context), (8192, 8192));
-    let refusal = plan.fit(plan.total_bytes() - 1).unwrap_err().to_string();
-    assert!(refusal.contains("--max-context 8176"), "{refusal}");
-    assert_eq!(MemoryPlan::new(&config, Some(8176), 64).fit(plan.total_bytes() - 1).unwrap().kv_tokens, 8176);
-    assert_eq!(plan.fit(u64::MAX).unwrap().kv_tokens, 64 * 32768);
+    let least = plan.total_bytes();
+    assert_eq!((plan.usable_tokens(least), plan.fit("", least).unwrap().max_context), (8192, 8192));
+    let refusal = plan.fit("", least - 1).unwrap_err().to_string();
+    for mention in ["--max-context 8176", &format!("{least} bytes"), &format!("{} bytes", least - 1)] {
+        assert!(refusal.contains(mention), "{refusal}");
+    }
+    assert_eq!(MemoryPlan::new(&config, Some(8176), 64).fit("", least - 1).unwrap().max_context, 8176);
+    assert_eq!(plan.usable_tokens(u64::MAX), 64 * 32768);
+}
+
+#[test]
+fn the_plan_agrees_with_what_vllm_logs_on_a_gpu() {
+    // The shapes of Llama-3.1-8B, Qwen2.5-7B, Mistral-7B and Qwen3-0.6B. The figures are from users' public logs.
+    for (family, [vocabulary, hidden, intermediate, layers, heads, kv_heads], tied, weights_gib, kv_bytes) in [
+        ("Llama", [128256, 4096, 14336, 32, 32, 8], false, 14.99, Some(131_072)),
+        ("Qwen2", [152064, 3584, 18944, 28, 28, 4], false, 14.25, Some(57_344)),
+        ("Mistral", [32768, 4096, 14336, 32, 32, 8], false, 13.51, None),
+        ("Qwen3", [151936, 1024, 3072, 28, 16, 8], true, 1.12, None),
+    ] {
+        let config = granite(json!({
+            "architectures": [format!("{family}ForCausalLM")], "vocab_size": vocabulary, "hidden_size": hidden, "head_dim": 128,
+            "intermediate_size": intermediate, "num_hidden_layers": layers, "num_attention_heads": heads,
+            "num_key_value_heads": kv_heads, "tie_word_embeddings": tied,
+        }));
+        let plan = MemoryPlan::new(&config.unwrap(), None, 64);
+        let ratio = plan.weights_bytes as f64 / f64::from(1 << 30) / weights_gib;
+        assert!((0.99..1.01).contains(&ratio), "{family}: {ratio}");
+        assert!(kv_bytes.is_none_or(|bytes| bytes == plan.kv_bytes_per_token), "{family}");
+    }
 }
 
 /// Reads the first row of every matrix of the sharded fixture, after `spoil` has had its way before
@@ -63,7 +88,8 @@ async fn read_spoilt(spoil: impl FnOnce(&Path), replace: impl FnOnce(&Path)) -> 
     let index = TensorIndex::read(&checkpoint).await?;
     for matrix in Layout::of(&checkpoint.config().await?).matrices {
         for (name, rows) in matrix.parts {
-            index.tensor(&name, rows, matrix.columns)?.read(&checkpoint, 0..1).await?;
+            let tensor = index.tensor(&name, rows, matrix.columns)?;
+            checkpoint.stream(&tensor.file, tensor.start..tensor.start + tensor.row_bytes, |_| {}).await?;
         }
     }
     Ok(())

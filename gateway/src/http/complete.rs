@@ -23,6 +23,7 @@ use crate::metrics::Record;
 use crate::output::Delta;
 use crate::reply::Reply;
 use crate::request::{Api, Body};
+use crate::timing::Timing;
 
 /// About two million tokens of text. Beyond it: 413.
 const MAX_BODY_BYTES: usize = 8 << 20;
@@ -45,7 +46,8 @@ pub async fn complete(
     incoming: Incoming,
     id: &str,
 ) -> Result<Response, ApiError> {
-    let mut body = Body::parse(&read(incoming).await?)?;
+    let content = read(incoming).await?;
+    let mut body = Body::parse(&content)?;
     let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?)?;
     let streams = body.take("stream")? == Some(true);
     let with_usage =
@@ -53,11 +55,14 @@ pub async fn complete(
 
     let mut record = Record::new(state.clone(), &model.name, model.tier());
     let ticket = state.queues.ticket(&model);
-    let deltas = generate(state, ticket, api, body).inspect(move |item| record.observe(item)).boxed();
+    let timing = ticket.timing.clone();
+    let deltas = generate(state, ticket, api, body, content).inspect(move |item| record.observe(item)).boxed();
     let reply = Reply::new(api, id, shown_name);
-    let outcome = if streams { stream(deltas, reply, with_usage).await } else { collect(deltas, reply).await };
+    let outcome =
+        if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
     let mut response = outcome.unwrap_or_else(|error| error_response(&error));
     response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(model.tier().label()));
+    response.headers_mut().insert("server-timing", timing.header().try_into().expect("it is letters and digits"));
     Ok(response)
 }
 
@@ -110,13 +115,18 @@ fn event(value: &Value) -> Bytes {
 }
 
 /// Headers wait for the first token, so that an early error still has its own status.
-async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool) -> Result<Response, ApiError> {
+async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: Timing) -> Result<Response, ApiError> {
     let mut next = timeout(KEEP_ALIVE, deltas.try_next()).await;
     if let Ok(Err(error)) = next {
         return Err(error);
     }
+    // Headers that leave before the first token cannot explain the wait, so a comment does.
+    let mut untold = next.is_err().then_some(timing);
     let events = async_stream::stream! {
         loop {
+            if let Some(timing) = untold.take_if(|_| next.is_ok()) {
+                yield format!(": server-timing: {}\n\n", timing.header()).into();
+            }
             match next {
                 Ok(Ok(Some(delta))) => {
                     reply.add(delta);

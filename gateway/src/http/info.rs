@@ -17,6 +17,10 @@ pub fn models(state: &State, only: Option<ModelEntry>) -> Value {
     json!({"object": "list", "data": entries.iter().map(|entry| model(state, entry, &entry.name)).collect::<Value>()})
 }
 
+fn round(value: f64) -> f64 {
+    (value * 1e4).round() / 1e4
+}
+
 pub fn status(state: &State) -> Value {
     let (models, workers) = state.queues.status();
     let models = models.iter().map(|status| {
@@ -27,11 +31,29 @@ pub fn status(state: &State) -> Value {
             "tier": entry.tier().label(),
             "revision": description.map(|it| &it.revision),
             "max_context": description.map(|it| it.max_context),
+            "replicas": entry.routes.len(),
+            "waits_for_room": entry.lacks_room,
             "requests": {"waiting": status.waiting, "running": status.running},
-            "memory": {"predicted_bytes": description.map(|it| it.predicted_bytes), "measured_bytes": entry.usage.map(|it| it.memory_bytes)},
+            "memory": {"predicted_bytes": description.map(|it| it.predicted_bytes), "measured_bytes": status.usages().map(|it| it.measured_bytes).max()},
+            "predicted": {
+                "wake_seconds": description.map(|_| round(entry.wake_seconds.into())),
+                "request_seconds": entry.rates.map(|rates| round(rates.seconds_for(1, 1, 1))),
+            },
+            "measured": entry.rates.map(|rates| json!({
+                "prefill_tokens_per_second": round(rates.prefill_tokens_per_second.into()),
+                "step_seconds": round(rates.step_seconds.into()),
+            })),
             "error": entry.failure,
         })
     });
-    let workers = workers.iter().map(|worker| json!({"id": worker.id, "pid": worker.pid}));
+    let workers = workers.iter().map(|worker| {
+        json!({
+            "id": worker.id,
+            "pid": worker.pid,
+            "memory": {"limit_bytes": worker.device_bytes, "used_bytes": worker.device_bytes_used},
+            "host_memory": {"limit_bytes": worker.host_bytes, "used_bytes": worker.host_bytes_used},
+            "models": worker.stays.iter().map(|stay| json!({"name": stay.model, "state": stay.state})).collect::<Value>(),
+        })
+    });
     json!({"models": models.collect::<Value>(), "workers": workers.collect::<Value>()})
 }

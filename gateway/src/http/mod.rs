@@ -120,8 +120,8 @@ fn json_response(value: &Value) -> Response {
 fn error_response(error: &ApiError) -> Response {
     let mut response = json_response(&error.body());
     *response.status_mut() = error.status;
-    if error.status == StatusCode::TOO_MANY_REQUESTS {
-        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+    if let Some(seconds) = error.retry_after {
+        response.headers_mut().insert(RETRY_AFTER, seconds.into());
     }
     response
 }

@@ -101,8 +101,9 @@ pub mod tests {
 
     /// Whether the masks let a model write `text` and then end.
     pub fn allows(format: &Value, text: &str) -> bool {
-        let bytes: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).chain([vec![]]).collect();
-        let mut matcher = rouse_grammar::Compiler::new(&bytes, &[256]).unwrap().matcher(&grammar(format)).unwrap();
+        let (bytes, lengths): (Vec<u8>, Vec<u32>) = ((0..=255).collect(), [1; 256].into_iter().chain([0]).collect());
+        let compiler = rouse_grammar::Compiler::new(&bytes, &lengths, &[256]).unwrap();
+        let mut matcher = compiler.matcher(&grammar(format)).unwrap();
         text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
     }
 

@@ -11,8 +11,8 @@ fn grammar(format: Value) -> String {
 }
 
 fn matcher(format: Value) -> Matcher {
-    let tokens: Vec<Vec<u8>> = (0..=255).map(|byte| vec![byte]).chain([vec![], vec![]]).collect();
-    Compiler::new(&tokens, &[END]).unwrap().matcher(&grammar(format)).unwrap()
+    let (bytes, lengths): (Vec<u8>, Vec<u32>) = ((0..=255).collect(), [1; 256].into_iter().chain([0, 0]).collect());
+    Compiler::new(&bytes, &lengths, &[END]).unwrap().matcher(&grammar(format)).unwrap()
 }
 
 fn allowed_after(matcher: &mut Matcher, text: &str) -> Vec<u32> {

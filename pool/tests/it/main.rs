@@ -1,164 +1,238 @@
-//! The machine on made-up time.
+//! The machine on made-up time: beside workers that answer at once, in the seeded simulation, and on traces.
 
+mod failures;
+mod lifecycle;
+mod placement;
+mod replay;
+mod scaling;
+mod simulation;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use rouse_api::DEMAND_LIFETIME;
-use rouse_api::rpc::{ModelDemand, Phase, Resident};
-use rouse_pool::machine::Action::*;
-use rouse_pool::machine::{Action, Event, GatewayId, MAX_LOAD_ATTEMPTS, Machine, ModelId, WorkerId};
+use rouse_api::rpc::{Allowance, ModelDemand, Phase, Rates, Resident, Tier, Usage, WorkerState};
+use rouse_api::{DEMAND_HEARTBEAT, ModelSpec};
+use rouse_pool::machine::{Action, Event, Fleet, GatewayId, Machine, ModelId, Speeds, WorkerId};
 
+const GB: u64 = 1_000_000_000;
 const A: ModelId = ModelId(0);
 const B: ModelId = ModelId(1);
-const RELEASE_AFTER: u64 = 10;
+const C: ModelId = ModelId(2);
+const D: ModelId = ModelId(3);
 
+/// With room for this many models of 1 GB on each device, and in each host's memory.
+fn fleet(max_workers: usize, serving: u64, parked: u64) -> Fleet {
+    Fleet {
+        max_workers,
+        spare_workers: 0,
+        workers_per_node: 1,
+        device_bytes: serving * GB,
+        host_bytes: parked * GB,
+        min_residency: Duration::from_secs(5),
+        speeds: Speeds { host: 10e9, disk: 1e9, source: 0.25e9, worker_start: Duration::from_secs(1) },
+    }
+}
+
+fn allowance(gigabytes: u64) -> Allowance {
+    let bytes = gigabytes * GB;
+    Allowance {
+        version: gigabytes,
+        max_context: 1,
+        max_batch: 1,
+        device_bytes: bytes,
+        host_bytes: bytes,
+        weights_bytes: bytes,
+    }
+}
+
+fn spec(model: ModelId) -> ModelSpec {
+    ModelSpec { name: char::from(b'a' + model.0 as u8).to_string().parse().unwrap(), ..ModelSpec::default() }
+}
+
+/// The models `a` to `d`, and workers that do at once what they are told, unless a test holds them up.
 struct Pool {
     machine: Machine,
-    start: Instant,
-}
-
-fn demand_of(model: ModelId, demand: ModelDemand) -> Event {
-    Event::Demand(GatewayId(model.0 as u64), [(model, demand)].into())
-}
-
-fn demand(model: ModelId, requests: u32, queued_total: u64) -> Event {
-    demand_of(model, ModelDemand { requests, queued_total, ..Default::default() })
-}
-
-fn report(worker: u64, residents: &[(u64, Phase)]) -> Event {
-    let resident = |&(placement, phase): &(u64, Phase)| Resident {
-        placement,
-        phase: phase.into(),
-        failure: "bad weights".into(),
-        usage: None,
-    };
-    Event::Report(WorkerId(worker), residents.iter().map(resident).collect())
-}
-
-fn exited(worker: u64) -> Event {
-    Event::Exited(WorkerId(worker), "signal 9".into())
+    origin: Instant,
+    now: Instant,
+    workers: BTreeMap<WorkerId, WorkerState>,
+    descriptions: [Result<Allowance, String>; 4],
+    /// The phase that a model gets no further than, or fails in.
+    stuck: [Option<Phase>; 4],
+    usages: [Usage; 4],
+    demands: [ModelDemand; 4],
+    is_gateway_silent: bool,
+    workers_come_up: bool,
+    actions: Vec<Action>,
 }
 
 impl Pool {
-    fn asleep() -> Self {
-        let start = Instant::now();
-        let (machine, actions) = Machine::new(start, [Duration::from_secs(RELEASE_AFTER); 2]);
-        assert_eq!(actions, [Describe(A), Describe(B)]);
-        let mut pool = Self { machine, start };
-        pool.check(0, Event::Described(A, Ok(())), &[]);
-        pool.check(0, Event::Described(B, Ok(())), &[]);
+    fn new(fleet: Fleet) -> Self {
+        let origin = Instant::now();
+        let mut pool = Self {
+            machine: Machine::new(origin, fleet, 0, &[]),
+            origin,
+            now: origin,
+            workers: BTreeMap::new(),
+            descriptions: std::array::from_fn(|_| Ok(allowance(1))),
+            stuck: [None; 4],
+            usages: Default::default(),
+            demands: Default::default(),
+            is_gateway_silent: false,
+            workers_come_up: true,
+            actions: Vec::new(),
+        };
+        [A, B, C, D].into_iter().for_each(|model| pool.define(model, |_| {}));
         pool
     }
 
-    /// With one request waiting for A.
-    fn loading() -> Self {
-        let mut pool = Self::asleep();
-        pool.check(0, demand(A, 1, 1), &[StartWorker(WorkerId(1))]);
-        pool.check(0, report(1, &[]), &[Load { model: A, placement: 1 }]);
-        pool
+    fn define(&mut self, model: ModelId, change: impl FnOnce(&mut ModelSpec)) {
+        let mut spec = spec(model);
+        change(&mut spec);
+        self.tell(Event::Define(Box::new(spec)));
     }
 
-    fn serving() -> Self {
-        let mut pool = Self::loading();
-        pool.check(0, report(1, &[(1, Phase::Serving)]), &[]);
-        pool
+    fn resize(&mut self, model: ModelId, gigabytes: u64) {
+        self.descriptions[model.0] = Ok(allowance(gigabytes));
+        self.define(model, |spec| spec.source = gigabytes.to_string());
+    }
+
+    fn tell(&mut self, event: Event) {
+        let mut events = VecDeque::from([event]);
+        while let Some(event) = events.pop_front() {
+            if let Event::Exited(id, _) = &event {
+                self.workers.remove(id);
+            }
+            for action in self.machine.handle(self.now, event) {
+                events.extend(self.perform(&action));
+                self.actions.push(action);
+            }
+        }
+    }
+
+    fn perform(&mut self, action: &Action) -> Option<Event> {
+        match *action {
+            Action::Describe(model) => Some(Event::Described(model, self.descriptions[model.0].clone())),
+            Action::StartWorker(id) => {
+                self.workers.insert(id, WorkerState::default());
+                self.workers_come_up.then(|| self.report(id))
+            }
+            Action::StopWorker(id) => Some(Event::Exited(id, "it was stopped".into())),
+            Action::Place { worker, sequence, ref orders } => {
+                let state = self.workers.get_mut(&worker)?;
+                state.sequence = sequence;
+                state.residents.iter_mut().for_each(|resident| resident.tier = Tier::Remote.into());
+                for order in orders {
+                    state.residents.retain(|resident| resident.placement != order.placement);
+                    let (model, allowance) = (spec(order.model).name.to_string(), Some(order.allowance));
+                    state.residents.push(Resident {
+                        placement: order.placement,
+                        tier: order.tier.into(),
+                        model,
+                        allowance,
+                        ..Resident::default()
+                    });
+                }
+                Some(self.report(worker))
+            }
+            Action::Publish(_) => None,
+        }
+    }
+
+    fn report(&mut self, id: WorkerId) -> Event {
+        let state = self.workers.get_mut(&id).unwrap();
+        state.version += 1;
+        state.residents.retain_mut(|resident| {
+            let model = self.machine.id_of(&resident.model).unwrap().0;
+            let phase = match (self.stuck[model], resident.tier()) {
+                (Some(Phase::Draining), Tier::Parked | Tier::Remote) => Phase::Draining,
+                (_, Tier::Remote) => return false,
+                (Some(phase @ (Phase::Loading | Phase::Failed)), _) => phase,
+                (_, Tier::Serving) => Phase::Serving,
+                _ => Phase::Parked,
+            };
+            (resident.phase, resident.usage, resident.failure) =
+                (phase.into(), Some(self.usages[model]), "bad weights".into());
+            true
+        });
+        Event::Report(id, state.clone())
+    }
+
+    /// After a change of `stuck` or `usages`.
+    fn hear_workers(&mut self) {
+        for id in self.workers.keys().copied().collect::<Vec<_>>() {
+            if self.workers.contains_key(&id) {
+                let report = self.report(id);
+                self.tell(report);
+            }
+        }
+    }
+
+    fn unstick(&mut self, model: ModelId) {
+        self.stuck[model.0] = None;
+        self.hear_workers();
+    }
+
+    /// Sets the requests that are queued or running.
+    fn ask(&mut self, model: ModelId, requests: u32) {
+        let demand = &mut self.demands[model.0];
+        demand.queued_total += u64::from(requests.saturating_sub(demand.requests));
+        (demand.requests, demand.failures_seen) = (requests, self.machine.models()[model.0].failures);
+        let demand = demand.clone();
+        self.tell(Event::Demand(GatewayId(0), model, demand));
+    }
+
+    /// Requests that are answered at once, followed by a second of quiet.
+    fn visit(&mut self, model: ModelId, requests: u32) {
+        self.ask(model, requests);
+        assert_eq!(self.machine.tier(model), Tier::Serving, "{}", self.layout());
+        self.ask(model, 0);
+        self.until((self.now - self.origin).as_secs_f64() + 1.0);
+    }
+
+    /// Lets time pass up to that second, by the machine's own deadlines.
+    fn until(&mut self, second: f64) {
+        let end = self.origin + Duration::from_secs_f64(second);
+        while self.now < end {
+            let deadline = self.machine.next_deadline().filter(|time| *time <= end.min(self.now + DEMAND_HEARTBEAT));
+            self.now = deadline.unwrap_or(end.min(self.now + DEMAND_HEARTBEAT));
+            if deadline.is_some() || !self.is_gateway_silent {
+                self.tell(if self.is_gateway_silent { Event::Tick } else { Event::Heartbeat(GatewayId(0)) });
+            }
+        }
+    }
+
+    /// Each worker's models: `A` serves, `a` is parked, `A?` is loading and `a?` draining.
+    fn layout(&self) -> String {
+        let word = |resident: &Resident| match resident.phase() {
+            Phase::Serving => resident.model.to_uppercase(),
+            Phase::Loading => resident.model.to_uppercase() + "?",
+            Phase::Parked => resident.model.clone(),
+            _ => resident.model.clone() + "?",
+        };
+        let worker = |state: &WorkerState| {
+            let mut words: Vec<String> = state.residents.iter().map(word).collect();
+            words.sort();
+            format!("[{}]", words.join(" "))
+        };
+        self.workers.values().map(worker).collect()
     }
 
     #[track_caller]
-    fn check(&mut self, second: u64, event: Event, want: &[Action]) {
-        assert_eq!(self.machine.handle(self.start + Duration::from_secs(second), event), want);
+    fn at(&mut self, second: f64, layout: &str) {
+        self.until(second);
+        self.is(layout);
     }
-}
 
-#[test]
-fn a_burst_causes_one_load_and_a_question_about_a_model_causes_none() {
-    let mut pool = Pool::loading();
-    pool.check(1, demand(A, 100, 100), &[]);
-    pool.check(1, demand_of(B, ModelDemand { describing: 1, ..Default::default() }), &[]);
-}
-
-#[test]
-fn the_idle_clock_starts_when_the_last_request_ends() {
-    let mut pool = Pool::serving();
-    pool.check(15, demand(A, 1, 1), &[]);
-    pool.check(30, demand(A, 0, 1), &[]);
-    pool.check(35, demand(A, 0, 1), &[]);
-    assert_eq!(pool.machine.next_deadline(), Some(pool.start + Duration::from_secs(40)));
-    pool.check(39, Event::Tick, &[]);
-    pool.check(40, Event::Tick, &[Unload { placement: 1 }]);
-    pool.check(40, report(1, &[(1, Phase::Draining)]), &[]);
-    pool.check(40, report(1, &[]), &[StopWorker]);
-}
-
-#[test]
-fn a_request_that_came_and_went_between_two_reports_counts() {
-    let mut pool = Pool::serving();
-    pool.check(0, demand(A, 0, 1), &[]);
-    pool.check(9, demand(A, 0, 2), &[]);
-    pool.check(18, Event::Tick, &[]);
-    pool.check(19, Event::Tick, &[Unload { placement: 1 }]);
-}
-
-#[test]
-fn loading_is_not_idling() {
-    let mut pool = Pool::loading();
-    pool.check(1, demand(A, 0, 1), &[]);
-    pool.check(500, report(1, &[(1, Phase::Serving)]), &[]);
-    pool.check(500 + RELEASE_AFTER, Event::Tick, &[Unload { placement: 1 }]);
-}
-
-#[test]
-fn a_request_during_a_release_wakes_the_model_once_the_memory_is_free() {
-    let releasing = || {
-        let mut pool = Pool::serving();
-        pool.check(0, demand(A, 0, 1), &[]);
-        pool.check(10, Event::Tick, &[Unload { placement: 1 }]);
-        pool
-    };
-    let mut pool = releasing();
-    pool.check(10, demand(A, 1, 2), &[]);
-    pool.check(10, report(1, &[]), &[Load { model: A, placement: 2 }]);
-
-    let mut pool = releasing();
-    pool.check(10, report(1, &[]), &[StopWorker]);
-    pool.check(10, demand(A, 1, 2), &[]);
-    pool.check(10, report(1, &[]), &[]);
-    pool.check(11, exited(1), &[StartWorker(WorkerId(2))]);
-    pool.check(11, exited(1), &[]);
-}
-
-#[test]
-fn the_worker_stays_while_any_model_needs_it() {
-    let mut pool = Pool::serving();
-    pool.check(0, demand(A, 0, 1), &[]);
-    pool.check(5, demand(B, 1, 1), &[Load { model: B, placement: 2 }]);
-    pool.check(10, Event::Tick, &[Unload { placement: 1 }]);
-    pool.check(10, report(1, &[(2, Phase::Serving)]), &[]);
-}
-
-#[test]
-fn demand_from_a_silent_gateway_expires() {
-    let mut pool = Pool::serving();
-    assert_eq!(pool.machine.next_deadline(), Some(pool.start + DEMAND_LIFETIME));
-    pool.check(DEMAND_LIFETIME.as_secs(), Event::Tick, &[]);
-    pool.check(DEMAND_LIFETIME.as_secs() + RELEASE_AFTER, Event::Tick, &[Unload { placement: 1 }]);
-}
-
-#[test]
-fn a_failed_load_is_tried_again_only_for_someone_who_came_after_it() {
-    let mut pool = Pool::loading();
-    pool.check(1, report(1, &[(1, Phase::Failed)]), &[Unload { placement: 1 }, StopWorker]);
-    assert_eq!(pool.machine.models()[0].failure.as_deref(), Some("bad weights"));
-    pool.check(1, exited(1), &[]);
-    pool.check(1, demand(A, 2, 2), &[]);
-    pool.check(2, demand_of(A, ModelDemand { describing: 1, failures_seen: 1, ..Default::default() }), &[Describe(A)]);
-}
-
-#[test]
-fn a_dead_worker_is_replaced_but_not_for_ever() {
-    let mut pool = Pool::serving();
-    for worker in 1..=u64::from(MAX_LOAD_ATTEMPTS) {
-        pool.check(1, exited(worker), &[StartWorker(WorkerId(worker + 1))]);
+    #[track_caller]
+    fn is(&self, layout: &str) {
+        assert_eq!(self.layout(), layout, "at {:?}", self.now - self.origin);
     }
-    pool.check(1, exited(u64::from(MAX_LOAD_ATTEMPTS) + 1), &[]);
-    assert!(pool.machine.models()[0].failure.as_ref().unwrap().contains("signal 9"));
+
+    fn count(&self, matches: impl Fn(&Action) -> bool) -> usize {
+        self.actions.iter().filter(|action| matches(action)).count()
+    }
+
+    fn kill_worker(&mut self) {
+        self.tell(Event::Exited(*self.workers.keys().next().unwrap(), "signal 9".into()));
+    }
 }

@@ -8,6 +8,7 @@ mod batch;
 mod sampling;
 
 pub use batch::{Batch, Span};
+pub use bytes::Bytes;
 pub use half::bf16;
 pub use sampling::{Adjustment, Logprobs, Sample, SampleSpec};
 
@@ -47,31 +48,51 @@ pub struct StepBudget {
     pub mixed: usize,
 }
 
+/// Something that lies in a device's memory.
+pub trait Allocation: Send {
+    /// The memory that it takes now, as the system reports it.
+    fn measured_bytes(&self) -> u64;
+}
+
 pub trait Backend: Sized + Send + Sync + 'static {
     /// Weights, in whatever order the device reads fastest.
-    type Matrix: Send;
+    type Matrix: Allocation;
     type Vector: Send;
     /// Activations, a row per token. The operation that writes a buffer sets its number of rows.
-    type Buffer: Send;
+    type Buffer: Allocation;
     /// Paged keys and values of every layer.
-    type Kv: Send;
+    type Kv: Allocation;
     /// The staged batch, and scratch space for it.
-    type Step: Send;
+    type Step: Allocation;
+
+    /// Names the order that [`Self::pack`] writes. It must change whenever that does, since packed
+    /// weights are kept on disk.
+    const PACKING: &'static str;
+    /// A packed matrix is a run of panels of this many rows, the last filled up with zeros.
+    const PANEL_ROWS: usize;
 
     fn budget(&self) -> StepBudget;
 
-    // Allocating and loading may happen on any thread, while other models run.
+    // Packing, allocating and loading may happen on any thread, while other models run.
 
-    fn matrix(&self, rows: usize, columns: usize) -> Result<Self::Matrix>;
-    /// Stores whole rows, given one after another.
-    fn write_rows(&self, matrix: &mut Self::Matrix, first_row: usize, values: &[bf16]) -> Result<()>;
+    /// Stores whole rows of little-endian BF16 values in a panel, from its row `first_row` on.
+    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]);
+    /// Brings packed weights, which are aligned to 64 bytes, from host memory onto the device.
+    fn matrix(&self, packed: Bytes, rows: usize, columns: usize) -> Result<Self::Matrix>;
     fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
     fn buffer(&self, max_rows: usize, width: usize) -> Result<Self::Buffer>;
+    /// Addresses for this many blocks. A block takes memory once it is written.
     fn kv(&self, shape: &AttentionShape, blocks: usize) -> Result<Self::Kv>;
     /// `widest_input` is the most columns of any matrix that the step will use.
     fn step(&self, shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self::Step>;
 
     // The rest is called by the engine's thread alone, in order.
+
+    /// Gives back the memory of all blocks but the first `blocks`.
+    fn trim_kv(&self, kv: &mut Self::Kv, blocks: usize) -> Result<()>;
+    /// A block's content in host memory, from where [`Self::write_block`] can put it in any block.
+    fn read_block(&self, kv: &Self::Kv, block: u32) -> Result<Vec<u8>>;
+    fn write_block(&self, kv: &mut Self::Kv, block: u32, content: &[u8]) -> Result<()>;
 
     fn stage(&self, step: &mut Self::Step, batch: &Batch) -> Result<()>;
 

@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 
 use half::f16;
-use rouse_backend::{AttentionShape, Backend, Batch, DeviceError, Norm, Result, Sample, SampleSpec, StepBudget, bf16};
+use rouse_backend::{AttentionShape, Backend, Batch, Bytes, DeviceError, Norm, Result, Sample, SampleSpec, StepBudget};
 
 use crate::attention::Attention;
 use crate::buffer::Buffer;
-use crate::kernels::Kernels;
+use crate::kernels::{Kernels, LANES};
 use crate::kv::{Kv, narrow};
-use crate::matrix::Matrix;
+use crate::matrix::{self, Matrix};
 use crate::sampler;
 use crate::step::Step;
 use crate::threads::Threads;
@@ -36,19 +36,21 @@ impl Backend for Cpu {
     type Kv = Kv;
     type Step = Step;
 
+    const PACKING: &'static str = "cpu-bf16-pairs16";
+    const PANEL_ROWS: usize = LANES;
+
     /// Some tens of rows already hide the reading of the weights behind arithmetic. Mixed steps stay
     /// near that size, so streams keep moving and ride on a prompt's pass over the weights.
     fn budget(&self) -> StepBudget {
         StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()) }
     }
 
-    fn matrix(&self, rows: usize, columns: usize) -> Result<Matrix> {
-        Matrix::new(rows, columns)
+    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
+        matrix::pack(panel, first_row, rows);
     }
 
-    fn write_rows(&self, matrix: &mut Matrix, first_row: usize, values: &[bf16]) -> Result<()> {
-        matrix.write_rows(first_row, values);
-        Ok(())
+    fn matrix(&self, packed: Bytes, rows: usize, columns: usize) -> Result<Matrix> {
+        Matrix::new(packed, rows, columns)
     }
 
     fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {
@@ -65,6 +67,19 @@ impl Backend for Cpu {
 
     fn step(&self, shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Step> {
         Step::new(shape, max_rows, widest_input)
+    }
+
+    fn trim_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
+        kv.trim(blocks)
+    }
+
+    fn read_block(&self, kv: &Kv, block: u32) -> Result<Vec<u8>> {
+        Ok(kv.read_block(block))
+    }
+
+    fn write_block(&self, kv: &mut Kv, block: u32, content: &[u8]) -> Result<()> {
+        kv.write_block(block, content);
+        Ok(())
     }
 
     fn stage(&self, step: &mut Step, batch: &Batch) -> Result<()> {

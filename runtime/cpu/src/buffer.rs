@@ -1,6 +1,6 @@
 //! Activations: a row of F32 values per token.
 
-use rouse_backend::Result;
+use rouse_backend::{Allocation, Result};
 
 use crate::kernels::LANES;
 use crate::pages::Pages;
@@ -9,6 +9,12 @@ pub struct Buffer {
     values: Pages<f32>,
     rows: usize,
     width: usize,
+}
+
+impl Allocation for Buffer {
+    fn measured_bytes(&self) -> u64 {
+        self.values.resident_bytes(self.values.len())
+    }
 }
 
 impl Buffer {

@@ -5,7 +5,7 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use rouse_backend::{AttentionShape, BLOCK_TOKENS, DeviceError, Result};
+use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
 
 use crate::kernels::LANES;
 use crate::pages::Pages;
@@ -17,6 +17,14 @@ pub struct Kv {
     kv_heads: usize,
     head_dim: usize,
     tiles_per_block: usize,
+    /// No block from here on has been written, so the many addresses beyond need no measuring.
+    written_blocks: usize,
+}
+
+impl Allocation for Kv {
+    fn measured_bytes(&self) -> u64 {
+        self.values.resident_bytes(self.written_blocks * self.block_length())
+    }
 }
 
 impl Kv {
@@ -29,7 +37,30 @@ impl Kv {
         }
         let tiles_per_block = layers * kv_heads;
         let values = Pages::zeroed(blocks * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
-        Ok(Self { values, kv_heads, head_dim, tiles_per_block })
+        Ok(Self { values, kv_heads, head_dim, tiles_per_block, written_blocks: 0 })
+    }
+
+    fn block_length(&self) -> usize {
+        self.tiles_per_block * 2 * BLOCK_TOKENS * self.head_dim
+    }
+
+    pub(crate) fn trim(&mut self, blocks: usize) -> Result<()> {
+        self.written_blocks = self.written_blocks.min(blocks);
+        self.values.trim(blocks * self.block_length())
+    }
+
+    /// The tiles in their plain order, since each block rotates them in its own way.
+    pub(crate) fn read_block(&self, block: u32) -> Vec<u8> {
+        let tiles = (0..self.tiles_per_block).map(|tile| bytemuck::cast_slice(self.tile(block, 0, tile)));
+        tiles.collect::<Vec<&[u8]>>().concat()
+    }
+
+    pub(crate) fn write_block(&mut self, block: u32, content: &[u8]) {
+        self.written_blocks = self.written_blocks.max(block as usize + 1);
+        for (tile, content) in content.chunks_exact(content.len() / self.tiles_per_block).enumerate() {
+            let range = self.tile_range(block, 0, tile);
+            bytemuck::cast_slice_mut(&mut self.values[range]).copy_from_slice(content);
+        }
     }
 
     fn tile_range(&self, block: u32, layer: usize, head: usize) -> std::ops::Range<usize> {
@@ -47,6 +78,7 @@ impl Kv {
 
     /// Stores one token's keys and then values, each for all KV heads, as [`narrow`] left them.
     pub(crate) fn store(&mut self, block: u32, slot: usize, layer: usize, keys_values: &[f16]) {
+        self.written_blocks = self.written_blocks.max(block as usize + 1);
         let head_dim = self.head_dim;
         let (keys, values) = keys_values.split_at(self.kv_heads * head_dim);
         for (head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {

@@ -10,6 +10,7 @@ mod buffer;
 mod kernels;
 mod kv;
 mod matrix;
+#[allow(unsafe_code)]
 mod pages;
 mod sampler;
 mod step;

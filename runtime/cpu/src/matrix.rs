@@ -4,25 +4,51 @@
 //! row's two BF16 values. That is the operand of the BF16 dot product as it stands, and a shift or
 //! a mask turns it into F32.
 
-use rouse_backend::{DeviceError, Result, bf16};
+use rouse_backend::{Allocation, Bytes, DeviceError, Result};
 
 use crate::kernels::LANES;
-use crate::pages::Pages;
+use crate::pages::resident_bytes;
 
+const WORD_BYTES: usize = 4;
+
+/// It computes on the host's copy, wherever that lies.
 pub struct Matrix {
-    words: Pages<u32>,
+    packed: Bytes,
     rows: usize,
     pairs: usize,
 }
 
+pub fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
+    let lines: &mut [[[u8; WORD_BYTES]; LANES]] = panel.as_chunks_mut().0.as_chunks_mut().0;
+    let (words, pairs) = (rows.as_chunks().0, lines.len());
+    if words.len() == LANES * pairs {
+        // Line by line, each is written once.
+        let rows: [&[[u8; WORD_BYTES]]; LANES] = std::array::from_fn(|row| &words[row * pairs..][..pairs]);
+        lines.iter_mut().enumerate().for_each(|(pair, line)| *line = std::array::from_fn(|row| rows[row][pair]));
+    } else {
+        for (row, words) in (first_row..LANES).zip(words.chunks_exact(pairs)) {
+            lines.iter_mut().zip(words).for_each(|(line, word)| line[row] = *word);
+        }
+    }
+}
+
+impl Allocation for Matrix {
+    fn measured_bytes(&self) -> u64 {
+        resident_bytes(&self.packed)
+    }
+}
+
 impl Matrix {
-    pub(crate) fn new(rows: usize, columns: usize) -> Result<Self> {
+    pub(crate) fn new(packed: Bytes, rows: usize, columns: usize) -> Result<Self> {
         if !columns.is_multiple_of(2) {
             return Err(DeviceError(format!(
                 "the CPU back end needs layers of even width, and this model has one of {columns}"
             )));
         }
-        Ok(Self { words: Pages::zeroed(rows.next_multiple_of(LANES) * columns / 2)?, rows, pairs: columns / 2 })
+        let matrix = Self { packed, rows, pairs: columns / 2 };
+        // The kernels rely on it.
+        assert_eq!(matrix.words().len(), rows.next_multiple_of(LANES) * matrix.pairs);
+        Ok(matrix)
     }
 
     pub(crate) fn rows(&self) -> usize {
@@ -35,7 +61,7 @@ impl Matrix {
     }
 
     pub(crate) fn words(&self) -> &[u32] {
-        &self.words
+        bytemuck::cast_slice(&self.packed)
     }
 
     fn start_of(&self, row: usize) -> usize {
@@ -43,17 +69,8 @@ impl Matrix {
         row / LANES * LANES * self.pairs + row % LANES
     }
 
-    pub(crate) fn write_rows(&mut self, first_row: usize, values: &[bf16]) {
-        for (index, row) in values.chunks_exact(2 * self.pairs).enumerate() {
-            let start = self.start_of(first_row + index);
-            for (word, [even, odd]) in self.words[start..].iter_mut().step_by(LANES).zip(row.as_chunks().0) {
-                *word = u32::from(even.to_bits()) | u32::from(odd.to_bits()) << 16;
-            }
-        }
-    }
-
     pub(crate) fn read_row(&self, row: usize, scale: f32, out: &mut [f32]) {
-        let words = self.words[self.start_of(row)..].iter().step_by(LANES);
+        let words = self.words()[self.start_of(row)..].iter().step_by(LANES);
         for (pair, word) in out.as_chunks_mut().0.iter_mut().zip(words) {
             *pair = [f32::from_bits(word << 16) * scale, f32::from_bits(word & 0xffff_0000) * scale];
         }

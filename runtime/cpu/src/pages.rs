@@ -5,12 +5,29 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 use rouse_backend::{DeviceError, Result};
 
 pub struct Pages<T> {
     map: MmapMut,
     element: PhantomData<T>,
+}
+
+fn page_bytes() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// How much of `memory` the operating system holds in RAM, to within a page.
+pub fn resident_bytes(memory: &[u8]) -> u64 {
+    let page = page_bytes();
+    let lead = memory.as_ptr().addr() % page;
+    let mut states = vec![0u8; (lead + memory.len()).div_ceil(page)];
+    let start = memory.as_ptr().wrapping_sub(lead).cast_mut();
+    // SAFETY: it touches none of the range, and writes one byte for each of its pages. If it fails,
+    // the states stay zero.
+    unsafe { libc::mincore(start.cast(), lead + memory.len(), states.as_mut_ptr().cast()) };
+    (states.iter().map(|state| usize::from(state & 1)).sum::<usize>() * page).min(memory.len()) as u64
 }
 
 impl<T: Pod> Pages<T> {
@@ -25,6 +42,22 @@ impl<T: Pod> Pages<T> {
         #[cfg(target_os = "linux")]
         map.advise(memmap2::Advice::HugePage).ok();
         Ok(Self { map, element: PhantomData })
+    }
+
+    /// Of the first `length` elements.
+    pub fn resident_bytes(&self, length: usize) -> u64 {
+        resident_bytes(&self.map[..length * size_of::<T>()])
+    }
+
+    /// Gives back the pages that lie wholly after the first `length` elements.
+    pub fn trim(&mut self, length: usize) -> Result<()> {
+        let start = (length * size_of::<T>()).next_multiple_of(page_bytes());
+        if start >= self.map.len() {
+            return Ok(());
+        }
+        // SAFETY: nothing else borrows the pages, and whatever they read as next is a valid `T`.
+        unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, self.map.len() - start) }
+            .map_err(|error| DeviceError(format!("cannot give memory back: {error}")))
     }
 }
 

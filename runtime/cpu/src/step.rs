@@ -1,6 +1,6 @@
 //! A staged batch, with what every layer needs to know of it.
 
-use rouse_backend::{AttentionShape, BLOCK_TOKENS, Batch, Result};
+use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result};
 
 use crate::pages::Pages;
 
@@ -13,6 +13,12 @@ pub struct Step {
     pub(crate) rotations: Vec<f32>,
     /// A projection's input, in the order in which the kernels read it.
     pub(crate) packed: Pages<u32>,
+}
+
+impl Allocation for Step {
+    fn measured_bytes(&self) -> u64 {
+        self.packed.resident_bytes(self.packed.len())
+    }
 }
 
 impl Step {

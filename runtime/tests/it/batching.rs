@@ -28,11 +28,6 @@ fn mixed_requests() -> Vec<GenerateRequest> {
     (0..16).map(one).collect()
 }
 
-/// Log probabilities too, so that a difference in the last bit shows before it flips a token.
-fn bits(tokens: &[GeneratedToken]) -> Vec<(u32, u32)> {
-    tokens.iter().map(|token| (token.token, token.logprob.to_bits())).collect()
-}
-
 #[tokio::test]
 async fn requests_sent_together_get_the_tokens_they_get_alone_even_when_preempted() {
     for kernels in Kernels::available() {

@@ -1,5 +1,3 @@
-use tonic::Code;
-
 use super::*;
 
 #[tokio::test]
@@ -23,9 +21,8 @@ async fn a_request_that_would_break_the_engine_is_refused_and_the_next_is_served
 #[tokio::test]
 async fn a_model_that_is_sent_away_first_finishes_what_it_took() {
     let hosted = Hosted::granite(2048).await;
-    let running = hosted.0.generate(Request::new(request(&[1], 1500))).await.unwrap().into_inner();
-    let away = PlaceRequest { placement: PLACEMENT, tier: Tier::Remote.into(), ..Default::default() };
-    hosted.0.place(Request::new(away)).await.unwrap();
+    let running = hosted.start(request(&[1], 1500)).await;
+    hosted.place(&[]).await;
     hosted.until(|resident| resident.is_none_or(|it| it.phase() == Phase::Draining)).await;
     assert_eq!(hosted.generate(request(&[1], 1)).await.unwrap_err().code(), Code::Unavailable);
     assert_eq!(running.try_collect::<Vec<_>>().await.unwrap().len(), 1500);
@@ -36,8 +33,85 @@ async fn a_model_that_is_sent_away_first_finishes_what_it_took() {
 async fn a_dropped_stream_stops_its_generation_and_frees_its_kv() {
     // Left to run, it would take hours.
     let hosted = Hosted::granite(1 << 20).await;
-    let running = hosted.0.generate(Request::new(request(&[1], 1 << 20))).await.unwrap();
+    let running = hosted.start(request(&[1], 1 << 20)).await;
     hosted.until_usage(|usage| usage.kv_tokens_in_use > 0).await;
     drop(running);
     hosted.until_usage(|usage| usage.kv_tokens_in_use == 0).await;
+}
+
+#[tokio::test]
+async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk() {
+    let hosted = Hosted::granite(4096).await;
+    let prompt: Vec<u32> = (0..100).collect();
+    let first = hosted.generate(request(&prompt, 40)).await.unwrap();
+    // From here on, nothing may need the source.
+    std::fs::remove_dir_all(hosted.source.path()).unwrap();
+    let mut entries = Vec::new();
+    for (away, from, cached_tokens) in [
+        (&[(PLACEMENT, Tier::Parked)][..], Tier::Parked, 96),
+        (&[(PLACEMENT, Tier::Parked)], Tier::Parked, 96),
+        (&[], Tier::Cached, 0),
+    ] {
+        hosted.bring(away).await;
+        assert_eq!(hosted.generate(request(&prompt, 1)).await.unwrap_err().code(), Code::Unavailable);
+        let resident = hosted.bring(&[(PLACEMENT, Tier::Serving)]).await.remove(0);
+        // Another request first, so that the prefix comes back into other blocks than it left.
+        hosted.generate(request(&[5; 40], 1)).await.unwrap();
+        let again = hosted.generate(request(&prompt, 40)).await.unwrap();
+        assert_eq!(
+            (resident.wake.unwrap().from(), again[0].cached_tokens, bits(&again)),
+            (from, cached_tokens, bits(&first))
+        );
+        entries.extend(
+            std::fs::read_dir(hosted.cache.path()).unwrap().map(|it| std::fs::read(it.unwrap().path()).unwrap()),
+        );
+    }
+    assert!(entries.len() == 3 && entries.iter().all(|entry| *entry == entries[0]));
+}
+
+#[tokio::test]
+async fn a_parked_model_keeps_only_its_hottest_prefixes() {
+    let hosted = Hosted::granite(4096).await;
+    let prompts = [1, 2, 3].map(|token| request(&[token; 801], 1));
+    for prompt in &prompts {
+        hosted.generate(prompt.clone()).await.unwrap();
+    }
+    hosted.bring(&[(PLACEMENT, Tier::Parked)]).await;
+    hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
+    for (prompt, cached) in prompts.into_iter().zip([2048 - 1600, 800, 800]) {
+        assert_eq!(hosted.generate(prompt).await.unwrap()[0].cached_tokens, cached);
+    }
+}
+
+#[tokio::test]
+async fn a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache() {
+    let hosted = Hosted::empty("llama", "auto".parse().unwrap(), 64, MemoryPlan::total_bytes).await;
+    std::fs::remove_dir(hosted.cache.path()).and_then(|()| std::fs::write(hosted.cache.path(), "in the way")).unwrap();
+    assert!(!hosted.bring(&[(PLACEMENT, Tier::Parked)]).await[0].cached);
+    std::fs::remove_dir_all(hosted.source.path()).and_then(|()| std::fs::remove_file(hosted.cache.path())).unwrap();
+    hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
+    assert_eq!(hosted.generate(request(&[1], 5)).await.unwrap().len(), 5);
+}
+
+#[tokio::test]
+async fn a_drain_is_called_off_without_waiting_for_its_requests() {
+    let hosted = Hosted::granite(1 << 20).await;
+    let _endless = hosted.start(request(&[1], 1 << 20)).await;
+    hosted.place(&[(PLACEMENT, Tier::Parked)]).await;
+    hosted.until(|resident| resident.unwrap().phase() == Phase::Draining).await;
+    hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
+    assert_eq!(hosted.generate(request(&[1], 5)).await.unwrap().len(), 5);
+}
+
+#[tokio::test]
+async fn late_orders_and_those_of_an_earlier_pool_are_ignored() {
+    let hosted = Hosted::granite(64).await;
+    let late = hosted.orders(&[]);
+    hosted.place(&[(PLACEMENT, Tier::Serving)]).await;
+    hosted.worker.place(Request::new(late)).await.unwrap();
+    hosted.worker.watch(Request::new(WatchRequest { epoch: 1 })).await.map(drop).unwrap();
+    hosted.place(&[]).await;
+    assert_eq!(hosted.generate(request(&[1], 1)).await.unwrap().len(), 1);
+    hosted.worker.place(Request::new(Orders { epoch: 1, sequence: 1, orders: Vec::new() })).await.unwrap();
+    hosted.until(|resident| resident.is_none()).await;
 }

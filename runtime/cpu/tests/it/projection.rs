@@ -4,8 +4,11 @@ use super::*;
 
 fn project(cpu: &Cpu, input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<Vec<f32>> {
     let columns = input[0].len();
-    let mut matrix = cpu.matrix(weights.len(), columns).unwrap();
-    cpu.write_rows(&mut matrix, 0, &weights.concat().into_iter().map(bf16::from_f32).collect::<Vec<_>>()).unwrap();
+    let bytes: Vec<u8> = weights.concat().into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect();
+    let panel_bytes = Cpu::PANEL_ROWS * columns * 2;
+    let mut packed = vec![0; bytes.len().next_multiple_of(panel_bytes)];
+    packed.chunks_mut(panel_bytes).zip(bytes.chunks(panel_bytes)).for_each(|(panel, rows)| Cpu::pack(panel, 0, rows));
+    let matrix = cpu.matrix(packed.into(), weights.len(), columns).unwrap();
     let mut step = cpu.step(&shape(1, 1, 16), input.len(), columns).unwrap();
     let mut out = cpu.buffer(input.len(), weights.len()).unwrap();
     cpu.project(&mut step, &upload(cpu, input), &matrix, None, &mut out).unwrap();

@@ -3,88 +3,22 @@
 //!
 //! A request holds a [`Ticket`] from arrival to end. Dropping it gives up whatever it stood for.
 
+mod lane;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use hyper::StatusCode;
-use rouse_api::rpc::{Catalogue, Demand, Description, ModelDemand, ModelEntry, Route, WorkerEntry};
+use rouse_api::FOREVER;
+use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Route, Usage, WorkerEntry};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::error::ApiError;
-
-/// Bounds the memory that one model's waiting requests hold. Beyond it: 429 with `Retry-After`.
-pub const MAX_WAITING: usize = 1024;
-/// Stands for "never", without overflowing a clock.
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 3600);
-
-type Answer<T> = oneshot::Sender<Result<T, ApiError>>;
-
-#[derive(Default)]
-struct Lane {
-    entry: ModelEntry,
-    /// Tickets are numbered in order of arrival.
-    describing: BTreeMap<u64, Answer<Description>>,
-    /// Each with the revision that it was tokenized for.
-    waiting: BTreeMap<u64, (String, Answer<Route>)>,
-    /// The placement that each ticket was sent to. Counting here never lags behind dispatch.
-    running: HashMap<u64, u64>,
-    queued_total: u64,
-}
-
-impl Lane {
-    fn update(&mut self, entry: ModelEntry) {
-        if entry.failures > self.entry.failures {
-            let error = ApiError::unavailable(&entry.name, entry.failure());
-            std::mem::take(&mut self.describing).into_values().for_each(|answer| drop(answer.send(Err(error.clone()))));
-            std::mem::take(&mut self.waiting)
-                .into_values()
-                .for_each(|(_, answer)| drop(answer.send(Err(error.clone()))));
-        }
-        self.entry = entry;
-    }
-
-    fn dispatch(&mut self) {
-        let Some(description) = &self.entry.description else { return };
-        std::mem::take(&mut self.describing)
-            .into_values()
-            .for_each(|answer| drop(answer.send(Ok(description.clone()))));
-        for route in &self.entry.routes {
-            let mut used = self.running.values().filter(|placement| **placement == route.placement).count();
-            while used < route.capacity as usize
-                && let Some((number, (revision, answer))) = self.waiting.pop_first()
-            {
-                if revision == description.revision {
-                    self.running.insert(number, route.placement);
-                    used += 1;
-                    answer.send(Ok(route.clone())).ok();
-                } else {
-                    answer
-                        .send(Err(ApiError::unavailable(&self.entry.name, "its files have just changed; try again")))
-                        .ok();
-                }
-            }
-        }
-    }
-
-    fn check_room(&self) -> Result<(), ApiError> {
-        if self.waiting.len() + self.describing.len() < MAX_WAITING {
-            return Ok(());
-        }
-        let message = format!(
-            "{MAX_WAITING} requests already wait for `{}`, which {}; try again later",
-            self.entry.name,
-            self.condition()
-        );
-        Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message))
-    }
-
-    fn condition(&self) -> &'static str {
-        if self.entry.routes.is_empty() { "is still starting" } else { "is busy" }
-    }
-}
+use crate::timing::Timing;
+use lane::{Lane, Waiter};
 
 #[derive(Default)]
 struct Inner {
@@ -105,6 +39,13 @@ pub struct ModelStatus {
     pub entry: ModelEntry,
     pub waiting: usize,
     pub running: usize,
+}
+
+impl ModelStatus {
+    /// Of each replica that serves.
+    pub fn usages(&self) -> impl Iterator<Item = Usage> {
+        self.entry.routes.iter().filter_map(|route| route.usage)
+    }
 }
 
 impl Queues {
@@ -136,16 +77,7 @@ impl Queues {
     }
 
     pub fn demand(&self) -> Demand {
-        let inner = self.lock();
-        let asked_for = inner.lanes.values().filter(|lane| lane.queued_total > 0 || !lane.describing.is_empty());
-        let models = asked_for.map(|lane| ModelDemand {
-            model: lane.entry.name.clone(),
-            requests: (lane.waiting.len() + lane.running.len()) as u32,
-            describing: lane.describing.len() as u32,
-            queued_total: lane.queued_total,
-            failures_seen: lane.entry.failures,
-        });
-        Demand { models: models.collect() }
+        Demand { models: self.lock().lanes.values().filter(|lane| lane.was_asked).map(Lane::demand).collect() }
     }
 
     pub fn status(&self) -> (Vec<ModelStatus>, Vec<WorkerEntry>) {
@@ -156,6 +88,13 @@ impl Queues {
             running: lane.running.len(),
         };
         (inner.lanes.values().map(status).collect(), inner.workers.clone())
+    }
+
+    /// Of the models that have one, unless there are more than `limit` models.
+    pub fn descriptions(&self, limit: usize) -> Vec<(String, Description)> {
+        let inner = self.lock();
+        let lanes = inner.lanes.values().take(if inner.lanes.len() <= limit { limit } else { 0 });
+        lanes.filter_map(|lane| Some((lane.entry.name.clone(), lane.entry.description.clone()?))).collect()
     }
 
     /// The model with this name or alias. A name wins over another model's alias.
@@ -172,9 +111,10 @@ impl Queues {
     pub fn ticket(self: &Arc<Self>, model: &ModelEntry) -> Ticket {
         let mut inner = self.lock();
         inner.tickets_issued += 1;
-        let max_wait = Duration::from_millis(model.max_wait_ms).min(LONGEST_WAIT);
+        let max_wait = Duration::from_millis(model.max_wait_ms).min(FOREVER);
         let (model, deadline) = (model.name.clone(), Instant::now() + max_wait);
-        Ticket { queues: self.clone(), model, number: inner.tickets_issued, max_wait, deadline, was_queued: false }
+        let (number, timing) = (inner.tickets_issued, Timing::default());
+        Ticket { queues: self.clone(), model, number, max_wait, deadline, was_queued: false, timing }
     }
 
     /// The connection that all requests to a worker share.
@@ -193,36 +133,45 @@ pub struct Ticket {
     queues: Arc<Queues>,
     pub model: String,
     number: u64,
-    max_wait: Duration,
+    pub max_wait: Duration,
     deadline: Instant,
     was_queued: bool,
+    pub timing: Timing,
 }
 
 impl Ticket {
     /// Waits until the pool has read the model's checkpoint. This wakes nothing.
     pub async fn description(&self) -> Result<Description, ApiError> {
         let (answer, answered) = oneshot::channel();
-        self.change(|lane| lane.check_room().map(|()| drop(lane.describing.insert(self.number, answer))))??;
+        self.change(|lane| {
+            lane.was_asked = true;
+            let admitted = if self.was_queued { Ok(()) } else { lane.check_room() };
+            admitted.map(|()| drop(lane.describing.insert(self.number, answer)))
+        })??;
         self.wait(answered).await
     }
 
-    /// Waits for a replica with room. Called again, it gives up that place, and waits ahead of all
-    /// who arrived later.
-    pub async fn route(&mut self, revision: &str) -> Result<Route, ApiError> {
-        let (answer, answered) = oneshot::channel();
+    /// Waits for a replica with room, or gives `None` once the model is of another revision. Called
+    /// again, it gives up that place, and waits ahead of all who arrived later.
+    pub async fn route(&mut self, revision: &str, affinity: u64) -> Result<Option<Route>, ApiError> {
+        let ((answer, answered), began) = (oneshot::channel(), Instant::now());
         self.change(|lane| {
             if !self.was_queued {
                 lane.check_room()?;
-            } else if Instant::now() >= self.deadline {
+            } else if began >= self.deadline {
                 return Err(self.timed_out("is not taking requests"));
             }
             lane.running.remove(&self.number);
-            lane.waiting.insert(self.number, (revision.to_owned(), answer));
-            lane.queued_total += 1;
+            lane.waiting.insert(self.number, Waiter { revision: revision.to_owned(), affinity, answer });
+            (lane.queued_total, lane.was_asked) = (lane.queued_total + 1, true);
             Ok(())
         })??;
         self.was_queued = true;
-        self.wait(answered).await
+        let outcome = self.wait(answered).await;
+        let (wake, awake) =
+            outcome.iter().flatten().next().map_or((None, began), |(route, since)| (route.wake, *since));
+        self.timing.add_wait(began.elapsed(), awake.saturating_duration_since(began), &wake.unwrap_or_default());
+        Ok(outcome?.map(|(route, _)| route))
     }
 
     /// Time spent generating is not time in the queue.
@@ -233,11 +182,11 @@ impl Ticket {
     async fn wait<T>(&self, answered: oneshot::Receiver<Result<T, ApiError>>) -> Result<T, ApiError> {
         match timeout_at(self.deadline, answered).await {
             Ok(answer) => answer.unwrap_or_else(|_| Err(self.removed())),
-            Err(_) => Err(self.timed_out(self.change(|lane| lane.condition())?)),
+            Err(_) => Err(self.change(|lane| self.timed_out(lane.condition()).retry_after(lane.backlog_seconds()))?),
         }
     }
 
-    fn timed_out(&self, condition: &str) -> ApiError {
+    pub fn timed_out(&self, condition: &str) -> ApiError {
         let message = format!(
             "waited {:?} for `{}`, which {condition}; try again, or raise --max-wait",
             self.max_wait, self.model
@@ -270,5 +219,4 @@ impl Drop for Ticket {
 }
 
 #[cfg(test)]
-#[path = "queue_tests.rs"]
 mod tests;

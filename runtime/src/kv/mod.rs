@@ -3,11 +3,15 @@
 //! A full block is published under a hash of its tenant and every token up to its end. It stays
 //! findable after its last holder leaves, until its place is needed.
 
-use std::collections::{BTreeMap, HashMap};
+mod prefixes;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rouse_backend::BLOCK_TOKENS;
 
-type Key = blake3::Hash;
+pub use prefixes::Prefixes;
+
+pub type Key = blake3::Hash;
 
 /// A sequence's blocks, in order. It cannot be cloned, so it cannot be released twice.
 #[must_use = "return it with KvCache::release"]
@@ -41,6 +45,9 @@ pub struct KvCache {
     cached: BTreeMap<u64, u32>,
     index: HashMap<Key, u32>,
     releases: u64,
+    /// Blocks that host memory has, and the places that have been given to some of them.
+    in_host: HashSet<Key>,
+    restores: Vec<(Key, u32)>,
 }
 
 fn next_key(chain: &Key, tokens: &[u32; BLOCK_TOKENS]) -> Key {
@@ -48,7 +55,7 @@ fn next_key(chain: &Key, tokens: &[u32; BLOCK_TOKENS]) -> Key {
 }
 
 impl KvCache {
-    pub fn new(capacity: usize) -> Self {
+    pub fn new(capacity: usize, in_host: HashSet<Key>) -> Self {
         Self {
             capacity,
             blocks: Vec::new(),
@@ -56,11 +63,27 @@ impl KvCache {
             cached: BTreeMap::new(),
             index: HashMap::new(),
             releases: 0,
+            in_host,
+            restores: Vec::new(),
         }
     }
 
-    pub fn touched_blocks(&self) -> usize {
-        self.blocks.len()
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn cached_blocks(&self) -> usize {
+        self.cached.len()
+    }
+
+    /// The cached blocks, most recently used first, and each prefix from its start.
+    pub fn hottest(&self) -> impl Iterator<Item = (Key, u32)> {
+        self.cached.values().rev().filter_map(|number| Some((self.blocks[*number as usize].key?, *number)))
+    }
+
+    /// The blocks that must be filled from host memory before anything else happens to the KV.
+    pub fn take_restores(&mut self) -> Vec<(Key, u32)> {
+        std::mem::take(&mut self.restores)
     }
 
     pub fn held_blocks(&self) -> usize {
@@ -74,28 +97,75 @@ impl KvCache {
     /// Takes room for all of `tokens`, if there is that much, and says how many of them are already
     /// computed. The last one never is, since its logits are needed.
     pub fn acquire(&mut self, tenant: &str, tokens: &[u32]) -> Option<(Lease, usize)> {
-        let mut lease = Lease { blocks: Vec::new(), published: 0, chain: blake3::hash(tenant.as_bytes()) };
+        let mut chain = blake3::hash(tenant.as_bytes());
+        let mut found: Vec<(Key, Option<u32>)> = Vec::new();
         for block_tokens in tokens[..tokens.len() - 1].as_chunks().0 {
-            let key = next_key(&lease.chain, block_tokens);
-            let Some(block) = self.index.get(&key) else { break };
-            lease.blocks.push(*block);
-            lease.chain = key;
+            let key = next_key(&chain, block_tokens);
+            let number = self.index.get(&key).copied();
+            if number.is_none() && !self.in_host.contains(&key) {
+                break;
+            }
+            found.push((key, number));
+            chain = key;
         }
-        lease.published = lease.blocks.len();
-        let shared = lease.blocks.iter().filter(|block| self.blocks[**block as usize].holders > 0).count();
+        let on_device = || found.iter().filter_map(|(_, number)| *number).map(|number| number as usize);
+        let shared = on_device().filter(|number| self.blocks[*number].holders > 0).count();
         if !self.has_room(tokens.len().div_ceil(BLOCK_TOKENS) - shared) {
             return None;
         }
-        for block in &lease.blocks {
-            let block = &mut self.blocks[*block as usize];
+        for number in on_device() {
+            let block = &mut self.blocks[number];
             if block.holders == 0 {
                 self.cached.remove(&block.released_at);
             }
             block.holders += 1;
         }
+        let blocks: Vec<u32> = found.iter().map(|(key, number)| number.unwrap_or_else(|| self.restore(*key))).collect();
+        let mut lease = Lease { published: blocks.len(), blocks, chain };
         let computed = lease.published * BLOCK_TOKENS;
         assert!(self.grow(&mut lease, tokens.len()), "the room was counted above");
         Some((lease, computed))
+    }
+
+    fn restore(&mut self, key: Key) -> u32 {
+        let number = self.take();
+        self.blocks[number as usize].key = Some(key);
+        self.index.insert(key, number);
+        self.restores.push((key, number));
+        number
+    }
+
+    /// Changes the capacity, to no less than is held. Returns the blocks whose content must be copied
+    /// from beyond it, and where to; `leases`, which must be all there are, already say so.
+    pub fn resize<'a>(&mut self, capacity: usize, leases: impl Iterator<Item = &'a mut Lease>) -> BTreeMap<u32, u32> {
+        self.capacity = capacity;
+        let mut moves = BTreeMap::new();
+        if self.blocks.len() <= capacity {
+            return moves;
+        }
+        self.keep_cached(capacity - self.held_blocks());
+        self.empty.retain(|number| (*number as usize) < capacity);
+        for (from, block) in (capacity as u32..).zip(self.blocks.split_off(capacity)) {
+            if block.holders > 0 || block.key.is_some() {
+                let to = self.empty.pop().expect("what is held or cached fits");
+                self.index.extend(block.key.map(|key| (key, to)));
+                self.cached.extend((block.holders == 0).then_some((block.released_at, to)));
+                self.blocks[to as usize] = block;
+                moves.insert(from, to);
+            }
+        }
+        leases.flat_map(|lease| &mut lease.blocks).for_each(|number| *number = *moves.get(number).unwrap_or(number));
+        moves
+    }
+
+    /// Empties the stalest cached blocks, until `count` are left.
+    pub fn keep_cached(&mut self, count: usize) {
+        while self.cached.len() > count
+            && let Some((_, number)) = self.cached.pop_first()
+        {
+            self.blocks[number as usize].key.take().and_then(|key| self.index.remove(&key));
+            self.empty.push(number);
+        }
     }
 
     /// Makes the lease cover `tokens` positions. Without room for that, it changes nothing.
@@ -109,18 +179,14 @@ impl KvCache {
     }
 
     fn take(&mut self) -> u32 {
-        let number = self.empty.pop().unwrap_or_else(|| {
-            if self.blocks.len() == self.capacity {
-                return self.cached.pop_first().expect("the caller checked for room").1;
-            }
+        if self.empty.is_empty() && self.blocks.len() == self.capacity {
+            self.keep_cached(self.cached.len().saturating_sub(1));
+        } else if self.empty.is_empty() {
+            self.empty.push(self.blocks.len() as u32);
             self.blocks.push(Block::default());
-            self.blocks.len() as u32 - 1
-        });
-        let block = &mut self.blocks[number as usize];
-        if let Some(key) = block.key.take() {
-            self.index.remove(&key);
         }
-        block.holders = 1;
+        let number = self.empty.pop().expect("the caller checked for room");
+        self.blocks[number as usize].holders = 1;
         number
     }
 
@@ -174,7 +240,7 @@ mod tests {
         for (tenant, tokens, want) in
             [("a", prompt.clone(), 32), ("b", prompt.clone(), 0), ("a", changed(20), 16), ("a", changed(0), 0)]
         {
-            let mut cache = KvCache::new(8);
+            let mut cache = KvCache::new(8, HashSet::new());
             assert_eq!(run(&mut cache, "a", &prompt), 0);
             assert_eq!(run(&mut cache, tenant, &tokens), want);
         }
@@ -182,7 +248,7 @@ mod tests {
 
     #[test]
     fn the_stalest_prefix_is_evicted_from_its_end() {
-        let mut cache = KvCache::new(7);
+        let mut cache = KvCache::new(7, HashSet::new());
         let (old, recent) = ([1; 49], [2; 33]);
         run(&mut cache, "", &old);
         run(&mut cache, "", &recent);
@@ -192,7 +258,7 @@ mod tests {
 
     #[test]
     fn held_blocks_are_shared_but_never_given_away() {
-        let mut cache = KvCache::new(4);
+        let mut cache = KvCache::new(4, HashSet::new());
         let (mut first, _) = cache.acquire("", &[1; 33]).unwrap();
         cache.publish(&mut first, &[1; 33]);
         assert!(cache.acquire("", &[2; 17]).is_none());
@@ -203,5 +269,19 @@ mod tests {
         assert!(cache.grow(&mut second, 49));
         cache.release(second);
         assert_eq!(cache.held_blocks(), 0);
+    }
+
+    #[test]
+    fn shrinking_moves_what_is_held_and_the_freshest_prefixes_down() {
+        let mut cache = KvCache::new(12, HashSet::new());
+        run(&mut cache, "", &[1; 65]);
+        run(&mut cache, "", &[2; 33]);
+        let (mut lease, _) = cache.acquire("", &[3; 33]).unwrap();
+        let before = lease.blocks().to_vec();
+        let moves = cache.resize(5, [&mut lease].into_iter());
+        assert_eq!(lease.blocks(), before.iter().map(|block| moves[block]).collect::<Vec<_>>());
+        assert!(moves.values().all(|to| *to < 5) && !cache.grow(&mut lease, 81));
+        cache.release(lease);
+        assert_eq!([run(&mut cache, "", &[2; 33]), run(&mut cache, "", &[1; 33])], [32, 0]);
     }
 }

@@ -1,6 +1,9 @@
 use futures::future::BoxFuture;
 use futures::{FutureExt, poll};
 
+use rouse_api::rpc::Rates;
+
+use super::lane::MAX_WAITING;
 use super::*;
 
 type Waiter = BoxFuture<'static, Result<Ticket, ApiError>>;
@@ -28,7 +31,7 @@ async fn wait(queues: &Arc<Queues>, count: usize) -> Vec<Waiter> {
     let mut waiters = Vec::new();
     for _ in 0..count {
         let mut ticket = queues.ticket(&queues.find("m").unwrap());
-        let mut waiter = async move { ticket.route("").await.map(|_| ticket) }.boxed();
+        let mut waiter = async move { ticket.route("", 0).await.map(|_| ticket) }.boxed();
         assert!(poll!(&mut waiter).is_pending());
         waiters.push(waiter);
     }
@@ -54,9 +57,18 @@ async fn a_backlog_is_released_in_order_and_only_as_far_as_there_is_room() {
 async fn the_queue_takes_its_limit_and_refuses_one_more() {
     let queues = asleep();
     let _waiters = tokio::task::unconstrained(wait(&queues, MAX_WAITING)).await;
-    let error = queues.ticket(&queues.find("m").unwrap()).route("").await.unwrap_err();
+    let error = queues.ticket(&queues.find("m").unwrap()).route("", 0).await.unwrap_err();
     assert_eq!((error.status, error.code), (StatusCode::TOO_MANY_REQUESTS, "queue_full"));
     assert!(error.message.contains("still starting"), "{}", error.message);
+
+    // A wake of 3.5 s, then 10 ms for each prompt, and one batch of 2 s.
+    let rates =
+        Rates { prefill_tokens_per_second: 1e4, step_seconds: 0.02, prompt_tokens: 100.0, output_tokens: 100.0 };
+    let mut measured = catalogue(0, 0);
+    (measured.models[0].wake_seconds, measured.models[0].rates) = (3.5, Some(rates));
+    queues.apply(measured);
+    let error = queues.ticket(&queues.find("m").unwrap()).route("", 0).await.unwrap_err();
+    assert_eq!(error.retry_after, Some(16));
 }
 
 #[tokio::test]
@@ -76,7 +88,7 @@ async fn a_failure_reaches_those_who_waited_through_it_and_nobody_later() {
 async fn a_request_past_its_deadline_is_told_what_the_model_was_doing() {
     let queues = asleep();
     let impatient = ModelEntry { max_wait_ms: 1, ..queues.find("m").unwrap() };
-    let error = queues.ticket(&impatient).route("").await.unwrap_err();
+    let error = queues.ticket(&impatient).route("", 0).await.unwrap_err();
     assert!(error.code == "queue_timeout" && error.message.contains("still starting"), "{error:?}");
     assert_eq!(queues.demand().models[0].requests, 0);
 }
@@ -85,6 +97,25 @@ async fn a_request_past_its_deadline_is_told_what_the_model_was_doing() {
 async fn tokens_of_one_revision_are_never_sent_to_another() {
     let queues = asleep();
     queues.apply(catalogue(1, 0));
-    let error = queues.ticket(&queues.find("m").unwrap()).route("older").await.unwrap_err();
-    assert!(error.message.contains("changed"), "{error:?}");
+    assert_eq!(queues.ticket(&queues.find("m").unwrap()).route("older", 0).await.unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_prefix_keeps_to_one_replica_until_that_has_more_than_its_share() {
+    let (queues, mut two) = (asleep(), catalogue(8, 0));
+    two.models[0].routes.push(Route { placement: 1, capacity: 8, ..Route::default() });
+    queues.apply(two);
+    let send = async |affinity| {
+        let mut ticket = queues.ticket(&queues.find("m").unwrap());
+        (ticket.route("", affinity).await.unwrap().unwrap().placement, ticket)
+    };
+    let mut homes = Vec::new();
+    for affinity in 0..20 {
+        let home = send(affinity).await.0;
+        assert_eq!(send(affinity).await.0, home);
+        homes.push(home);
+    }
+    assert!(homes.contains(&0) && homes.contains(&1));
+    let held = [send(0).await, send(0).await, send(0).await, send(0).await];
+    assert_eq!(held.each_ref().map(|(placement, _)| *placement == homes[0]), [true, true, true, false]);
 }

@@ -1,0 +1,54 @@
+//! The generated gRPC messages and services.
+
+tonic::include_proto!("rouse.v1");
+
+impl Tier {
+    /// The tier as users read it, in `/status` and `x-rouse-tier`.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Remote => "remote",
+            Self::Cached => "cached",
+            Self::Parked => "parked",
+            Self::Serving => "serving",
+        }
+    }
+}
+
+impl Phase {
+    pub fn holds_device(self) -> bool {
+        matches!(self, Self::Loading | Self::Serving | Self::Draining)
+    }
+
+    /// What a worker reports from the moment that it takes an order for `tier`. It changes at once,
+    /// so that no report shows memory as free which the order has put to use.
+    pub fn ordered(self, tier: Tier) -> Self {
+        match (self, tier) {
+            (Self::Draining | Self::Fetching | Self::Parked, Tier::Serving) => Self::Loading,
+            (_, Tier::Serving) => self,
+            (Self::Loading | Self::Serving, _) => Self::Draining,
+            _ => self,
+        }
+    }
+}
+
+impl Sampling {
+    /// Draws from the model's own distribution, unchanged.
+    pub fn neutral() -> Self {
+        Self { temperature: 1.0, top_p: 1.0, repetition_penalty: 1.0, ..Self::default() }
+    }
+}
+
+impl Rates {
+    /// For a model that has not been measured: a request takes a second.
+    pub const UNMEASURED: Self =
+        Self { prefill_tokens_per_second: 10_000.0, step_seconds: 0.01, prompt_tokens: 1000.0, output_tokens: 90.0 };
+
+    /// How long `replicas` take over `requests` that are all there. Prompts are read one after
+    /// another, and up to `max_batch` replies share their steps.
+    pub fn seconds_for(&self, requests: u32, replicas: u32, max_batch: u32) -> f64 {
+        let each = requests.div_ceil(replicas.max(1));
+        let prefill = self.prompt_tokens / self.prefill_tokens_per_second.max(f32::EPSILON);
+        let batches = each.div_ceil(max_batch.max(1));
+        f64::from(each as f32 * prefill + batches as f32 * self.output_tokens * self.step_seconds)
+    }
+}

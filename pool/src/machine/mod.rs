@@ -1,0 +1,382 @@
+//! The pool's decisions: which replicas there are, on which workers, in which tiers.
+//!
+//! An event only records a fact, and marks the models and workers that it touches. What to do is then
+//! derived from their state, so the order in which facts arrive, or their repetition, cannot leave a
+//! waiter forgotten. The work that an event causes does not grow with the number of models.
+
+mod forecast;
+mod model;
+mod placement;
+mod reports;
+mod scaling;
+mod tidy;
+mod worker;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::time::{Duration, Instant};
+
+use rouse_api::rpc::{Allowance, ModelDemand, Tier, WorkerState};
+use rouse_api::{DEMAND_LIFETIME, FOREVER, ModelName, ModelSpec};
+
+pub use forecast::Speeds;
+pub use model::Model;
+pub use reports::MAX_LOAD_ATTEMPTS;
+pub use worker::{Replica, State, Worker};
+
+use model::Reading;
+use placement::Turn;
+
+/// An index into [`Machine::models`]. A name keeps its id, also when it is removed and defined again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ModelId(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GatewayId(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WorkerId {
+    /// The device that it has, below [`Fleet::max_workers`].
+    pub slot: usize,
+    /// Never used twice.
+    pub number: u64,
+}
+
+/// The workers that a pool may have, all alike.
+#[derive(Clone, Copy, Debug)]
+pub struct Fleet {
+    pub max_workers: usize,
+    /// Empty workers that are kept ready.
+    pub spare_workers: usize,
+    /// Neighbouring slots that share a disk cache.
+    pub workers_per_node: usize,
+    /// Of each worker.
+    pub device_bytes: u64,
+    pub host_bytes: u64,
+    /// A busy replica serves at least this long before it gives way to another model.
+    pub min_residency: Duration,
+    /// What is assumed until it has been measured.
+    pub speeds: Speeds,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Only time has passed.
+    Tick,
+    /// A model is new, or its spec has changed.
+    Define(Box<ModelSpec>),
+    Remove(ModelId),
+    /// A gateway's whole demand for one model. Its name is not read.
+    Demand(GatewayId, ModelId, ModelDemand),
+    /// All of a gateway's demand still holds.
+    Heartbeat(GatewayId),
+    GatewayGone(GatewayId),
+    /// The answer to the latest [`Action::Describe`].
+    Described(ModelId, Result<Allowance, String>),
+    /// Whether a node's disk holds a model. It is only a hint.
+    Cached {
+        model: ModelId,
+        node: usize,
+        is_cached: bool,
+    },
+    /// A worker's whole state. The first report says that it is ready.
+    Report(WorkerId, WorkerState),
+    /// The worker has ended, or never started, for the reason given.
+    Exited(WorkerId, String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Pin the model's files and plan its memory.
+    Describe(ModelId),
+    StartWorker(WorkerId),
+    StopWorker(WorkerId),
+    /// All that the worker is to hold.
+    Place {
+        worker: WorkerId,
+        sequence: u64,
+        orders: Vec<Order>,
+    },
+    /// What gateways must know of the model has changed.
+    Publish(ModelId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Order {
+    pub placement: u64,
+    pub model: ModelId,
+    pub tier: Tier,
+    pub allowance: Allowance,
+}
+
+pub struct Machine {
+    fleet: Fleet,
+    epoch: u64,
+    /// The time of the event in hand.
+    now: Instant,
+    numbers_used: u64,
+    models: Vec<Model>,
+    ids: BTreeMap<ModelName, ModelId>,
+    workers: Workers,
+    /// When each gateway's demand expires.
+    gateways: BTreeMap<GatewayId, Instant>,
+    /// The models that are wanted and lack a replica, in the order of their turns.
+    queue: BTreeSet<Turn>,
+    model_timers: BinaryHeap<Reverse<(Instant, ModelId)>>,
+    /// When to look for room again, and when to even out the workers.
+    retry_at: Option<Instant>,
+    tidy_at: Option<Instant>,
+    /// No spare is started before this, after a worker has died young.
+    spares_at: Option<Instant>,
+    todo: Todo,
+    actions: Vec<Action>,
+}
+
+/// The workers by slot, with indexes that spare a search of them all.
+struct Workers {
+    by_slot: Vec<Option<Worker>>,
+    free_slots: BTreeSet<usize>,
+    /// Those that are not stopping, and those among them that hold nothing or too much.
+    live: BTreeSet<usize>,
+    empty: BTreeSet<usize>,
+    overfull: BTreeSet<usize>,
+    /// Found, and yet to report.
+    unheard: usize,
+    /// Where the next sample of them begins.
+    cursor: usize,
+}
+
+/// What the event in hand has touched.
+#[derive(Default)]
+struct Todo {
+    models: Vec<ModelId>,
+    workers: Vec<usize>,
+    room_changed: bool,
+    to_order: BTreeSet<usize>,
+    to_publish: BTreeSet<ModelId>,
+}
+
+impl std::ops::Index<usize> for Workers {
+    type Output = Worker;
+
+    fn index(&self, slot: usize) -> &Worker {
+        self.by_slot[slot].as_ref().expect("a slot that is referred to has a worker")
+    }
+}
+
+impl std::ops::IndexMut<usize> for Workers {
+    fn index_mut(&mut self, slot: usize) -> &mut Worker {
+        self.by_slot[slot].as_mut().expect("a slot that is referred to has a worker")
+    }
+}
+
+fn later(from: Instant, by: Duration) -> Instant {
+    from + by.min(FOREVER)
+}
+
+fn seconds(count: f64) -> Duration {
+    Duration::try_from_secs_f64(count).unwrap_or(FOREVER).min(FOREVER)
+}
+
+/// Brings a timer forward.
+fn no_later_than(timer: &mut Option<Instant>, time: Instant) {
+    *timer = Some(timer.map_or(time, |set| set.min(time)));
+}
+
+impl Machine {
+    /// `epoch` is above that of every pool before it, and `found` are the workers that those have left.
+    /// Nothing is placed until each of them has reported or ended.
+    pub fn new(now: Instant, fleet: Fleet, epoch: u64, found: &[WorkerId]) -> Self {
+        let workers = Workers {
+            by_slot: (0..fleet.max_workers).map(|_| None).collect(),
+            free_slots: (0..fleet.max_workers).collect(),
+            live: BTreeSet::new(),
+            empty: BTreeSet::new(),
+            overfull: BTreeSet::new(),
+            unheard: found.len(),
+            cursor: 0,
+        };
+        let mut machine = Self {
+            fleet,
+            epoch,
+            now,
+            numbers_used: epoch << 32,
+            models: Vec::new(),
+            ids: BTreeMap::new(),
+            workers,
+            gateways: BTreeMap::new(),
+            queue: BTreeSet::new(),
+            model_timers: BinaryHeap::new(),
+            retry_at: None,
+            tidy_at: None,
+            spares_at: None,
+            todo: Todo::default(),
+            actions: Vec::new(),
+        };
+        found.iter().for_each(|id| machine.add_worker(*id, worker::Life::Found));
+        machine
+    }
+
+    pub fn models(&self) -> &[Model] {
+        &self.models
+    }
+
+    pub fn id_of(&self, name: &str) -> Option<ModelId> {
+        self.ids.get(name).copied()
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.by_slot.iter().flatten()
+    }
+
+    pub fn replicas(&self, id: ModelId) -> impl Iterator<Item = (&Worker, &Replica)> {
+        self.models[id.0].replicas.iter().map(|at| (&self.workers[at.slot], self.replica(*at)))
+    }
+
+    /// The nearest tier that holds the model. A wake that is under way has not changed it yet.
+    pub fn tier(&self, id: ModelId) -> Tier {
+        let on_disk = if self.models[id.0].cached_on.is_empty() { Tier::Remote } else { Tier::Cached };
+        self.replicas(id).map(|(_, replica)| replica.tier).fold(on_disk, Tier::max)
+    }
+
+    /// When [`Event::Tick`] is next due.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let timers = [self.model_timers.peek().map(|timer| timer.0.0), self.retry_at, self.tidy_at, self.spares_at];
+        timers.into_iter().flatten().chain(self.gateways.values().copied()).min()
+    }
+
+    pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
+        self.now = now;
+        self.record(event);
+        self.fire_timers();
+        loop {
+            if let Some(id) = self.todo.models.pop() {
+                self.step_model(id);
+            } else if let Some(slot) = self.todo.workers.pop() {
+                self.step_worker(slot);
+            } else if std::mem::take(&mut self.todo.room_changed) && self.workers.unheard == 0 {
+                self.relieve_overfull();
+                self.place_waiting();
+            } else {
+                break;
+            }
+        }
+        self.keep_spares();
+        while let Some(slot) = self.todo.to_order.pop_first() {
+            self.actions.extend(self.workers.by_slot[slot].as_mut().and_then(Worker::next_orders));
+        }
+        while let Some(id) = self.todo.to_publish.pop_first() {
+            self.actions.push(Action::Publish(id));
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    fn record(&mut self, event: Event) {
+        match event {
+            Event::Tick => {}
+            Event::Define(spec) => self.define(*spec),
+            Event::Remove(id) => {
+                self.gateways.clone().into_keys().for_each(|gateway| self.record_demand(gateway, id, None));
+                self.change(id, |model| (model.is_defined, model.allowance) = (false, None));
+            }
+            Event::Demand(gateway, id, demand) => {
+                self.gateways.insert(gateway, self.now + DEMAND_LIFETIME);
+                self.record_demand(gateway, id, self.models[id.0].is_defined.then_some(demand));
+            }
+            Event::Heartbeat(gateway) => {
+                self.gateways.entry(gateway).and_modify(|expiry| *expiry = self.now + DEMAND_LIFETIME);
+            }
+            Event::GatewayGone(gateway) => self.forget_gateway(gateway),
+            Event::Described(id, outcome) => self.record_description(id, outcome),
+            Event::Cached { model, node, is_cached } => self.change(model, |model| {
+                model.cached_on.retain(|other| *other != node);
+                model.cached_on.extend(is_cached.then_some(node));
+            }),
+            Event::Report(id, state) => self.record_report(id, state),
+            Event::Exited(id, cause) => self.record_exit(id, &cause),
+        }
+    }
+
+    fn fire_timers(&mut self) {
+        let now = self.now;
+        while let Some(gateway) = self.gateways.iter().find_map(|(id, expiry)| (*expiry <= now).then_some(*id)) {
+            self.forget_gateway(gateway);
+        }
+        while let Some(&Reverse((time, id))) = self.model_timers.peek().filter(|timer| timer.0.0 <= now) {
+            self.model_timers.pop();
+            if self.models[id.0].timer.take_if(|set| *set == time).is_some() {
+                self.todo.models.push(id);
+            }
+        }
+        self.spares_at.take_if(|time| *time <= now);
+        self.todo.room_changed |= self.retry_at.take_if(|time| *time <= now).is_some();
+        if self.tidy_at.take_if(|time| *time <= now).is_some() {
+            self.tidy();
+        }
+    }
+
+    /// Has the model looked at again, by `time` at the latest.
+    fn remind(&mut self, id: ModelId, time: Instant) {
+        let timer = &mut self.models[id.0].timer;
+        if timer.is_none_or(|set| time < set) {
+            *timer = Some(time);
+            self.model_timers.push(Reverse((time, id)));
+        }
+    }
+
+    /// For a change that gateways must hear of.
+    fn change(&mut self, id: ModelId, change: impl FnOnce(&mut Model)) {
+        change(&mut self.models[id.0]);
+        self.todo.models.push(id);
+        self.todo.to_publish.insert(id);
+    }
+
+    fn next_number(&mut self) -> u64 {
+        self.numbers_used += 1;
+        self.numbers_used
+    }
+
+    fn id_for(&mut self, name: &ModelName) -> ModelId {
+        *self.ids.entry(name.clone()).or_insert_with(|| {
+            self.models.push(Model::new(self.now, name.clone()));
+            ModelId(self.models.len() - 1)
+        })
+    }
+
+    /// A model is described at once, so that a bad source shows before its first request. Until the
+    /// answer comes, it is served as it was.
+    fn define(&mut self, spec: ModelSpec) {
+        let id = self.id_for(&spec.name);
+        let Model { spec: old, is_defined, .. } = &self.models[id.0];
+        if !is_defined
+            || (&old.source, old.max_context, old.max_batch) != (&spec.source, spec.max_context, spec.max_batch)
+        {
+            self.change(id, |model| {
+                (model.reading, model.failures_in_a_row, model.retry_at) = (Reading::UnderWay, 0, None)
+            });
+            self.actions.push(Action::Describe(id));
+        }
+        self.leave_queue(id);
+        self.change(id, |model| (model.spec, model.is_defined) = (spec, true));
+        self.refit(id);
+        self.todo.room_changed = true;
+    }
+
+    fn record_demand(&mut self, gateway: GatewayId, id: ModelId, demand: Option<ModelDemand>) {
+        let model = &mut self.models[id.0];
+        let was_busy = model.requests > 0;
+        model.record_demand(self.now, gateway, demand);
+        self.todo.models.push(id);
+        let is_awaited = !self.queue.is_empty() || !self.workers.overfull.is_empty();
+        if is_awaited && was_busy && model.requests == 0 {
+            let time = self.now + self.grace(id);
+            no_later_than(&mut self.retry_at, time);
+        }
+    }
+
+    fn forget_gateway(&mut self, gateway: GatewayId) {
+        if self.gateways.remove(&gateway).is_some() {
+            (0..self.models.len()).for_each(|index| self.record_demand(gateway, ModelId(index), None));
+        }
+    }
+}

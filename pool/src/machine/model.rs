@@ -1,0 +1,119 @@
+//! What the pool knows of one model.
+
+use std::time::Instant;
+
+use rouse_api::rpc::{Allowance, ModelDemand, Rates};
+use rouse_api::{ModelName, ModelSpec};
+
+use super::GatewayId;
+use super::forecast::Activity;
+use super::placement::Turn;
+use super::worker::At;
+
+/// Whether its files must be read before it can wake.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Reading {
+    Done,
+    Due,
+    UnderWay,
+}
+
+#[derive(Debug)]
+pub struct Model {
+    pub spec: ModelSpec,
+    /// False once it is removed, and for a name that only a worker has told of.
+    pub is_defined: bool,
+    /// Absent until its files have been read, and again after a failure.
+    pub allowance: Option<Allowance>,
+    /// Rises each time that its waiters are to be failed.
+    pub failures: u64,
+    pub load_failures: u64,
+    /// The cause of the last failure, until the model next serves.
+    pub failure: Option<String>,
+    pub rates: Option<Rates>,
+    pub(super) reading: Reading,
+    pub(super) failures_in_a_row: u32,
+    /// The end of the pause after a failure.
+    pub(super) retry_at: Option<Instant>,
+    pub(super) deaths_while_loading: u32,
+
+    pub(super) replicas: Vec<At>,
+    /// How many of them serve.
+    pub(super) serving: u32,
+    pub(super) cached_on: Vec<usize>,
+    /// Measured, by the tier that the wake began in.
+    pub(super) wake_seconds: [Option<f64>; 3],
+
+    demand: Vec<(GatewayId, ModelDemand)>,
+    /// Queued or running, at all gateways.
+    pub(super) requests: u32,
+    pub(super) last_active: Instant,
+    pub(super) activity: Activity,
+    /// Until then a burst governs its replicas, and none is taken away.
+    pub(super) panic_until: Option<Instant>,
+    /// No further replica is looked for before this.
+    pub(super) grow_at: Option<Instant>,
+    pub(super) turn: Option<Turn>,
+    pub(super) timer: Option<Instant>,
+}
+
+impl Model {
+    pub(super) fn new(now: Instant, name: ModelName) -> Self {
+        Self {
+            spec: ModelSpec { name, ..ModelSpec::default() },
+            is_defined: false,
+            allowance: None,
+            failures: 0,
+            load_failures: 0,
+            failure: None,
+            rates: None,
+            reading: Reading::Due,
+            failures_in_a_row: 0,
+            retry_at: None,
+            deaths_while_loading: 0,
+            replicas: Vec::new(),
+            serving: 0,
+            cached_on: Vec::new(),
+            wake_seconds: [None; 3],
+            demand: Vec::new(),
+            requests: 0,
+            last_active: now,
+            activity: Activity::new(now),
+            panic_until: None,
+            grow_at: None,
+            turn: None,
+            timer: None,
+        }
+    }
+
+    /// Whether it is wanted, and no worker has room for it yet.
+    pub fn lacks_room(&self) -> bool {
+        self.turn.is_some()
+    }
+
+    /// `None` forgets the gateway.
+    pub(super) fn record_demand(&mut self, now: Instant, gateway: GatewayId, demand: Option<ModelDemand>) {
+        self.activity = self.activity(now);
+        let old = self.demand.iter().position(|(other, _)| *other == gateway).map(|at| self.demand.swap_remove(at).1);
+        let (old_requests, old_total) = old.map_or((0, 0), |old| (old.requests, old.queued_total));
+        let (requests, total) = demand.as_ref().map_or((0, old_total), |new| (new.requests, new.queued_total));
+        if old_requests > 0 || total != old_total {
+            self.last_active = now;
+        }
+        self.activity.count_arrivals(total.saturating_sub(old_total));
+        self.requests = self.requests - old_requests + requests;
+        self.demand.extend(demand.map(|demand| (gateway, demand)));
+    }
+
+    /// Whether anybody waits for a replica, and whether for the description. Demand from before the
+    /// last failure belongs to waiters who are about to be told of it.
+    pub(super) fn fresh_demand(&self) -> (bool, bool) {
+        let fresh = || self.demand.iter().map(|(_, demand)| demand).filter(|it| it.failures_seen == self.failures);
+        (fresh().any(|it| it.requests > 0), fresh().any(|it| it.describing > 0))
+    }
+
+    /// Requests that wait for a wake say nothing of how many replicas it takes, so they do not count.
+    pub(super) fn activity(&self, now: Instant) -> Activity {
+        self.activity.after(now, if self.serving > 0 { self.requests } else { 0 })
+    }
+}

@@ -1,0 +1,260 @@
+//! A worker as the pool sees it. Unlike a real one it obeys blindly, so that every order which would
+//! break an invariant shows.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use rouse_api::rpc::{Phase, Rates, Resident, Tier, Usage, Wake, WorkerState};
+
+use super::device::{Device, Job};
+use super::gateway::Waiter;
+use super::{Happening, Profile, Violation, World};
+use crate::machine::{Event, Order, WorkerId};
+
+/// From the order to stop until the device is free.
+const STOP_TIME: Duration = Duration::from_secs(1);
+
+struct Stay {
+    order: Order,
+    phase: Phase,
+    /// The nearest tier that has its weights.
+    reached: Tier,
+    /// The tier that they are on their way to.
+    transfer: Option<Tier>,
+    wake: Wake,
+    requests: u32,
+    /// The last request's size.
+    tokens: Option<(u32, u32)>,
+}
+
+pub struct Worker {
+    pub id: WorkerId,
+    started: Duration,
+    is_up: bool,
+    is_stopping: bool,
+    version: u64,
+    /// The epoch and sequence of the last orders taken.
+    taken: (u64, u64),
+    stays: Vec<Stay>,
+    device: Device,
+}
+
+impl Profile {
+    /// What a request adds to each round: a step if it is the only one, and else a token's work.
+    fn share(&self, is_alone: bool) -> f64 {
+        if is_alone { self.step_seconds } else { self.prefill_tokens_per_second.recip() }
+    }
+}
+
+impl World<'_> {
+    fn worker(&mut self, id: WorkerId) -> Option<&mut Worker> {
+        self.workers[id.slot].as_mut().filter(|worker| worker.id == id && !worker.is_stopping)
+    }
+
+    pub(super) fn start_worker(&mut self, id: WorkerId) -> Result<(), Violation> {
+        if self.workers[id.slot].is_some() {
+            return Err(self.violation(format!("{id:?} was started on a device that is taken")));
+        }
+        self.workers[id.slot] = Some(Worker {
+            id,
+            started: self.now,
+            is_up: false,
+            is_stopping: false,
+            version: 0,
+            taken: (self.epoch, 0),
+            stays: Vec::new(),
+            device: Device::default(),
+        });
+        self.outcome.peak_workers = self.outcome.peak_workers.max(self.workers.iter().flatten().count());
+        self.plan(self.fleet.speeds.worker_start, Happening::Ready(id));
+        Ok(())
+    }
+
+    pub(super) fn stop_worker(&mut self, id: WorkerId) -> Result<(), Violation> {
+        let Some(worker) = self.worker(id) else { return Ok(()) };
+        if !worker.stays.is_empty() {
+            return Err(self.violation(format!("{id:?} was stopped while it held a model")));
+        }
+        worker.is_stopping = true;
+        self.plan(STOP_TIME, Happening::Gone(id));
+        Ok(())
+    }
+
+    pub(super) fn remove_worker(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers[id.slot].take_if(|worker| worker.id == id) else { return };
+        self.bill(&worker);
+        worker.device.into_jobs().for_each(|job| self.come_back(job.waiter, false));
+        self.send(Happening::ToPool(Event::Exited(id, "it was killed".to_owned())));
+    }
+
+    pub(super) fn bill(&mut self, worker: &Worker) {
+        self.outcome.device_time += self.now.min(self.length).saturating_sub(worker.started);
+    }
+
+    pub(super) fn become_ready(&mut self, id: WorkerId) {
+        self.worker(id).into_iter().for_each(|worker| worker.is_up = true);
+        self.report(id);
+    }
+
+    /// A new pool begins to watch it.
+    pub(super) fn watch(&mut self, id: WorkerId) {
+        let epoch = self.epoch;
+        self.worker(id).into_iter().for_each(|worker| worker.taken = (epoch, 0));
+        self.report(id);
+    }
+
+    fn report(&mut self, id: WorkerId) {
+        let profiles = self.profiles;
+        let Some(worker) = self.worker(id).filter(|worker| worker.is_up) else { return };
+        worker.version += 1;
+        let resident = |stay: &Stay| {
+            let profile = &profiles[stay.order.model.0];
+            let rates = stay.tokens.map(|(input, output)| Rates {
+                prefill_tokens_per_second: profile.prefill_tokens_per_second as f32,
+                step_seconds: profile.step_seconds as f32,
+                prompt_tokens: input as f32,
+                output_tokens: output as f32,
+            });
+            Resident {
+                placement: stay.order.placement,
+                phase: stay.phase.into(),
+                tier: stay.order.tier.into(),
+                model: profile.spec.name.as_str().to_owned(),
+                allowance: Some(stay.order.allowance),
+                wake: Some(stay.wake),
+                usage: Some(Usage { requests: stay.requests, rates, ..Usage::default() }),
+                ..Resident::default()
+            }
+        };
+        let (epoch, sequence) = worker.taken;
+        let state = WorkerState {
+            version: worker.version,
+            epoch,
+            sequence,
+            residents: worker.stays.iter().map(resident).collect(),
+        };
+        self.send(Happening::ToPool(Event::Report(id, state)));
+    }
+
+    pub(super) fn take_orders(&mut self, id: WorkerId, number: (u64, u64), orders: &[Order]) -> Result<(), Violation> {
+        let Some(worker) = self.worker(id).filter(|worker| number > worker.taken) else { return Ok(()) };
+        worker.taken = number;
+        let mut was_load_called_off = false;
+        for stay in worker.stays.iter_mut().filter(|stay| stay.order.tier != Tier::Remote) {
+            let order = orders.iter().find(|order| order.placement == stay.order.placement);
+            stay.order.tier = order.map_or(Tier::Remote, |order| order.tier);
+            was_load_called_off |= stay.phase == Phase::Loading && stay.order.tier == Tier::Parked;
+            stay.phase = stay.phase.ordered(stay.order.tier);
+        }
+        for &order in orders {
+            if worker.stays.iter().all(|stay| stay.order.placement != order.placement) {
+                let (phase, wake) = (Phase::Fetching.ordered(order.tier), Wake::default());
+                worker.stays.push(Stay {
+                    order,
+                    phase,
+                    reached: Tier::Remote,
+                    transfer: None,
+                    wake,
+                    requests: 0,
+                    tokens: None,
+                });
+            }
+        }
+        let on_device = || worker.stays.iter().filter(|stay| stay.phase.holds_device());
+        let held: u64 = on_device().map(|stay| stay.order.allowance.device_bytes).sum();
+        let models: Vec<usize> = on_device().map(|stay| stay.order.model.0).collect();
+        if held > self.fleet.device_bytes {
+            return Err(self.violation(format!("{id:?} was overcommitted, with {held} bytes")));
+        } else if models.len() > 1 && models.iter().any(|model| self.profiles[*model].spec.exclusive) {
+            return Err(self.violation(format!("a model had to share {id:?}, which it wants to itself")));
+        } else if was_load_called_off {
+            return Err(self.violation(format!("a model was parked on {id:?} while it was loading")));
+        }
+        self.follow_orders(id);
+        Ok(())
+    }
+
+    /// Takes each stay as far as it can go now, and reports.
+    fn follow_orders(&mut self, id: WorkerId) {
+        let (speeds, node) = (self.fleet.speeds, id.slot / self.fleet.workers_per_node);
+        let Some(worker) = self.workers[id.slot].as_mut() else { return };
+        worker.stays.retain(|stay| stay.order.tier != Tier::Remote || stay.requests > 0);
+        let mut transfers = Vec::new();
+        for stay in worker.stays.iter_mut().filter(|stay| stay.transfer.is_none() && stay.phase != Phase::Failed) {
+            let Order { placement, model, tier, allowance } = stay.order;
+            if stay.reached < tier {
+                let from =
+                    stay.reached.max(if self.cached.contains(&(node, model)) { Tier::Cached } else { Tier::Remote });
+                let seconds = speeds.load_seconds(from, allowance.weights_bytes);
+                (stay.transfer, stay.wake) =
+                    (Some(tier), Wake { from: from.into(), fetch_seconds: seconds as f32, ..Wake::default() });
+                self.outcome.wakes[from as usize] += 1;
+                transfers.push((Duration::from_secs_f64(seconds), Happening::Transferred(id, placement)));
+            } else if tier == Tier::Serving {
+                stay.phase = Phase::Serving;
+            } else if stay.requests == 0 {
+                (stay.reached, stay.phase) = (Tier::Parked, Phase::Parked);
+            }
+        }
+        transfers.into_iter().for_each(|(delay, happening)| self.plan(delay, happening));
+        self.report(id);
+    }
+
+    pub(super) fn end_transfer(&mut self, id: WorkerId, placement: u64) {
+        let fails = self.load_fails();
+        let stay =
+            self.worker(id).and_then(|worker| worker.stays.iter_mut().find(|it| it.order.placement == placement));
+        let Some((Some(tier), stay)) = stay.map(|stay| (stay.transfer.take(), stay)) else { return };
+        if fails {
+            stay.phase = Phase::Failed;
+        } else {
+            stay.reached = tier;
+            let (model, node) = (stay.order.model, id.slot / self.fleet.workers_per_node);
+            if self.cached.insert((node, model)) {
+                self.send(Happening::ToPool(Event::Cached { model, node, is_cached: true }));
+            }
+        }
+        self.follow_orders(id);
+    }
+
+    /// `None` if it would refuse another.
+    pub(super) fn requests_on(&self, (id, placement): (WorkerId, u64)) -> Option<u32> {
+        let stay = self.workers[id.slot].as_ref()?.stays.iter().find(|stay| stay.order.placement == placement)?;
+        (stay.phase == Phase::Serving).then_some(stay.requests)
+    }
+
+    pub(super) fn generate(&mut self, (id, placement): (WorkerId, u64), waiter: Waiter) {
+        let (now, request, profile) = (self.now, waiter.request, &self.profiles[waiter.request.model]);
+        let worker = self.workers[id.slot].as_mut().expect("the route was just checked");
+        let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == placement).expect("so was this");
+        stay.requests += 1;
+        let is_first = stay.tokens.replace((request.input_tokens, request.output_tokens)).is_none();
+        let prefill = f64::from(request.input_tokens) / profile.prefill_tokens_per_second;
+        worker.device.admit(now, Job { waiter, placement }, prefill, profile.share(stay.requests == 1));
+        self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, id.slot))));
+        if is_first {
+            self.report(id);
+        }
+    }
+
+    pub(super) fn finish_next(&mut self) {
+        let Some(Reverse((time, slot))) = self.finishes.pop() else { return };
+        let Some(worker) = self.workers[slot].as_mut().filter(|it| it.device.next_finish() == Some(time)) else {
+            return;
+        };
+        let mut has_drained = false;
+        let job = worker.device.finish(self.now, |job| {
+            let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == job.placement);
+            let stay = stay.expect("a stay outlasts its requests");
+            stay.requests -= 1;
+            has_drained = stay.requests == 0 && stay.phase == Phase::Draining;
+            self.profiles[stay.order.model.0].share(stay.requests == 0)
+        });
+        let id = worker.id;
+        self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, slot))));
+        if has_drained {
+            self.follow_orders(id);
+        }
+        job.into_iter().for_each(|job| self.come_back(job.waiter, true));
+    }
+}

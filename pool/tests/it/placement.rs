@@ -1,0 +1,170 @@
+use super::*;
+
+#[test]
+fn a_wake_makes_room_on_a_running_worker_by_evicting_the_model_least_missed() {
+    let mut pool = Pool::new(fleet(4, 2, 1));
+    pool.visit(A, 9);
+    pool.visit(B, 1);
+    pool.visit(C, 5);
+    pool.is("[A C b]");
+    pool.visit(D, 20);
+    pool.is("[A D c]");
+}
+
+#[test]
+fn the_second_model_loads_only_once_the_first_has_really_left() {
+    let mut pool = Pool::new(fleet(1, 1, 1));
+    pool.visit(A, 1);
+    pool.stuck[A.0] = Some(Phase::Draining);
+    pool.ask(B, 1);
+    pool.at(100.0, "[a?]");
+    pool.unstick(A);
+    pool.is("[B a]");
+}
+
+#[test]
+fn two_models_that_are_never_idle_take_turns_of_the_minimum_residency() {
+    let mut pool = Pool::new(fleet(1, 1, 2));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    assert!(pool.machine.models()[B.0].lacks_room());
+    for (second, layout) in [(4.9, "[A]"), (5.0, "[B a]"), (9.9, "[B a]"), (10.0, "[A b]"), (15.0, "[B a]")] {
+        pool.at(second, layout);
+    }
+}
+
+#[test]
+fn a_pause_between_two_requests_does_not_lose_a_model_its_turn() {
+    let mut pool = Pool::new(fleet(1, 1, 2));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.ask(A, 0);
+    pool.at(0.05, "[A]");
+    pool.ask(A, 1);
+    pool.until(1.0);
+    pool.ask(A, 0);
+    pool.at(1.11, "[B a]");
+}
+
+#[test]
+fn small_models_do_not_keep_a_large_one_out() {
+    let mut pool = Pool::new(fleet(1, 2, 8));
+    pool.resize(C, 2);
+    pool.ask(A, 1);
+    pool.until(3.0);
+    for model in [B, C, D] {
+        pool.ask(model, 1);
+    }
+    // `d` could have had the room of `a` at 5 s.
+    pool.at(7.9, "[A B]");
+    pool.at(8.0, "[C a b]");
+    pool.at(13.0, "[A D b c]");
+}
+
+#[test]
+fn higher_priority_and_minimum_replicas_are_never_evicted() {
+    let changes: [fn(&mut ModelSpec); 2] = [|spec| spec.priority = 1, |spec| spec.scaling.min_replicas = 1];
+    for change in changes {
+        let mut pool = Pool::new(fleet(1, 1, 1));
+        pool.define(A, change);
+        pool.visit(A, 1);
+        pool.ask(B, 1);
+        pool.at(59.0, "[A]");
+        pool.define(A, |_| {});
+        pool.is("[B a]");
+    }
+}
+
+#[test]
+fn higher_priority_goes_first_and_keeps_its_host_memory() {
+    let mut pool = Pool::new(fleet(1, 1, 1));
+    pool.define(C, |spec| spec.priority = 1);
+    for model in [A, B, C] {
+        pool.ask(model, 1);
+    }
+    pool.at(5.0, "[C a]");
+    [A, C].into_iter().for_each(|model| pool.ask(model, 0));
+    pool.at(65.0, "[B c]");
+    pool.ask(B, 99);
+    pool.ask(B, 0);
+    pool.at(125.0, "[c]");
+}
+
+#[test]
+fn an_exclusive_model_shares_its_device_with_nobody() {
+    let mut pool = Pool::new(fleet(1, 4, 4));
+    pool.define(B, |spec| spec.exclusive = true);
+    for (model, layout) in [(A, "[A]"), (C, "[A C]"), (B, "[B a c]"), (A, "[A b c]")] {
+        pool.visit(model, 1);
+        pool.is(layout);
+    }
+}
+
+#[test]
+fn a_long_request_has_room_made_for_it() {
+    let mut pool = Pool::new(fleet(1, 2, 2));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.usages[A.0].needed_bytes = GB + 1;
+    pool.hear_workers();
+    pool.at(4.9, "[A B]");
+    pool.ask(B, 0);
+    pool.at(5.0, "[A b]");
+}
+
+#[test]
+fn a_model_wakes_in_its_nearest_tier_and_a_busy_one_is_not_evicted_while_a_worker_can_start() {
+    let mut pool = Pool::new(fleet(3, 1, 2));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.is("[A][B]");
+    [A, B].into_iter().for_each(|model| pool.ask(model, 0));
+    pool.until(1.0);
+    pool.tell(Event::Cached { model: C, node: 1, is_cached: true });
+    pool.visit(C, 9);
+    pool.is("[A][C b]");
+    pool.visit(B, 1);
+    pool.is("[A][B c]");
+}
+
+#[test]
+fn lightly_used_models_are_gathered_and_serve_throughout() {
+    let mut pool = Pool::new(fleet(2, 2, 4));
+    for model in [A, B, C] {
+        pool.ask(model, 1);
+    }
+    pool.is("[A B][C]");
+    [A, B].into_iter().for_each(|model| pool.ask(model, 0));
+    pool.at(59.0, "[A B][C]");
+    pool.stuck[C.0] = Some(Phase::Loading);
+    pool.until(100.0);
+    assert_eq!(
+        (pool.layout().starts_with("[C? a b]["), pool.machine.tier(C)),
+        (true, Tier::Serving),
+        "{}",
+        pool.layout()
+    );
+    pool.unstick(C);
+    pool.is("[C a b]");
+}
+
+#[test]
+fn parked_models_move_too_so_that_their_device_goes_back() {
+    let mut pool = Pool::new(fleet(2, 1, 4));
+    pool.ask(A, 1);
+    pool.visit(B, 1);
+    pool.at(59.0, "[A][B]");
+    pool.at(70.0, "[A b]");
+}
+
+#[test]
+fn models_that_slow_each_other_move_apart_and_stay_so() {
+    let mut pool = Pool::new(fleet(2, 4, 4));
+    for model in [A, B, C] {
+        pool.ask(model, 1);
+    }
+    pool.at(60.0, "[A B C]");
+    pool.at(120.0, "[A C][B]");
+    pool.at(3000.0, "[A C][B]");
+    assert_eq!(pool.count(|action| matches!(action, Action::StartWorker(_))), 2);
+}

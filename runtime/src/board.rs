@@ -1,0 +1,125 @@
+//! What the worker has been ordered to hold, and how far each placement has come. Orders and progress
+//! change it under one lock, so a report never contradicts the orders that it says were taken.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures::Stream;
+use rouse_api::rpc::{Order, Orders, Phase, Resident, Tier, WorkerState};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::door::Door;
+
+struct Placement {
+    report: Resident,
+    door: Option<Arc<Door>>,
+    tier: watch::Sender<Tier>,
+    sent_away: CancellationToken,
+}
+
+#[derive(Default)]
+struct State {
+    version: u64,
+    epoch: u64,
+    sequence: u64,
+    placements: BTreeMap<u64, Placement>,
+}
+
+/// A new placement, and the orders for it from here on.
+pub struct Assignment {
+    pub order: Order,
+    pub tier: watch::Receiver<Tier>,
+    /// Once it is sent away, no order brings it back.
+    pub sent_away: CancellationToken,
+}
+
+#[derive(Clone, Default)]
+pub struct Board(watch::Sender<State>);
+
+impl Board {
+    fn change<T: Default>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut outcome = T::default();
+        self.0.send_modify(|state| {
+            state.version += 1;
+            outcome = change(state);
+        });
+        outcome
+    }
+
+    /// Returns the placements that are new. Orders that are not the newest change nothing.
+    pub fn take(&self, Orders { epoch, sequence, mut orders }: Orders) -> Vec<Assignment> {
+        self.change(|state| {
+            if (epoch, sequence) <= (state.epoch, state.sequence) {
+                return Vec::new();
+            }
+            (state.epoch, state.sequence) = (epoch, sequence);
+            for (number, placement) in state.placements.iter_mut().filter(|(_, it)| !it.sent_away.is_cancelled()) {
+                placement.order(orders.iter().find(|it| it.placement == *number).map_or(Tier::Remote, Order::tier));
+            }
+            orders.retain(|order| !state.placements.contains_key(&order.placement));
+            let assign = |order: Order| {
+                let Order { placement, tier, allowance, .. } = order;
+                let phase = Phase::Fetching.ordered(order.tier()).into();
+                let report =
+                    Resident { placement, phase, tier, model: order.model.clone(), allowance, ..Resident::default() };
+                let ((sender, tier), sent_away) = (watch::channel(order.tier()), CancellationToken::new());
+                let new = Placement { report, door: None, tier: sender, sent_away: sent_away.clone() };
+                state.placements.insert(placement, new);
+                Assignment { order, tier, sent_away }
+            };
+            orders.into_iter().map(assign).collect()
+        })
+    }
+
+    /// Fences off the pools before `epoch`.
+    pub fn watch(&self, epoch: u64) -> impl Stream<Item = WorkerState> + use<> {
+        let mut states = self.0.subscribe();
+        self.change(|state| (state.epoch, state.sequence) = (state.epoch, state.sequence).max((epoch, 0)));
+        async_stream::stream! {
+            while states.changed().await.is_ok() {
+                let report = {
+                    let State { version, epoch, sequence, ref placements } = *states.borrow_and_update();
+                    WorkerState { version, epoch, sequence, residents: placements.values().map(|it| it.report.clone()).collect() }
+                };
+                yield report;
+            }
+        }
+    }
+
+    pub fn door(&self, placement: u64) -> Option<Arc<Door>> {
+        self.0.borrow().placements.get(&placement)?.door.clone()
+    }
+
+    pub fn report(&self, placement: u64, change: impl FnOnce(&mut Resident)) {
+        self.change(|state| state.placements.get_mut(&placement).map(|it| change(&mut it.report)));
+    }
+
+    /// Reports it as serving through `door`, or else as parked, if that is still what is ordered.
+    pub fn arrive(&self, placement: u64, door: Option<Arc<Door>>) {
+        let (tier, phase) =
+            if door.is_some() { (Tier::Serving, Phase::Serving) } else { (Tier::Parked, Phase::Parked) };
+        self.change(|state| {
+            if let Some(placement) = state.placements.get_mut(&placement).filter(|it| it.report.tier() == tier) {
+                (placement.report.phase, placement.door) = (phase.into(), door);
+            }
+        });
+    }
+
+    pub fn remove(&self, placement: u64) {
+        self.change(|state| drop(state.placements.remove(&placement)));
+    }
+}
+
+impl Placement {
+    fn order(&mut self, tier: Tier) {
+        if tier != self.report.tier() {
+            (self.report.phase, self.report.tier) = (self.report.phase().ordered(tier).into(), tier.into());
+            self.door = None;
+            self.tier.send_replace(tier);
+        }
+        if tier == Tier::Remote {
+            self.sent_away.cancel();
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! What admits requests to a serving placement.
+
+use std::sync::Arc;
+
+use rouse_api::rpc::{Allowance, GenerateRequest};
+use tokio::sync::{Semaphore, mpsc};
+use tonic::Status;
+
+use crate::grammars::Grammars;
+use crate::sequence::{Reply, Sequence};
+
+pub struct Door {
+    /// A permit for each request that the engine may hold.
+    admissions: Arc<Semaphore>,
+    permits: u32,
+    grammars: Arc<Grammars>,
+    vocab_size: usize,
+    max_context: usize,
+}
+
+impl Door {
+    pub fn new(allowance: &Allowance, vocab_size: usize, grammars: Arc<Grammars>) -> Self {
+        // Twice the batch: a gateway refills a place before the engine has noticed that it is free.
+        let permits = 2 * allowance.max_batch;
+        let admissions = Arc::new(Semaphore::new(permits as usize));
+        Self { admissions, permits, grammars, vocab_size, max_context: allowance.max_context as usize }
+    }
+
+    pub async fn admit(&self, mut request: GenerateRequest) -> Result<(Sequence, mpsc::Receiver<Reply>), Status> {
+        let admission =
+            self.admissions.clone().try_acquire_owned().map_err(|_| Status::unavailable("the worker is full"))?;
+        self.check(&request)?;
+        let matcher = match request.grammar.take() {
+            Some(grammar) => Some(self.grammars.clone().matcher(grammar, request.generated.clone()).await?),
+            None => None,
+        };
+        Ok(Sequence::new(request, self.max_context, matcher, admission))
+    }
+
+    /// Waits until every request that it admitted has ended. It then never admits another.
+    pub async fn drain(&self) {
+        if let Ok(every_permit) = self.admissions.acquire_many(self.permits).await {
+            every_permit.forget();
+        }
+    }
+
+    /// Refuses whatever would break the engine. The gateway has better words for each of these.
+    fn check(&self, request: &GenerateRequest) -> Result<(), Status> {
+        let biased = request.sampling.iter().flat_map(|sampling| sampling.logit_bias.keys());
+        let cause = if request.prompt.is_empty() || request.generated.len() >= request.max_tokens as usize {
+            "the request has no prompt, or nothing left to generate"
+        } else if request.prompt.len() + request.generated.len() >= self.max_context {
+            "the prompt fills the model's context"
+        } else if request
+            .prompt
+            .iter()
+            .chain(&request.generated)
+            .chain(biased)
+            .any(|token| *token as usize >= self.vocab_size)
+        {
+            "a token lies outside the model's vocabulary"
+        } else {
+            return Ok(());
+        };
+        Err(Status::invalid_argument(cause))
+    }
+}

@@ -1,0 +1,192 @@
+//! Reads a checkpoint's tensors in long ranges, several at once, and packs each panel as its bytes
+//! arrive. So reading overlaps packing, and nothing the size of a tensor is held besides the result.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use memmap2::MmapOptions;
+use rouse_backend::{Backend, Bytes};
+use rouse_checkpoint::{Checkpoint, Layout, Tensor, TensorIndex, progress_bar};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use super::{Image, LoadError};
+
+/// Long enough that a request's overhead vanishes, and short enough that the lanes end together.
+const RANGE_BYTES: u64 = 16 << 20;
+/// Ranges in flight. One connection to S3 carries somewhat under 100 MB/s.
+const LANES: usize = 16;
+
+/// A panel of a matrix, or a whole vector. Two tensors that are fused may share one.
+type Slot<'a> = Mutex<&'a mut [u8]>;
+
+/// A tensor, and where it goes.
+struct Part {
+    tensor: Tensor,
+    rows: usize,
+    is_vector: bool,
+    /// Of the weight that it is a part of: the first slot, the rows in each, and where this part begins.
+    first_slot: usize,
+    slot_rows: usize,
+    first_row: usize,
+}
+
+/// The rows of a part that go in one slot.
+struct Piece<'a> {
+    part: &'a Part,
+    rows: Range<usize>,
+}
+
+impl Part {
+    fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            let rows = start..self.rows.min(start + self.slot_rows - (self.first_row + start) % self.slot_rows);
+            start = rows.end;
+            (!rows.is_empty()).then_some(Piece { part: self, rows })
+        })
+    }
+}
+
+impl Piece<'_> {
+    /// In its file.
+    fn range(&self) -> Range<u64> {
+        let offset = |row: usize| self.part.tensor.start + row as u64 * self.part.tensor.row_bytes;
+        offset(self.rows.start)..offset(self.rows.end)
+    }
+
+    fn bytes(&self) -> usize {
+        self.rows.len() * self.part.tensor.row_bytes as usize
+    }
+
+    fn store<B: Backend>(&self, slots: &[Slot<'_>], stored: &[u8]) {
+        let Part { tensor, first_slot, slot_rows, .. } = self.part;
+        let row = self.part.first_row + self.rows.start;
+        let mut slot = slots[first_slot + row / slot_rows].lock().unwrap_or_else(PoisonError::into_inner);
+        if self.part.is_vector {
+            let places = &mut slot.as_chunks_mut().0[row..];
+            places.iter_mut().zip(tensor.to_f32(stored)).for_each(|(place, value)| *place = value.to_le_bytes());
+        } else {
+            B::pack(&mut slot, row % slot_rows, &tensor.to_bf16(stored));
+        }
+    }
+}
+
+/// Cuts the memory into slots, and finds each tensor.
+fn divide<'a, B: Backend>(
+    index: &TensorIndex,
+    layout: &Layout,
+    image: &Image,
+    mut memory: &'a mut [u8],
+) -> Result<(Vec<Slot<'a>>, Vec<Part>), LoadError> {
+    let (mut slots, mut parts) = (Vec::new(), Vec::new());
+    for (weights, ranges, is_vector) in
+        [(&layout.matrices, &image.matrices, false), (&layout.vectors, &image.vectors, true)]
+    {
+        for (weight, range) in weights.iter().zip(ranges) {
+            let (slot_rows, mut first_row) = (if is_vector { weight.rows() } else { B::PANEL_ROWS }, 0);
+            for (name, rows) in &weight.parts {
+                let tensor = index.tensor(name, *rows, weight.columns)?;
+                parts.push(Part { tensor, rows: *rows, is_vector, first_slot: slots.len(), slot_rows, first_row });
+                first_row += rows;
+            }
+            let padding = range.start - (image.bytes - memory.len());
+            let own;
+            (own, memory) = memory[padding..].split_at_mut(range.len());
+            slots.extend(own.chunks_mut(range.len() / weight.rows().div_ceil(slot_rows)).map(Mutex::new));
+        }
+    }
+    parts.sort_by(|a, b| (&a.tensor.file.path, a.tensor.start).cmp(&(&b.tensor.file.path, b.tensor.start)));
+    Ok((slots, parts))
+}
+
+/// Groups pieces that follow one another in a file.
+fn ranges(parts: &[Part]) -> Vec<Vec<Piece<'_>>> {
+    let mut ranges: Vec<Vec<Piece<'_>>> = Vec::new();
+    for piece in parts.iter().flat_map(Part::pieces) {
+        let continues = |range: &&mut Vec<Piece<'_>>| {
+            let (first, last) = (&range[0], &range[range.len() - 1]);
+            first.part.tensor.file.path == piece.part.tensor.file.path
+                && last.range().end == piece.range().start
+                && last.range().end - first.range().start < RANGE_BYTES
+        };
+        match ranges.last_mut().filter(continues) {
+            Some(range) => range.push(piece),
+            None => ranges.push(vec![piece]),
+        }
+    }
+    ranges
+}
+
+async fn read<B: Backend>(
+    checkpoint: &Checkpoint,
+    slots: &[Slot<'_>],
+    mut pieces: &[Piece<'_>],
+    count: impl Fn(usize) + Sync,
+) -> Result<(), LoadError> {
+    let (file, range) = (&pieces[0].part.tensor.file, pieces[0].range().start..pieces[pieces.len() - 1].range().end);
+    let mut begun = Vec::new();
+    let sink = |mut chunk: &[u8]| {
+        count(chunk.len());
+        while let Some(piece) = pieces.first() {
+            let Some((end, rest)) = chunk.split_at_checked(piece.bytes() - begun.len()) else {
+                return begun.extend_from_slice(chunk);
+            };
+            if begun.is_empty() {
+                piece.store::<B>(slots, end);
+            } else {
+                begun.extend_from_slice(end);
+                piece.store::<B>(slots, &begun);
+                begun.clear();
+            }
+            (chunk, pieces) = (rest, &pieces[1..]);
+        }
+    };
+    Ok(checkpoint.stream(file, range, sink).await?)
+}
+
+/// It blocks, and must be called within the runtime. A lane that fails cancels `stop`, which ends the others.
+pub fn run<B: Backend>(
+    checkpoint: &Checkpoint,
+    index: &TensorIndex,
+    layout: &Layout,
+    label: String,
+    stop: &CancellationToken,
+) -> Result<Bytes, LoadError> {
+    let image = Image::of::<B>(layout);
+    let mut memory = MmapOptions::new().len(image.bytes).map_anon()?;
+    // Fewer faults now, and fewer TLB misses for a back end that computes on this copy.
+    #[cfg(target_os = "linux")]
+    memory.advise(memmap2::Advice::HugePage).ok();
+
+    let (slots, parts) = divide::<B>(index, layout, &image, &mut memory)?;
+    let ranges = ranges(&parts);
+    let bar = progress_bar(label, ranges.iter().flatten().map(|piece| piece.bytes() as u64).sum());
+    let (queue, runtime, failure) = (Mutex::new(ranges.iter()), Handle::current(), Mutex::new(None));
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let fail = |error: LoadError| {
+        failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(error);
+        stop.cancel();
+    };
+    let lane = || {
+        while let Some(pieces) = next() {
+            let reading = Box::pin(read::<B>(checkpoint, &slots, pieces, |bytes| bar.inc(bytes as u64)));
+            if let Err(error) = runtime.block_on(stop.run_until_cancelled(reading)).unwrap_or(Err(LoadError::Cancelled))
+            {
+                return fail(error);
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..LANES.min(ranges.len()) {
+            if let Err(error) = std::thread::Builder::new().name("load".to_owned()).spawn_scoped(scope, lane) {
+                return fail(error.into());
+            }
+        }
+    });
+    drop(slots);
+    match failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        Some(error) => Err(error),
+        None => Ok(Bytes::from_owner(memory)),
+    }
+}

@@ -1,0 +1,142 @@
+//! `rouse plan`.
+
+use std::num::NonZeroU32;
+
+use rouse_api::rpc::Tier;
+use rouse_checkpoint::{MemoryPlan, Source, Survey};
+use serde_json::{Value, json};
+
+use crate::gpu::{self, Gpu, WakeSpeeds};
+use crate::models::batch;
+use crate::table::{seconds, size, speed, table};
+
+#[derive(clap::Args)]
+pub struct Plan {
+    /// s3://bucket/prefix, hf://org/name[@revision] (or a bare org/name), a folder, or a config.json
+    source: Source,
+
+    /// The most tokens in a prompt and its reply [default: the checkpoint's context]
+    #[arg(long, value_name = "TOKENS", alias = "max-context")]
+    context: Option<NonZeroU32>,
+
+    /// Requests that a replica runs at once
+    #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
+    max_batch: NonZeroU32,
+
+    /// Only this GPU: a name such as H100, or a size such as 48GiB. If the model does not fit it, the exit status is 1
+    #[arg(long)]
+    gpu: Option<Gpu>,
+
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    speeds: WakeSpeeds,
+}
+
+struct Fit {
+    gpu: Gpu,
+    /// `None` if it does not fit.
+    max_context: Option<u32>,
+    kv_tokens: u64,
+    /// From parked, cached and remote.
+    wakes: [f64; 3],
+}
+
+impl Fit {
+    fn contexts(&self) -> u64 {
+        self.max_context.map_or(0, |context| self.kv_tokens / u64::from(context))
+    }
+
+    fn json(&self) -> Value {
+        let [parked, cached, remote] = self.wakes;
+        json!({
+            "name": self.gpu.name,
+            "memory_bytes": self.gpu.bytes,
+            "fits": self.max_context.is_some(),
+            "max_context": self.max_context,
+            "kv_tokens": self.kv_tokens,
+            "concurrent_contexts": self.contexts(),
+            "wake_seconds": {"parked": parked, "cached": cached, "remote": remote},
+        })
+    }
+
+    fn row(&self) -> Vec<String> {
+        let rest = match self.max_context {
+            Some(context) => {
+                [vec!["yes".into(), format!("{} of {context}", self.contexts())], self.wakes.map(seconds).into()]
+                    .concat()
+            }
+            None if self.kv_tokens > 0 => vec![format!("with --context {}", self.kv_tokens)],
+            None => vec!["no".into()],
+        };
+        [vec![self.gpu.name.clone(), size(self.gpu.bytes)], rest].concat()
+    }
+}
+
+impl Plan {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Survey { config, stored_bytes } = Survey::of(&self.source).await?;
+        let plan = MemoryPlan::new(&config, self.context.map(NonZeroU32::get), self.max_batch.get());
+        if self.context.is_some_and(|asked| asked.get() > plan.context()) {
+            tracing::warn!("the checkpoint's context is only {} tokens", plan.context());
+        }
+        let fit = |gpu: Gpu| {
+            let speeds = self.speeds.on(&gpu);
+            let cold = |tier, bytes| speeds.worker_start.as_secs_f64() + speeds.load_seconds(tier, bytes);
+            let wakes = [
+                speeds.load_seconds(Tier::Parked, plan.weights_bytes),
+                cold(Tier::Cached, plan.weights_bytes),
+                cold(Tier::Remote, stored_bytes.unwrap_or(plan.weights_bytes)),
+            ];
+            let max_context = plan.fit("", gpu.bytes).ok().map(|allowance| allowance.max_context);
+            Fit { max_context, kv_tokens: plan.room_tokens(gpu.bytes), wakes, gpu }
+        };
+        let fits: Vec<Fit> = self.gpu.clone().map_or_else(|| gpu::known().map(fit).collect(), |gpu| vec![fit(gpu)]);
+        if self.json {
+            let report = json!({
+                "weights_bytes": plan.weights_bytes,
+                "workspace_bytes": plan.workspace_bytes,
+                "kv_bytes_per_token": plan.kv_bytes_per_token,
+                "kv_floor_tokens": plan.floor_tokens(),
+                "total_bytes": plan.total_bytes(),
+                "parked_bytes": plan.parked_bytes(),
+                "download_bytes": stored_bytes,
+                "context": plan.context(),
+                "gpus": fits.iter().map(Fit::json).collect::<Value>(),
+            });
+            println!("{report:#}");
+        } else {
+            self.print(&plan, stored_bytes.is_some(), &fits);
+        }
+        if let (Some(gpu), [Fit { max_context: None, kv_tokens, .. }]) = (&self.gpu, &fits[..]) {
+            let remedy = if *kv_tokens > 0 { format!(", or a context of {kv_tokens}") } else { String::new() };
+            let (needed, has) = (size(plan.total_bytes()), size(gpu.bytes));
+            anyhow::bail!("the model needs {needed} but the GPU has {has}; choose a larger one{remedy}");
+        }
+        Ok(())
+    }
+
+    fn print(&self, plan: &MemoryPlan, has_headers: bool, fits: &[Fit]) {
+        let (floor, per_token) = (plan.floor_tokens(), plan.kv_bytes_per_token);
+        let origin = if has_headers { "checked against the tensor headers" } else { "from the config alone" };
+        let parts = [
+            ("weights", plan.weights_bytes, format!("as BF16, {origin}")),
+            ("workspace", plan.workspace_bytes, format!("for {} requests at once", self.max_batch)),
+            ("KV floor", floor * per_token, format!("{floor} tokens of {}", size(per_token))),
+            ("total", plan.total_bytes(), "of device memory, while it serves".to_owned()),
+            ("parked", plan.parked_bytes(), "of host memory, with hot prefixes".to_owned()),
+        ];
+        println!("{}\n", table(&[], parts.map(|(name, bytes, note)| vec![name.to_owned(), size(bytes), note])));
+        let header = ["GPU", "MEMORY", "FITS", "CONTEXTS AT ONCE", "WAKE: PARKED", "CACHED", "REMOTE"];
+        println!("{}\n", table(&header, fits.iter().map(Fit::row)));
+        let speeds = self.speeds.on(&fits[0].gpu);
+        let (disk, source, start) =
+            (speed(speeds.disk), speed(speeds.source), seconds(speeds.worker_start.as_secs_f64()));
+        println!("Wakes are estimates: at the GPU's PCIe speed, {disk} from disk and {source} from the source.");
+        println!(
+            "Those from cached and remote include {start} to start a worker. The driver's own memory is not counted."
+        );
+    }
+}

@@ -1,0 +1,83 @@
+//! `rouse ps`.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use serde_json::Value;
+
+use crate::table::{seconds, size, table};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(clap::Args)]
+pub struct Ps {
+    /// The address of `rouse serve`
+    #[arg(long, env = "ROUSE_URL", default_value = "http://127.0.0.1:8000")]
+    url: String,
+
+    /// Print /status as it is
+    #[arg(long)]
+    json: bool,
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".to_owned())
+}
+
+fn model_row(model: &Value) -> Vec<String> {
+    let bytes = |name: &str| or_dash(model["memory"][name].as_u64().map(size));
+    let time = |name: &str| or_dash(model["predicted"][name].as_f64().filter(|time| *time > 0.0).map(seconds));
+    let tier = text(&model["tier"]) + if model["waits_for_room"] == true { ", waits for room" } else { "" };
+    let counts = [&model["replicas"], &model["requests"]["running"], &model["requests"]["waiting"]].map(text);
+    let forecasts = [bytes("predicted_bytes"), bytes("measured_bytes"), time("wake_seconds"), time("request_seconds")];
+    [text(&model["name"]), tier].into_iter().chain(counts).chain(forecasts).collect()
+}
+
+fn worker_row(worker: &Value) -> Vec<String> {
+    let share = |memory: &Value| {
+        ["used_bytes", "limit_bytes"].map(|name| or_dash(memory[name].as_u64().map(size))).join(" of ")
+    };
+    let stays = worker["models"].as_array().into_iter().flatten();
+    let stays: Vec<String> = stays.map(|stay| format!("{} ({})", text(&stay["name"]), text(&stay["state"]))).collect();
+    vec![
+        text(&worker["id"]),
+        text(&worker["pid"]),
+        share(&worker["memory"]),
+        share(&worker["host_memory"]),
+        stays.join(", "),
+    ]
+}
+
+impl Ps {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let base = self.url.trim_end_matches('/').trim_end_matches("/v1");
+        let url = format!("{}{base}/status", if base.contains("://") { "" } else { "http://" });
+        let fetch =
+            async { reqwest::Client::new().get(&url).timeout(TIMEOUT).send().await?.error_for_status()?.json().await };
+        let remedy = || format!("cannot read {url}; start `rouse serve`, or give its address with --url");
+        let status: Value = fetch.await.map_err(reqwest::Error::without_url).with_context(remedy)?;
+        let (models, workers) = status["models"].as_array().zip(status["workers"].as_array()).with_context(remedy)?;
+        if self.json {
+            println!("{status:#}");
+            return Ok(());
+        }
+        let header = ["MODEL", "TIER", "REPLICAS", "RUNNING", "WAITING", "PREDICTED", "MEASURED", "WAKE", "REQUEST"];
+        println!("{}\n", table(&header, models.iter().map(model_row)));
+        if workers.is_empty() {
+            println!("No worker is running.");
+        } else {
+            println!(
+                "{}",
+                table(&["WORKER", "PID", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row))
+            );
+        }
+        for model in models.iter().filter(|model| model["error"].is_string()) {
+            println!("\n{}: {}", text(&model["name"]), text(&model["error"]));
+        }
+        Ok(())
+    }
+}

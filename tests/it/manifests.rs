@@ -1,0 +1,86 @@
+//! `-f`, and changes to the file while the server runs.
+
+use std::fs;
+use std::path::Path;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::*;
+
+fn manifest(name: &str, source: &Path, more: &str) -> String {
+    let spec = format!("spec:\n  source: {}\n  {more}\n", source.display());
+    format!("---\napiVersion: rouse.dev/v1alpha1\nkind: Model\nmetadata: {{name: {name}}}\n{spec}")
+}
+
+fn names(status: &Value) -> String {
+    status["models"].as_array().unwrap().iter().map(|model| model["name"].as_str().unwrap()).collect()
+}
+
+#[tokio::test]
+async fn models_are_added_changed_and_removed_and_a_bad_edit_changes_nothing() {
+    let (file, tiny) = (tempfile::NamedTempFile::new().unwrap(), fixture("granite"));
+    let first = manifest("m", &tiny, "aliases: [{name: org/M}]");
+    fs::write(&file, &first).unwrap();
+    let server = Server::start(&["-f", file.path().to_str().unwrap(), "--max-context", "500"], &Vec::new()).await;
+    server.answer(CHAT, &chat(json!({"model": "org/M"}))).await;
+
+    let second = manifest("n", &tiny, "aliases: [{name: org/M}]\n  maxContext: 200\n  scaling: {minReplicas: 1}");
+    fs::write(&file, format!("{first}{second}")).unwrap();
+    let status = server.until_status(|status| status["models"][1]["tier"] == "serving").await;
+    assert_eq!([0, 1].map(|index| status["models"][index]["max_context"].as_u64()), [Some(500), Some(200)]);
+    assert!(server.log().contains("since it stands for `m`") && status["models"][1]["aliases"] == json!([]));
+
+    fs::write(&file, second.replace("maxContext", "maxContxt")).unwrap();
+    eventually("the complaint", async || server.log().contains("`maxContxt`").then_some(())).await;
+    assert_eq!(names(&server.status().await), "mn");
+
+    fs::write(&file, second).unwrap();
+    server
+        .until_status(|status| names(status) == "n" && status["workers"][0]["models"].as_array().unwrap().len() == 1)
+        .await;
+    server.refuses(CHAT, chat(json!({})), 404, "use one of: n").await;
+    assert_eq!(server.log().matches("loaded").count(), 2);
+}
+
+#[tokio::test]
+async fn a_new_source_loses_no_request() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, manifest("m", &fixture("granite"), "maxBatch: 1")).unwrap();
+    let other = format!("other={}", fixture("llama").display());
+    let server = Server::start(&["-f", file.path().to_str().unwrap(), &other], &Vec::new()).await;
+    let request = chat(json!({"logprobs": true}));
+    let new = server.answer(CHAT, &with(request.clone(), json!({"model": "other"}))).await;
+    let old = server.answer(CHAT, &request).await;
+
+    // The first is on the frozen worker and the second in the queue when the source changes.
+    let (worker, revision) = (server.worker().await.unwrap(), server.status().await["models"][0]["revision"].take());
+    signal(worker, Signal::STOP);
+    let change = async {
+        server.until_metric(r#"rouse_requests_waiting{model="m"} 1"#).await;
+        fs::write(&file, manifest("m", &fixture("llama"), "maxBatch: 1")).unwrap();
+        server.until_status(|status| status["models"][0]["revision"] != revision).await;
+        signal(worker, Signal::CONT);
+    };
+    let (first, second, ()) = tokio::join!(server.answer(CHAT, &request), server.answer(CHAT, &request), change);
+    let answers = [&first["choices"], &second["choices"]];
+    assert!(
+        answers.contains(&&new["choices"]) && answers.iter().all(|it| [&old["choices"], &new["choices"]].contains(it))
+    );
+}
+
+#[tokio::test]
+async fn a_bad_manifest_stops_the_start_and_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let (path, good) = (file.path().to_str().unwrap(), manifest("m", Path::new("org/m"), ""));
+    for (content, mention) in [
+        (manifest("m", Path::new("org/m"), "priorty: 1"), "`priorty`"),
+        (manifest("m", Path::new("gs://b/m"), ""), "the model `m`: `gs://b/m` is not a model source"),
+        (good.repeat(2), "cannot have the name `m`"),
+    ] {
+        fs::write(&file, content).unwrap();
+        let (succeeded, output) = run(&["serve", "-f", path], &Vec::new()).await;
+        assert!(!succeeded && output.contains(mention), "{output}");
+    }
+    assert!(run(&["serve", "-f", "/absent.yaml"], &Vec::new()).await.1.contains("cannot use /absent.yaml"));
+}
