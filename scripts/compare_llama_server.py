@@ -3,25 +3,20 @@
 Both get the same threads, the same requests and the same client, `rouse bench`. They take turns
 within each round, freshly started, so only one runs at a time and neither has seen a prompt.
 llama-server is measured with flash attention on and off, and each figure takes its better one.
-Run it through scripts/compare, which sets everything up.
+Run it through `scripts/measure speed`, which sets everything up.
 """
 
 import argparse
 import json
 import os
-import socket
 import statistics
 import subprocess
-import sys
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from servers import download, gguf, running
 
 SLOTS = 8
 SLOT_CONTEXT = 4096
@@ -55,34 +50,6 @@ def measures(bfcl_requests: int) -> list[Measure]:
     ]
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-@contextmanager
-def running(command: list[str], log: Path) -> Iterator[str]:
-    """Starts a server on the port that stands for PORT, and yields its address once it is healthy."""
-    port = free_port()
-    url = f"http://127.0.0.1:{port}"
-    with log.open("w") as output:
-        server = subprocess.Popen([part.replace("PORT", str(port)) for part in command], stdout=output, stderr=output)
-    try:
-        for _ in range(600):
-            try:
-                urllib.request.urlopen(f"{url}/health").close()
-                break
-            except OSError:
-                if server.poll() is not None:
-                    sys.exit(f"{command[0]} ended; see {log}")
-                time.sleep(0.1)
-        yield url
-    finally:
-        server.terminate()
-        server.wait()
-
-
 def bench(rouse: str, url: str, flags: str, seed: int) -> Report:
     command = [rouse, "bench", "--json", "--url", url, "--seed", str(seed), *flags.split()]
     # A failed request is printed and counts for nothing, but does not end the comparison.
@@ -100,17 +67,13 @@ def main() -> None:
     parser.add_argument("--bfcl-requests", type=int, default=48)
     options = parser.parse_args()
 
-    folder = snapshot_download(options.model)
-    gguf = options.llama / f"{options.model.split('/')[-1]}-bf16.gguf"
-    if not gguf.exists():
-        convert = options.llama / "source" / "convert_hf_to_gguf.py"
-        subprocess.run([sys.executable, convert, folder, "--outtype", "bf16", "--outfile", gguf], check=True)
     threads = options.threads
-    llama = [str(options.llama / "llama-server"), "--model", str(gguf)]
+    llama = [str(options.llama / "llama-server"), "--model", str(gguf(options.llama, options.model))]
     llama += f"--port PORT --jinja --threads {threads} --threads-batch {threads} --parallel {SLOTS}".split()
     llama += f"--ctx-size {SLOTS * SLOT_CONTEXT} --cache-type-k f16 --cache-type-v f16 --flash-attn".split()
+    rouse = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
     servers = {
-        "rouse": [options.rouse, "serve", f"model={folder}", "--listen", "127.0.0.1:PORT", "--threads", str(threads)],
+        "rouse": [*rouse, "--threads", str(threads)],
         "llama-fa-on": [*llama, "on"],
         "llama-fa-off": [*llama, "off"],
     }
@@ -120,7 +83,8 @@ def main() -> None:
     for seed in range(options.rounds):
         names = list(servers)
         for name in names[seed % len(names) :] + names[: seed % len(names)]:
-            with running(servers[name], options.llama / f"{name}.log") as url:
+            with running(servers[name], options.llama / f"{name}.log") as server:
+                url = server.url
                 bench(options.rouse, url, "--random 64 --max-tokens 8 --requests 2", seed + 1000)
                 bench(options.rouse, url, "--requests 1", seed + 1000)
                 for index, measure in enumerate(wanted):

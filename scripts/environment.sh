@@ -14,3 +14,11 @@ use_python() {
   fi
   PATH=$venv/bin:$PATH
 }
+
+# Puts MinIO from conda-forge on PATH.
+use_minio() {
+  if [ ! -x "$cache/minio/bin/minio" ]; then
+    micromamba create --yes --quiet --prefix "$cache/minio" --channel conda-forge minio-server
+  fi
+  PATH=$PATH:$cache/minio/bin
+}

@@ -1,0 +1,99 @@
+"""What the measuring scripts share: servers that they start, and talking to them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+Json = dict[str, Any]
+PATIENCE_SECONDS = 900
+
+
+def until(holds: Callable[[], object]) -> None:
+    """Asks every 5 ms. A server that is not ready yet counts as a no."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            if holds():
+                return
+        except OSError:
+            pass
+        time.sleep(0.005)
+    sys.exit("gave up waiting for a server")
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def get(self, path: str) -> bytes:
+        self.check()
+        with urllib.request.urlopen(self.url + path) as response:
+            return bytes(response.read())
+
+    def status(self) -> Json:
+        return dict(json.loads(self.get("/status")))
+
+    def complete(self, **fields: object) -> tuple[Json, Mapping[str, str]]:
+        """A text completion, and its headers."""
+        self.check()
+        body = json.dumps({"model": "model", "temperature": 0} | fields).encode()
+        request = urllib.request.Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response), response.headers
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            sys.exit(f"a server ended:\n{self.log.read_text()[-3000:]}")
+
+
+@contextmanager
+def started(command: list[str], log: Path, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """Starts a server on the port that stands for PORT. It may not be listening yet."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [part.replace("PORT", str(port)) for part in command]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    variables = inherited | {"AWS_EC2_METADATA_DISABLED": "true", **(environment or {})}
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
+    try:
+        yield Server(f"http://127.0.0.1:{port}", process, log)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def running(command: list[str], log: Path, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+    """As `started`, once the server is healthy."""
+    with started(command, log, environment) as server:
+        until(lambda: server.get("/health") is not None)
+        yield server
+
+
+def download(model: str) -> Path:
+    """The folder of a hub model, without the exports that some have in subfolders."""
+    return Path(snapshot_download(model, ignore_patterns=["*/*", "*.bin"]))
+
+
+def gguf(llama: Path, model: str) -> Path:
+    """The model as BF16 GGUF, in the folder that build-llama-server filled."""
+    path = llama / f"{model.split('/')[-1]}-bf16.gguf"
+    if not path.exists():
+        convert = llama / "source" / "convert_hf_to_gguf.py"
+        subprocess.run([sys.executable, convert, download(model), "--outtype", "bf16", "--outfile", path], check=True)
+    return path
