@@ -65,7 +65,7 @@ def cold_start(command: list[str], log: Path, environment: dict[str, str]) -> fl
 
 def fetch(url: str, sizes: dict[str, int], ranges: int, target: Path | None) -> None:
     """Downloads all objects at once, each large one in that many ranges, into files or to nowhere."""
-    command = ["curl", "--parallel", "--parallel-immediate", "--silent", "--show-error"]
+    command = ["curl", "--parallel", "--parallel-immediate", "--no-progress-meter"]
     for name, size in sizes.items():
         part = size // (ranges if size > 1 << 24 else 1) + 1
         for start in range(0, size, part):

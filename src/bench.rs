@@ -77,7 +77,7 @@ impl Bench {
             seed: self.seed,
         };
         let report = bench.run().await?;
-        println!("{}", if self.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
+        say!("{}", if self.json { serde_json::to_string_pretty(&report)? } else { report.to_string() });
         if let Some(error) = report.first_error {
             bail!("{} of {} requests failed, the first with {error}", report.failed, report.failed + report.completed);
         }

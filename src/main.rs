@@ -1,5 +1,17 @@
 //! The `rouse` command line. It only wires the crates together.
 
+/// As `println!`, except that a reader which has gone, such as `head`, is no reason to panic.
+macro_rules! say {
+    ($($argument:tt)*) => {
+        if let Err(error) = std::io::Write::write_all(&mut std::io::stdout(), (format!($($argument)*) + "\n").as_bytes())
+            && error.kind() != std::io::ErrorKind::BrokenPipe
+        {
+            eprintln!("error: cannot write the output: {error}");
+            std::process::exit(1);
+        }
+    };
+}
+
 mod bench;
 mod gpu;
 mod models;

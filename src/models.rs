@@ -1,5 +1,6 @@
 //! The models that the command line and its manifests name, and following those files as they change.
 
+use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -56,26 +57,41 @@ type Contents = Vec<Result<Vec<u8>, String>>;
 
 impl Models {
     pub async fn read(&self) -> anyhow::Result<Vec<ModelSpec>> {
-        self.specs(&self.contents().await)
+        self.specs(&self.contents().await, &[])
     }
 
     /// The models now, and a task that keeps them current. A bad edit is logged, and changes nothing.
     pub async fn follow(self) -> anyhow::Result<(watch::Receiver<Vec<ModelSpec>>, impl Future<Output = ()>)> {
         let mut taken = self.contents().await;
-        let (sender, receiver) = watch::channel(self.specs(&taken)?);
+        let (sender, receiver) = watch::channel(self.specs(&taken, &[])?);
         let task = async move {
-            let mut seen = taken.clone();
+            let (mut seen, mut tried) = (taken.clone(), taken.clone());
             while !self.files.is_empty() {
                 tokio::time::sleep(POLL_PERIOD).await;
                 let before = std::mem::replace(&mut seen, self.contents().await);
-                if seen != before || seen == taken {
+                if seen != before || seen == tried {
                     continue;
                 }
-                taken = before;
-                match self.specs(&taken) {
+                let is_blank =
+                    |content: &Result<Vec<u8>, String>| content.as_ref().is_ok_and(|it| it.trim_ascii().is_empty());
+                let emptied = self
+                    .files
+                    .iter()
+                    .zip(taken.iter().zip(&seen))
+                    .find(|(_, (old, new))| is_blank(new) && !is_blank(old));
+                let outcome = match emptied {
+                    // Most likely the command that writes it is slow, or has failed.
+                    Some((path, _)) => {
+                        Err(anyhow::anyhow!("{} is empty; to remove its models, leave a comment in it", path.display()))
+                    }
+                    None => self.specs(&seen, &sender.borrow()),
+                };
+                tried = before;
+                match outcome {
                     Ok(specs) => {
                         tracing::info!(models = specs.len(), "the manifests have changed");
                         sender.send_replace(specs);
+                        taken.clone_from(&tried);
                     }
                     Err(error) => tracing::error!("the models stay as they were: {error:#}"),
                 }
@@ -92,7 +108,7 @@ impl Models {
         contents
     }
 
-    fn specs(&self, contents: &Contents) -> anyhow::Result<Vec<ModelSpec>> {
+    fn specs(&self, contents: &Contents, current: &[ModelSpec]) -> anyhow::Result<Vec<ModelSpec>> {
         let Self { park_after, release_after, max_wait, max_context, max_batch, .. } = *self;
         let scaling = Scaling { park_after, release_after, max_wait, ..Scaling::default() };
         let defaults = ModelSpec { max_context, max_batch, scaling, ..ModelSpec::default() };
@@ -116,19 +132,27 @@ impl Models {
             };
             read().with_context(|| format!("cannot use {}", path.display()))?;
         }
-        settle_names(&mut specs).map(|()| specs)
+        settle_names(&mut specs, current).map(|()| specs)
     }
 }
 
-/// A name is claimed once. An alias that is taken is dropped, and the log says so.
-fn settle_names(specs: &mut [ModelSpec]) -> anyhow::Result<()> {
-    let mut owners = std::collections::HashMap::new();
+/// A name is claimed once. An alias stays with the model that has it now, or else goes to the first
+/// that asks, and the log tells the others.
+fn settle_names(specs: &mut [ModelSpec], current: &[ModelSpec]) -> anyhow::Result<()> {
+    let mut owners = HashMap::new();
     for spec in specs.iter() {
         if let Some((_, older)) = owners.insert(spec.name.to_string(), (spec.name.clone(), spec.source.clone())) {
             let ModelSpec { source, name, .. } = spec;
             bail!(
                 "{source} cannot have the name `{name}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`"
             );
+        }
+    }
+    let held: HashSet<_> =
+        current.iter().flat_map(|spec| spec.aliases.iter().map(|alias| (&spec.name, alias))).collect();
+    for ModelSpec { name, source, aliases, .. } in specs.iter() {
+        for alias in aliases.iter().filter(|alias| held.contains(&(name, *alias))) {
+            owners.entry(alias.clone()).or_insert((name.clone(), source.clone()));
         }
     }
     for ModelSpec { name, source, aliases, .. } in specs {

@@ -106,7 +106,7 @@ impl Plan {
                 "context": plan.context(),
                 "gpus": fits.iter().map(Fit::json).collect::<Value>(),
             });
-            println!("{report:#}");
+            say!("{report:#}");
         } else {
             self.print(&plan, stored_bytes.is_some(), &fits);
         }
@@ -128,15 +128,13 @@ impl Plan {
             ("total", plan.total_bytes(), "of device memory, while it serves".to_owned()),
             ("parked", plan.parked_bytes(), "of host memory, with hot prefixes".to_owned()),
         ];
-        println!("{}\n", table(&[], parts.map(|(name, bytes, note)| vec![name.to_owned(), size(bytes), note])));
+        say!("{}\n", table(&[], parts.map(|(name, bytes, note)| vec![name.to_owned(), size(bytes), note])));
         let header = ["GPU", "MEMORY", "FITS", "CONTEXTS AT ONCE", "WAKE: PARKED", "CACHED", "REMOTE"];
-        println!("{}\n", table(&header, fits.iter().map(Fit::row)));
+        say!("{}\n", table(&header, fits.iter().map(Fit::row)));
         let speeds = self.speeds.on(&fits[0].gpu);
         let (disk, source, start) =
             (speed(speeds.disk), speed(speeds.source), seconds(speeds.worker_start.as_secs_f64()));
-        println!("Wakes are estimates: at the GPU's PCIe speed, {disk} from disk and {source} from the source.");
-        println!(
-            "Those from cached and remote include {start} to start a worker. The driver's own memory is not counted."
-        );
+        say!("Wakes are estimates: at the GPU's PCIe speed, {disk} from disk and {source} from the source.");
+        say!("Those from cached and remote include {start} to start a worker. The driver's own memory is not counted.");
     }
 }

@@ -62,21 +62,18 @@ impl Ps {
         let status: Value = fetch.await.map_err(reqwest::Error::without_url).with_context(remedy)?;
         let (models, workers) = status["models"].as_array().zip(status["workers"].as_array()).with_context(remedy)?;
         if self.json {
-            println!("{status:#}");
+            say!("{status:#}");
             return Ok(());
         }
         let header = ["MODEL", "TIER", "REPLICAS", "RUNNING", "WAITING", "PREDICTED", "MEASURED", "WAKE", "REQUEST"];
-        println!("{}\n", table(&header, models.iter().map(model_row)));
+        say!("{}\n", table(&header, models.iter().map(model_row)));
         if workers.is_empty() {
-            println!("No worker is running.");
+            say!("No worker is running.");
         } else {
-            println!(
-                "{}",
-                table(&["WORKER", "PID", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row))
-            );
+            say!("{}", table(&["WORKER", "PID", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row)));
         }
         for model in models.iter().filter(|model| model["error"].is_string()) {
-            println!("\n{}: {}", text(&model["name"]), text(&model["error"]));
+            say!("\n{}: {}", text(&model["name"]), text(&model["error"]));
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ impl Push {
     pub async fn run(self) -> anyhow::Result<()> {
         let files = rouse_checkpoint::push(&self.source, &self.destination).await?;
         let size = ByteSize(files.iter().map(|file| file.size).sum());
-        println!("pushed {} files ({size}) to {}", files.len(), self.destination);
+        say!("pushed {} files ({size}) to {}", files.len(), self.destination);
         Ok(())
     }
 }

@@ -1,9 +1,11 @@
 //! The bytes that each token stands for. Masks and detokenizing both use this table, so the text
 //! that a grammar allowed is the text that the client gets.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use serde::Deserialize;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::Error;
@@ -17,12 +19,13 @@ pub struct Vocabulary {
 }
 
 #[derive(Deserialize)]
-struct TokenizerFile {
+struct TokenizerFile<'a> {
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
     decoder: Value,
-    model: Model,
+    #[serde(borrow)]
+    model: Model<'a>,
 }
 
 #[derive(Deserialize)]
@@ -33,14 +36,35 @@ struct AddedToken {
 }
 
 #[derive(Deserialize)]
-struct Model {
-    vocab: HashMap<String, u32>,
+struct Model<'a> {
+    #[serde(borrow, deserialize_with = "pieces")]
+    vocab: Vec<(Piece<'a>, u32)>,
+}
+
+#[derive(Deserialize)]
+struct Piece<'a>(#[serde(borrow)] Cow<'a, str>);
+
+/// Every load from a source reads them all, so they are neither hashed nor copied.
+fn pieces<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<(Piece<'a>, u32)>, D::Error> {
+    struct Entries;
+    impl<'a> Visitor<'a> for Entries {
+        type Value = Vec<(Piece<'a>, u32)>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.write_str("a map")
+        }
+
+        fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+    deserializer.deserialize_map(Entries)
 }
 
 impl Vocabulary {
     /// `size` is the model's vocabulary, which is often padded beyond the tokenizer's.
     pub fn parse(tokenizer_json: &[u8], size: usize) -> Result<Self, Error> {
-        let file: TokenizerFile = parse_json(TOKENIZER, tokenizer_json)?;
+        let file: TokenizerFile<'_> = parse_json(TOKENIZER, tokenizer_json)?;
         let has_step = |kind: &str| {
             let steps = file.decoder["decoders"].as_array().map_or(std::slice::from_ref(&file.decoder), Vec::as_slice);
             steps.iter().any(|step| step["type"] == kind)
@@ -51,7 +75,7 @@ impl Vocabulary {
             return Err(Error::Unsupported { what: format!("the decoder in {TOKENIZER}"), remedy });
         }
         let mut tokens = vec![Vec::new(); size];
-        for (piece, id) in &file.model.vocab {
+        for (Piece(piece), id) in &file.model.vocab {
             if let Some(bytes) = tokens.get_mut(*id as usize) {
                 *bytes = if byte_level { byte_level_bytes(piece) } else { sentence_piece_bytes(piece) };
             }
@@ -90,7 +114,9 @@ fn byte_level_bytes(piece: &str) -> Vec<u8> {
         0x143 => Some(0xad),
         _ => None,
     };
-    piece.chars().map(byte).collect::<Option<_>>().unwrap_or_else(|| piece.into())
+    let mut bytes = Vec::with_capacity(piece.len());
+    let is_bytes = piece.chars().all(|c| byte(c).map(|byte| bytes.push(byte)).is_some());
+    if is_bytes { bytes } else { piece.into() }
 }
 
 /// SentencePiece writes a space as U+2581, and a raw byte as `<0xAB>`.

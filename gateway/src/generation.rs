@@ -126,7 +126,7 @@ fn tokens(
         request.max_wait_ms = (ticket.max_wait.as_millis() as u64).max(1);
         while let Some(route) = ticket.route(&revision, affinity(&request)).await? {
             let (mut catalogue, sent, had) = (queues.catalogue_changes(), Instant::now(), request.generated.len());
-            request.placement = route.placement;
+            (request.placement, request.waited_ms) = (route.placement, ticket.waited().as_millis() as u64);
             let status = match WorkerClient::new(queues.channel(&route.address)?).generate(request.clone()).await {
                 Ok(response) => {
                     let mut replies = response.into_inner();

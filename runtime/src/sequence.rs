@@ -26,6 +26,7 @@ pub struct Sequence {
     ignore_eos: bool,
     matcher: Option<Matcher>,
     max_wait: Option<Duration>,
+    waited: Duration,
     stalled_since: Option<Instant>,
     replies: mpsc::Sender<Reply>,
     _admission: OwnedSemaphorePermit,
@@ -55,6 +56,7 @@ impl Sequence {
             ignore_eos: request.ignore_eos,
             matcher,
             max_wait: (request.max_wait_ms > 0).then(|| Duration::from_millis(request.max_wait_ms)),
+            waited: Duration::from_millis(request.waited_ms),
             stalled_since: None,
             replies,
             _admission: admission,
@@ -71,9 +73,12 @@ impl Sequence {
         self.stalled_since = is_stalled.then(|| self.stalled_since.unwrap_or(now));
         let status = match self.stalled_since {
             Some(_) if is_draining => Status::unavailable("the model is leaving this worker"),
-            Some(since) if self.max_wait.is_some_and(|limit| now - since >= limit) => Status::deadline_exceeded(
-                format!("has no room for the KV of {} tokens beside its neighbours", self.tokens.len()),
-            ),
+            Some(since) if self.max_wait.is_some_and(|limit| now - since + self.waited >= limit) => {
+                Status::deadline_exceeded(format!(
+                    "has no room for the KV of {} tokens beside its neighbours",
+                    self.tokens.len()
+                ))
+            }
             _ => return !self.is_abandoned(),
         };
         self.fail(status);
@@ -140,6 +145,7 @@ impl Sequence {
             None => Status::internal("the model's logits are not numbers; check that its weights are intact"),
         })?;
         self.tokens.push(token);
+        self.waited = Duration::ZERO;
         // A grammar allows an end token only at its end, and nothing can follow that.
         let finish = if end_tokens.contains(&token) && (!self.ignore_eos || self.matcher.is_some()) {
             Finish::Stop

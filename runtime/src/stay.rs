@@ -128,7 +128,7 @@ impl<B: Backend> Stay<B> {
         let fetch_seconds = started.elapsed().as_secs_f32();
         tracing::info!(model = self.model, from = from.label(), seconds = format_args!("{fetch_seconds:.2}"), "loaded");
         self.host.board.report(self.placement, |it| it.cached = from == Tier::Cached);
-        let writer = (from == Tier::Remote).then(|| self.write_to_cache(&packed));
+        let writer = (from == Tier::Remote && self.host.cache.max_bytes > 0).then(|| self.write_to_cache(&packed));
         let held =
             Held { grammars: Grammars::new(packed.notes.clone()), packed, keepsake: Keepsake::default(), writer };
         Ok((held, Wake { from: from.into(), fetch_seconds, ..Wake::default() }))

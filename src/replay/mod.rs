@@ -84,7 +84,7 @@ pub struct Replay {
     #[arg(long, default_value = "H100")]
     gpu: Gpu,
 
-    /// The most that Rouse may use [default: one for each model]
+    /// The most that Rouse may use [default: one for each model, and at least 4]
     #[arg(long, value_name = "N")]
     gpus: Option<NonZeroU32>,
 

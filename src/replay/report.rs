@@ -49,38 +49,40 @@ impl Replay {
                 "always_on": figures(always),
                 "assumptions": assumptions,
             });
-            return println!("{report:#}");
+            return say!("{report:#}");
         }
         let length = humantime::format_duration(Duration::from_secs(length.as_secs()));
-        println!("{models} models and {} requests in {length}\n", always.answered);
+        say!("{models} models and {} requests in {length}\n", always.answered);
         let row = |(name, it): (String, &Outcome)| {
             let totals = [
                 name,
                 format!("{:.1}", hours(it)),
                 format!("{:.2}", hours(it) * self.price),
                 format!("{:.2}%", cold_share(it) * 100.0),
+                it.timed_out.to_string(),
             ];
             let times = QUANTILES
                 .map(|(_, at)| it.waits.seconds(at))
                 .into_iter()
                 .chain([0.5, 0.99].map(|at| it.latencies.seconds(at)));
-            totals.into_iter().chain(times.map(seconds)).collect()
+            totals
+                .into_iter()
+                .chain(times.map(|time| if it.answered > 0 { seconds(time) } else { "-".into() }))
+                .collect()
         };
         let timeout = format!("a pod per model, {} idle", humantime::format_duration(self.idle_timeout));
-        let header = ["", "GPU-HOURS", "COST", "COLD", "WAIT: P50", "P90", "P99", "P99.9", "REPLY: P50", "P99"];
-        println!(
-            "{}\n",
-            table(&header, [("Rouse".into(), rouse), (timeout, pods), ("always on".into(), always)].map(row))
-        );
+        let header =
+            ["", "GPU-HOURS", "COST", "COLD", "TIMED OUT", "WAIT: P50", "P90", "P99", "P99.9", "REPLY: P50", "P99"];
+        say!("{}\n", table(&header, [("Rouse".into(), rouse), (timeout, pods), ("always on".into(), always)].map(row)));
         let ([remote, cached, parked], peak, late) = (rouse.wakes, rouse.peak_workers, rouse.timed_out);
-        println!(
+        say!(
             "Rouse woke {parked} times from parked, {cached} from cached and {remote} from remote, on at most {peak} GPUs."
         );
         if late > 0 {
-            println!("{late} requests waited past their deadline; raise --gpus.");
+            say!("{late} requests timed out, and count as waiting only that long; raise --gpus or --max-wait.");
         }
-        println!("\nThis is a simulation. It assumes:");
-        assumptions.iter().for_each(|assumption| println!("- {assumption}"));
+        say!("\nThis is a simulation. It assumes:");
+        assumptions.iter().for_each(|assumption| say!("- {assumption}"));
     }
 
     fn assumptions(&self, fleet: &Fleet) -> Vec<String> {
@@ -103,7 +105,7 @@ impl Replay {
                 "{} tokens in and {} out where the trace has none; KV never runs short, and no prefix is cached",
                 self.input_tokens, self.output_tokens
             ),
-            "a baseline's pod has a whole GPU, reads the source when it starts, and is never slowed by load".to_owned(),
+            "a baseline's pod has a whole GPU, reads the source when it starts, is never slowed by load, and has no deadline".to_owned(),
             "a request is cold if no replica was serving, and waits until one takes it".to_owned(),
         ]
     }

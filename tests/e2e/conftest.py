@@ -6,6 +6,7 @@ ROUSE names the binary, and `minio` must be on PATH. .ci/run sees to both.
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import time
@@ -64,8 +65,10 @@ class Server:
 @contextmanager
 def serve(folder, *flags, source=SOURCE, environment=None):
     command = [ROUSE, "serve", f"granite={source}", "--listen", "127.0.0.1:0", *flags]
+    command += ["--cache-dir", folder / "cache"]
     with process(command, folder / "rouse.log", environment or {}):
         yield Server(folder / "rouse.log")
+    shutil.rmtree(folder / "cache", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -26,13 +26,15 @@ async fn models_are_added_changed_and_removed_and_a_bad_edit_changes_nothing() {
     server.answer(CHAT, &chat(json!({"model": "org/M"}))).await;
 
     let second = manifest("n", &tiny, "aliases: [{name: org/M}]\n  maxContext: 200\n  scaling: {minReplicas: 1}");
-    fs::write(&file, format!("{first}{second}")).unwrap();
+    fs::write(&file, format!("{second}{first}")).unwrap();
     let status = server.until_status(|status| status["models"][1]["tier"] == "serving").await;
     assert_eq!([0, 1].map(|index| status["models"][index]["max_context"].as_u64()), [Some(500), Some(200)]);
     assert!(server.log().contains("since it stands for `m`") && status["models"][1]["aliases"] == json!([]));
 
     fs::write(&file, second.replace("maxContext", "maxContxt")).unwrap();
     eventually("the complaint", async || server.log().contains("`maxContxt`").then_some(())).await;
+    fs::write(&file, "\n").unwrap();
+    eventually("the next", async || server.log().contains("is empty").then_some(())).await;
     assert_eq!(names(&server.status().await), "mn");
 
     fs::write(&file, second).unwrap();

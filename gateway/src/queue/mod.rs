@@ -174,6 +174,11 @@ impl Ticket {
         Ok(outcome?.map(|(route, _)| route))
     }
 
+    /// How much of `max_wait` has passed.
+    pub fn waited(&self) -> Duration {
+        self.max_wait.saturating_sub(self.deadline.saturating_duration_since(Instant::now()))
+    }
+
     /// Time spent generating is not time in the queue.
     pub fn restart_deadline(&mut self) {
         self.deadline = Instant::now() + self.max_wait;

@@ -6,6 +6,7 @@
 
 mod forecast;
 mod model;
+mod overfull;
 mod placement;
 mod reports;
 mod scaling;
@@ -122,6 +123,8 @@ pub struct Machine {
     gateways: BTreeMap<GatewayId, Instant>,
     /// The models that are wanted and lack a replica, in the order of their turns.
     queue: BTreeSet<Turn>,
+    /// Whether one of them will have room in time. Those that never may do not hold up the rest.
+    is_contested: bool,
     model_timers: BinaryHeap<Reverse<(Instant, ModelId)>>,
     /// When to look for room again, and when to even out the workers.
     retry_at: Option<Instant>,
@@ -206,6 +209,7 @@ impl Machine {
             workers,
             gateways: BTreeMap::new(),
             queue: BTreeSet::new(),
+            is_contested: false,
             model_timers: BinaryHeap::new(),
             retry_at: None,
             tidy_at: None,
@@ -249,7 +253,8 @@ impl Machine {
         self.now = now;
         self.record(event);
         self.fire_timers();
-        loop {
+        for steps in 0u64.. {
+            debug_assert!(steps < 1_000_000, "the decisions go round in a circle");
             if let Some(id) = self.todo.models.pop() {
                 self.step_model(id);
             } else if let Some(slot) = self.todo.workers.pop() {

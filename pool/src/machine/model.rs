@@ -54,6 +54,8 @@ pub struct Model {
     /// No further replica is looked for before this.
     pub(super) grow_at: Option<Instant>,
     pub(super) turn: Option<Turn>,
+    /// Since when it lacks a replica. It keeps that place in line if a claim comes to nothing.
+    pub(super) waiting_since: Option<Instant>,
     pub(super) timer: Option<Instant>,
 }
 
@@ -82,6 +84,7 @@ impl Model {
             panic_until: None,
             grow_at: None,
             turn: None,
+            waiting_since: None,
             timer: None,
         }
     }

@@ -39,10 +39,10 @@ struct Offer {
     cost: f64,
 }
 
-struct Victim {
-    at: At,
+pub(super) struct Victim {
+    pub at: At,
     bytes: u64,
-    ready_at: Instant,
+    pub ready_at: Instant,
     is_harsh: bool,
     cost: f64,
 }
@@ -58,7 +58,9 @@ impl Machine {
     pub(super) fn join_queue(&mut self, id: ModelId) {
         let model = &mut self.models[id.0];
         if model.turn.is_none() {
-            self.queue.insert(*model.turn.insert((Reverse(model.spec.priority), self.now, id)));
+            let since = *model.waiting_since.get_or_insert(self.now);
+            self.queue.insert(*model.turn.insert((Reverse(model.spec.priority), since, id)));
+            self.is_contested = true;
             self.todo.to_publish.insert(id);
             self.todo.room_changed = true;
         }
@@ -90,11 +92,12 @@ impl Machine {
             }
             turn = self.queue.range(current..).nth(1).copied();
         }
+        self.is_contested = !held.is_empty();
     }
 
-    /// Adds a replica where that harms nobody, if there is such a place and nobody waits in line.
+    /// Adds a replica where that harms nobody, if there is such a place and nobody in line could use it.
     pub(super) fn place_gently(&mut self, id: ModelId) -> Option<At> {
-        let choice = if self.queue.is_empty() && self.workers.unheard == 0 { self.choose(id, &[], true) } else { None };
+        let choice = if !self.is_contested && self.workers.unheard == 0 { self.choose(id, &[], true) } else { None };
         self.act(id, choice?)
     }
 
@@ -195,7 +198,9 @@ impl Machine {
             _ => self.tier_on_node(id, slot),
         };
         let (allowance, promised) = (model.allowance?, worker.promised_bytes());
-        let missing = (promised + self.bytes_for(id, &allowance, None)).saturating_sub(self.fleet.device_bytes);
+        // One that is still draining may be larger than its plan.
+        let bytes = worker.replica_of(id).map_or_else(|| self.bytes_for(id, &allowance, None), |replica| replica.bytes);
+        let missing = (promised + bytes).saturating_sub(self.fleet.device_bytes);
         let victims = self.victims(slot, id, missing)?;
         let ready_at = victims.iter().map(|victim| victim.ready_at).fold(self.now, Instant::max);
 
@@ -227,7 +232,7 @@ impl Machine {
     }
 
     /// All who may ever make room for `id` on a worker: those who are ready first, and then the cheapest to lose.
-    fn candidates(&self, slot: usize, id: ModelId) -> Vec<Victim> {
+    pub(super) fn candidates(&self, slot: usize, id: ModelId) -> Vec<Victim> {
         let worker = &self.workers[slot];
         let may_go = |replica: &&Replica| {
             let spec = &self.models[replica.model.0].spec;
@@ -262,6 +267,7 @@ impl Machine {
         let (id, now) = (replica.model, self.now);
         let model = &self.models[id.0];
         let ready_at = match replica.state {
+            _ if self.workers[at.slot].is_making_room && replica.growth() > 0 => now + self.residency(id).max(SOON),
             State::Serving if model.requests > 0 => replica.since + self.residency(id),
             State::Serving => (model.last_active + self.grace(id)).min(replica.since + self.residency(id)),
             // It must first serve. Its report brings the line here again, so this need only lie ahead.
@@ -272,17 +278,5 @@ impl Machine {
         // The last replica of a busy model must then find room itself, and its requests wait for that.
         let loss = if model.serving > 1 { 0.0 } else { self.loss(id, self.fallback(id)) + draining };
         Victim { at, bytes: replica.bytes, ready_at: ready_at.max(now), is_harsh, cost: draining + loss }
-    }
-
-    /// Makes room for a replica that has outgrown its plan: one with a long request, or made exclusive.
-    pub(super) fn relieve_overfull(&mut self) {
-        for slot in self.workers.overfull.clone() {
-            let grown = self.workers[slot].active().max_by_key(|it| it.bytes.saturating_sub(it.allowance.device_bytes));
-            match grown.and_then(|replica| self.candidates(slot, replica.model).into_iter().next()) {
-                Some(victim) if victim.ready_at <= self.now => self.retire(victim.at),
-                Some(victim) => no_later_than(&mut self.retry_at, victim.ready_at),
-                None => {}
-            }
-        }
     }
 }

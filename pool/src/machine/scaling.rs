@@ -42,7 +42,10 @@ impl Machine {
         };
         let active = self.replicas(id).filter(|(_, replica)| counts(replica)).count() as u32;
         let (needed, desired) = self.desired(id, is_wanted, active);
-        let model = &self.models[id.0];
+        let model = &mut self.models[id.0];
+        if model.serving >= needed {
+            model.waiting_since = None;
+        }
         let may_wake = model.reading == Reading::Done && model.allowance.is_some();
         if may_wake && active < needed {
             self.join_queue(id);

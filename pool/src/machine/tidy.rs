@@ -46,7 +46,7 @@ impl Machine {
                 rooms.push(self.room(slot));
             }
         }
-        if !self.queue.is_empty() || self.workers.unheard > 0 {
+        if self.is_contested || self.workers.unheard > 0 {
             return;
         }
         let crowded: Vec<usize> = rooms.iter().filter(|room| room.load > SPREAD).map(|room| room.slot).collect();

@@ -105,6 +105,8 @@ pub struct Worker {
     pub(super) version: u64,
     /// Its replicas are moving to other workers, so that it can stop.
     pub(super) is_closing: bool,
+    /// A neighbour is draining for a replica that has grown.
+    pub(super) is_making_room: bool,
 }
 
 impl Worker {
@@ -247,8 +249,16 @@ impl Machine {
     }
 
     pub(super) fn add_worker(&mut self, id: WorkerId, life: Life) {
-        let worker =
-            Worker { id, replicas: Vec::new(), life, started: self.now, sequence: 0, version: 0, is_closing: false };
+        let worker = Worker {
+            id,
+            replicas: Vec::new(),
+            life,
+            started: self.now,
+            sequence: 0,
+            version: 0,
+            is_closing: false,
+            is_making_room: false,
+        };
         self.workers.by_slot[id.slot] = Some(worker);
         self.workers.free_slots.remove(&id.slot);
         self.workers.live.insert(id.slot);
@@ -284,6 +294,7 @@ impl Machine {
         for (index, holds) in [(&mut self.workers.empty, is_empty), (&mut self.workers.overfull, is_overfull)] {
             let _ = if holds { index.insert(slot) } else { index.remove(&slot) };
         }
+        self.end_making_room(slot);
     }
 
     /// Stops the empty workers beyond the spares, or starts spares.

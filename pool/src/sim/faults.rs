@@ -16,6 +16,8 @@ pub struct Faults {
     pub max_delay: Duration,
     pub repeat_chance: f64,
     pub load_failure_chance: f64,
+    /// That a request makes its replica ask for half as much memory again, until it is next idle.
+    pub growth_chance: f64,
     /// The most time between two mishaps: a worker dies, or else the pool restarts.
     pub max_calm: Duration,
     pub restart_chance: f64,
@@ -29,6 +31,7 @@ impl Faults {
         max_delay: Duration::ZERO,
         repeat_chance: 0.0,
         load_failure_chance: 0.0,
+        growth_chance: 0.0,
         max_calm: Duration::ZERO,
         restart_chance: 0.0,
         tamper: |_| {},

@@ -4,6 +4,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use rand::Rng;
 use rouse_api::rpc::{Phase, Rates, Resident, Tier, Usage, Wake, WorkerState};
 
 use super::device::{Device, Job};
@@ -23,6 +24,7 @@ struct Stay {
     transfer: Option<Tier>,
     wake: Wake,
     requests: u32,
+    has_grown: bool,
     /// The last request's size.
     tokens: Option<(u32, u32)>,
 }
@@ -122,7 +124,12 @@ impl World<'_> {
                 model: profile.spec.name.as_str().to_owned(),
                 allowance: Some(stay.order.allowance),
                 wake: Some(stay.wake),
-                usage: Some(Usage { requests: stay.requests, rates, ..Usage::default() }),
+                usage: Some(Usage {
+                    requests: stay.requests,
+                    rates,
+                    needed_bytes: u64::from(stay.has_grown) * stay.order.allowance.device_bytes * 3 / 2,
+                    ..Usage::default()
+                }),
                 ..Resident::default()
             }
         };
@@ -156,6 +163,7 @@ impl World<'_> {
                     transfer: None,
                     wake,
                     requests: 0,
+                    has_grown: false,
                     tokens: None,
                 });
             }
@@ -224,15 +232,17 @@ impl World<'_> {
     }
 
     pub(super) fn generate(&mut self, (id, placement): (WorkerId, u64), waiter: Waiter) {
+        let grows = self.is_stormy() && self.rng.random_bool(self.faults.growth_chance);
         let (now, request, profile) = (self.now, waiter.request, &self.profiles[waiter.request.model]);
         let worker = self.workers[id.slot].as_mut().expect("the route was just checked");
         let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == placement).expect("so was this");
         stay.requests += 1;
+        stay.has_grown |= grows;
         let is_first = stay.tokens.replace((request.input_tokens, request.output_tokens)).is_none();
         let prefill = f64::from(request.input_tokens) / profile.prefill_tokens_per_second;
         worker.device.admit(now, Job { waiter, placement }, prefill, profile.share(stay.requests == 1));
         self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, id.slot))));
-        if is_first {
+        if is_first || grows {
             self.report(id);
         }
     }
@@ -242,17 +252,17 @@ impl World<'_> {
         let Some(worker) = self.workers[slot].as_mut().filter(|it| it.device.next_finish() == Some(time)) else {
             return;
         };
-        let mut has_drained = false;
+        let mut has_news = false;
         let job = worker.device.finish(self.now, |job| {
             let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == job.placement);
             let stay = stay.expect("a stay outlasts its requests");
             stay.requests -= 1;
-            has_drained = stay.requests == 0 && stay.phase == Phase::Draining;
+            has_news = stay.requests == 0 && (std::mem::take(&mut stay.has_grown) || stay.phase == Phase::Draining);
             self.profiles[stay.order.model.0].share(stay.requests == 0)
         });
         let id = worker.id;
         self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, slot))));
-        if has_drained {
+        if has_news {
             self.follow_orders(id);
         }
         job.into_iter().for_each(|job| self.come_back(job.waiter, true));

@@ -113,6 +113,48 @@ fn a_long_request_has_room_made_for_it() {
 }
 
 #[test]
+fn a_long_request_gets_its_turn_before_the_neighbour_that_made_way_takes_the_room_back() {
+    let mut pool = Pool::new(fleet(1, 2, 2));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.until(20.0);
+    (pool.usages[A.0].needed_bytes, pool.stuck[B.0]) = (GB + 1, Some(Phase::Draining));
+    pool.hear_workers();
+    pool.at(40.0, "[A b?]");
+    pool.unstick(B);
+    pool.at(44.9, "[A b]");
+    pool.usages[A.0].needed_bytes = 0;
+    pool.hear_workers();
+    pool.is("[A B]");
+}
+
+#[test]
+fn a_claim_that_a_neighbour_has_outgrown_is_made_again() {
+    let mut pool = Pool::new(fleet(1, 2, 4));
+    pool.ask(A, 1);
+    pool.visit(B, 1);
+    pool.stuck[B.0] = Some(Phase::Draining);
+    pool.ask(C, 1);
+    pool.usages[A.0].needed_bytes = GB + 1;
+    pool.hear_workers();
+    pool.unstick(B);
+    pool.at(4.9, "[A b]");
+    pool.until(5.0);
+    assert_eq!(pool.machine.tier(C), Tier::Serving);
+}
+
+#[test]
+fn of_two_long_requests_the_one_of_higher_priority_gets_the_room() {
+    let mut pool = Pool::new(fleet(1, 2, 2));
+    pool.define(A, |spec| spec.priority = 1);
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    (pool.usages[A.0].needed_bytes, pool.usages[B.0].needed_bytes) = (GB + 1, GB + 2);
+    pool.hear_workers();
+    pool.at(60.0, "[A b]");
+}
+
+#[test]
 fn a_model_wakes_in_its_nearest_tier_and_a_busy_one_is_not_evicted_while_a_worker_can_start() {
     let mut pool = Pool::new(fleet(3, 1, 2));
     pool.ask(A, 1);
@@ -163,8 +205,8 @@ fn models_that_slow_each_other_move_apart_and_stay_so() {
     for model in [A, B, C] {
         pool.ask(model, 1);
     }
-    pool.at(60.0, "[A B C]");
-    pool.at(120.0, "[A C][B]");
+    pool.at(40.0, "[A B C]");
+    pool.at(60.0, "[A C][B]");
     pool.at(3000.0, "[A C][B]");
     assert_eq!(pool.count(|action| matches!(action, Action::StartWorker(_))), 2);
 }

@@ -61,3 +61,13 @@ fn minimum_replicas_and_spare_workers_are_kept_without_any_request() {
     pool.define(A, |_| {});
     pool.at(6000.0, "[]");
 }
+
+#[test]
+fn a_model_that_can_never_have_room_keeps_no_other_from_scaling() {
+    let mut pool = Pool::new(fleet(2, 2, 0));
+    pool.define(B, |spec| spec.scaling.min_replicas = 2);
+    pool.resize(C, 2);
+    pool.ask(C, 1);
+    pool.ask(A, 60);
+    pool.at(100.0, "[A B][A B]");
+}

@@ -6,10 +6,8 @@
 
 use rouse_backend::{Allocation, Bytes, DeviceError, Result};
 
-use crate::kernels::LANES;
+use crate::kernels::{LANES, Word, transpose};
 use crate::pages::resident_bytes;
-
-const WORD_BYTES: usize = 4;
 
 /// It computes on the host's copy, wherever that lies.
 pub struct Matrix {
@@ -19,12 +17,10 @@ pub struct Matrix {
 }
 
 pub fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
-    let lines: &mut [[[u8; WORD_BYTES]; LANES]] = panel.as_chunks_mut().0.as_chunks_mut().0;
+    let lines: &mut [[Word; LANES]] = panel.as_chunks_mut().0.as_chunks_mut().0;
     let (words, pairs) = (rows.as_chunks().0, lines.len());
     if words.len() == LANES * pairs {
-        // Line by line, each is written once.
-        let rows: [&[[u8; WORD_BYTES]]; LANES] = std::array::from_fn(|row| &words[row * pairs..][..pairs]);
-        lines.iter_mut().enumerate().for_each(|(pair, line)| *line = std::array::from_fn(|row| rows[row][pair]));
+        transpose(words, lines);
     } else {
         for (row, words) in (first_row..LANES).zip(words.chunks_exact(pairs)) {
             lines.iter_mut().zip(words).for_each(|(line, word)| line[row] = *word);

@@ -52,7 +52,7 @@ async fn a_third_model_waits_until_the_memory_is_free() {
 async fn a_request_past_the_floor_asks_for_room_and_holds_up_nobody_while_it_waits() {
     let hosted = alone(9000).await;
     hosted.bring(BOTH).await;
-    let impatient = GenerateRequest { max_wait_ms: 1, ..request(&[1; LONG], 1) };
+    let impatient = GenerateRequest { max_wait_ms: 3_600_000, waited_ms: 3_599_999, ..request(&[1; LONG], 1) };
     assert_eq!(hosted.generate(impatient).await.unwrap_err().code(), Code::DeadlineExceeded);
 
     let planned = hosted.order.allowance.unwrap().device_bytes;

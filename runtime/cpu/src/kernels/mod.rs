@@ -5,11 +5,13 @@ mod attention;
 mod gemm;
 mod rows;
 mod simd;
+mod transpose;
 
 use std::str::FromStr;
 
 pub(crate) use attention::AttentionTask;
 pub(crate) use simd::LANES;
+pub(crate) use transpose::{Word, transpose};
 
 use crate::buffer::Buffer;
 use crate::matrix::Matrix;
