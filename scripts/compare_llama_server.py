@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bfcl-requests", type=int, default=48)
+    parser.add_argument("--bfcl-requests", type=int, default=24)
     options = parser.parse_args()
 
     threads = options.threads

@@ -104,10 +104,12 @@ def main() -> None:
         with running(command, home / "log") as server, ThreadPoolExecutor(len(trace)) as pool:
             until(lambda: all(model["revision"] for model in server.status()["models"]))
             time.sleep(2)
-            start, most_planned, most_models = time.monotonic(), 0, 0
+            start, most_planned, most_measured, most_models = time.monotonic(), 0, 0, 0
             futures = [pool.submit(send, server, start, row) for row in trace]
             while not all(future.done() for future in futures):
-                for worker in server.status()["workers"]:
+                status = server.status()
+                most_measured = max(most_measured, sum(it["memory"]["measured_bytes"] or 0 for it in status["models"]))
+                for worker in status["workers"]:
                     on_device = [
                         it["name"] for it in worker["models"] if it["state"] in ("loading", "serving", "parking")
                     ]
@@ -118,7 +120,8 @@ def main() -> None:
             peak = kernel_figure(status["workers"][0]["pid"], "VmHWM")
 
         print(f"{len(results)} requests answered in {time.monotonic() - start:.0f} s; at most {most_models} serving")
-        print(f"MiB: budget {memory >> 20}, most planned {most_planned >> 20}, peak resident {peak >> 20}")
+        print(f"MiB: budget {memory >> 20}, most planned {most_planned >> 20}, most measured {most_measured >> 20}")
+        print(f"MiB: the worker's peak resident set, hot prefixes and its own code included, {peak >> 20}")
         for model in WEIGHTS:
             waits = [it.wait() for it in results if it.model == model]
             print(f"{model}: {len(waits)} requests, longest wait {max(waits):.1f} s")

@@ -1,6 +1,6 @@
 """Compares a model's predicted memory with its worker's resident set, with the KV floor filled.
 
-The worker is given exactly the predicted memory. A full batch of prompts then fills the floor.
+The worker is given exactly the predicted memory. More prompts than the floor holds then fill it.
 Run it through `scripts/measure memory`, which sets everything up.
 """
 
@@ -29,7 +29,7 @@ def measure(rouse: str, model: str) -> str:
     plan = json.loads(subprocess.run([rouse, "plan", folder, "--json"], capture_output=True, check=True).stdout)
     predicted, rng = plan["total_bytes"], random.Random(0)
     length = plan["kv_floor_tokens"] // MAX_BATCH - OUTPUT_TOKENS
-    prompts = [rng.choices(range(1000, 40_000), k=length) for _ in range(MAX_BATCH + 4)]
+    prompts = [rng.choices(range(1000, 40_000), k=length) for _ in range(MAX_BATCH * 5 // 4)]
     with tempfile.TemporaryDirectory() as home:
         command = [rouse, "serve", f"model={folder}", "--listen", "127.0.0.1:PORT", "--cache-dir", home]
         with (

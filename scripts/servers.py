@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 Json = dict[str, Any]
 PATIENCE_SECONDS = 900
@@ -87,7 +87,9 @@ def running(command: list[str], log: Path, environment: Mapping[str, str] | None
 
 def download(model: str) -> Path:
     """The folder of a hub model, without the exports that some have in subfolders."""
-    return Path(snapshot_download(model, ignore_patterns=["*/*", "*.bin"]))
+    # A mirror's API may name a newer commit than the one whose files it has.
+    commit = Path(hf_hub_download(model, "config.json")).parent.name
+    return Path(snapshot_download(model, revision=commit, ignore_patterns=["*/*", "*.bin"]))
 
 
 def gguf(llama: Path, model: str) -> Path:

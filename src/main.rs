@@ -68,6 +68,9 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
+    if matches!(command, Command::Worker(_)) {
+        rouse_runtime::limit_arenas();
+    }
     let filter = EnvFilter::try_from_env("ROUSE_LOG").unwrap_or_else(|_| "error,rouse=info".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();

@@ -8,6 +8,7 @@ use rouse_grammar::{Compiler, Matcher};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
+use crate::heap;
 use crate::load::Notes;
 
 /// New grammars that compile at once. More would only take cores from the engine.
@@ -37,7 +38,9 @@ impl Grammars {
         let compile = move || {
             let _turn = turn;
             let Notes { token_bytes, token_lengths, end_tokens, .. } = &*self.notes;
-            let compiler = self.compiler.get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens));
+            let compiler = self
+                .compiler
+                .get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens).inspect(|_| heap::trim()));
             let mut matcher = compiler.as_ref().map_err(Clone::clone)?.matcher(&grammar)?;
             self.known.lock().unwrap_or_else(PoisonError::into_inner).put(key, ());
             generated.into_iter().try_for_each(|token| matcher.accept(token)).map(|()| matcher)

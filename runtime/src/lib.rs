@@ -21,6 +21,7 @@ mod service;
 mod share;
 mod stay;
 
+pub use heap::limit_arenas;
 pub use service::Worker;
 
 const _: () =

@@ -24,6 +24,8 @@ enum Fault {
     /// The first download of the weights ends halfway.
     Cut,
     Corrupt,
+    /// The API names a commit that the mirror does not hold.
+    Behind,
 }
 
 /// The offset of each download of the weights.
@@ -48,7 +50,11 @@ fn respond(
         return (ok.status(401), Vec::new());
     }
     if path == "/api/models/org/tiny/revision/main" {
-        return (ok, json!({"sha": COMMIT}).to_string().into());
+        let commit = if fault == Fault::Behind { COMMIT.replace('0', "f") } else { COMMIT.into() };
+        return (ok, json!({"sha": commit}).to_string().into());
+    }
+    if path == "/org/tiny/resolve/main/config.json" && fault == Fault::Behind {
+        return (ok.header("x-repo-commit", COMMIT), Vec::new());
     }
     if path == format!("/api/models/org/tiny/tree/{COMMIT}") {
         return match request.uri().query() {
@@ -112,6 +118,12 @@ async fn a_download_resumes_fills_the_standard_cache_and_is_not_repeated() {
         );
     }
     assert!(matches!(downloads.lock().unwrap()[..], [0, (1..)]), "{downloads:?}");
+}
+
+#[tokio::test]
+async fn a_mirror_that_is_behind_gives_the_commit_that_it_holds() {
+    let home = tempfile::tempdir().unwrap();
+    Server::start(&["m=org/tiny"], &hub(home.path(), Fault::Behind).await.0).await.answer(CHAT, &chat(json!({}))).await;
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
-use reqwest::{Client, Response, StatusCode, header};
+use reqwest::{Client, RequestBuilder, Response, StatusCode, header};
 use rouse_api::error_chain;
 use rouse_api::rpc::File;
 use serde::Deserialize;
@@ -18,6 +18,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::hub_cache::{RepoCache, token, variable};
 use super::{CONNECT_TIMEOUT, STALL_TIMEOUT, blocking, folder, retry};
+use crate::checkpoint::CONFIG;
 use crate::{Error, Source, progress_bar};
 
 const COMMIT_DIGITS: usize = 40;
@@ -87,18 +88,36 @@ impl Hub {
         if is_hash(revision, COMMIT_DIGITS) {
             return Ok(hub);
         }
-        let url = format!("{}/api/models/{repo}/revision/{}", hub.endpoint, revision.replace('/', "%2F"));
-        hub.revision = match retry(|| hub.get_json::<RevisionInfo>(&url)).await {
-            Ok((info, _)) if is_hash(&info.sha, COMMIT_DIGITS) => {
+        hub.revision = match retry(|| hub.find_commit()).await {
+            Ok(commit) if is_hash(&commit, COMMIT_DIGITS) => {
                 // A read-only cache that already holds the files is still of use.
-                hub.cache.remember(revision, &info.sha).ok();
-                info.sha
+                hub.cache.remember(revision, &commit).ok();
+                commit
             }
             Ok(_) => return Err(hub.unreachable("its answer names no commit")),
             Err(error) if hub.is_away(&error) => hub.cache.commit_of(revision).ok_or(error)?,
             Err(error) => return Err(error),
         };
         Ok(hub)
+    }
+
+    /// The commit that the files come from is asked for first: a mirror's API may name a newer one, which
+    /// it does not hold.
+    async fn find_commit(&self) -> Result<String, Error> {
+        let (Self { endpoint, repo, .. }, revision) = (self, self.revision.replace('/', "%2F"));
+        let commit = match self.send(self.client.head(format!("{endpoint}/{repo}/resolve/{revision}/{CONFIG}"))).await {
+            Ok(file) => file.headers().get("x-repo-commit").and_then(|commit| Some(commit.to_str().ok()?.to_owned())),
+            Err(error @ Error::Unreachable { .. }) => return Err(error),
+            Err(_) => None,
+        };
+        match commit {
+            Some(commit) => Ok(commit),
+            None => Ok(self
+                .get_json::<RevisionInfo>(&format!("{endpoint}/api/models/{repo}/revision/{revision}"))
+                .await?
+                .0
+                .sha),
+        }
     }
 
     pub fn pinned(&self) -> Source {
@@ -227,15 +246,16 @@ impl Hub {
     }
 
     async fn get(&self, url: &str, range: Option<String>) -> Result<Response, Error> {
+        let with_range = |request: RequestBuilder, range| request.header(header::RANGE, format!("bytes={range}"));
+        self.send(range.into_iter().fold(self.client.get(url), with_range)).await
+    }
+
+    async fn send(&self, mut request: RequestBuilder) -> Result<Response, Error> {
         if self.offline {
             return Err(self.refused("it is not in the cache and HF_HUB_OFFLINE is set", "unset it once to download"));
         }
-        let mut request = self.client.get(url);
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
-        }
-        if let Some(range) = range {
-            request = request.header(header::RANGE, format!("bytes={range}"));
         }
         let response = request.send().await.map_err(|error| self.unreachable(error_chain(&error.without_url())))?;
         let cause = format!("the hub answered {}", response.status());
