@@ -16,7 +16,9 @@ use super::{Machine, ModelId, Replica, State, no_later_than, seconds};
 pub const CROWDED: f64 = 1.25;
 /// Workers that are asked for an offer, besides those that have the model. A sample keeps the cost of
 /// a wake the same in any fleet.
-const SAMPLE: usize = 48;
+const SAMPLE: usize = 24;
+/// Of the nodes whose disks hold a model, the latest that are tried.
+const CACHES: usize = 8;
 /// Models in line that may hold a worker. Those behind them wait to move up.
 const MAX_HOLDS: usize = 8;
 /// Between equal offers the fuller worker wins by up to this, so that the emptier ones can run dry.
@@ -148,11 +150,19 @@ impl Machine {
         }
 
         let per_node = self.fleet.workers_per_node;
-        let near_cache = || model.cached_on.iter().map(|node| node * per_node..(node + 1).saturating_mul(per_node));
-        let cached = near_cache().flat_map(|slots| workers.live.range(slots).take(SAMPLE));
+        let near_cache = || {
+            model.cached_on.iter().rev().take(CACHES).map(|node| node * per_node..(node + 1).saturating_mul(per_node))
+        };
+        let cached = near_cache().flat_map(|slots| workers.live.range(slots)).take(SAMPLE);
+        let nearest = best_of(&mut homes().chain(cached.copied()));
+        if nearest.as_ref().is_some_and(is_easy) {
+            return nearest.map(Choice::Take);
+        }
+
         let sample = || workers.live.range(workers.cursor..).chain(workers.live.range(..workers.cursor));
         let cursor = sample().nth(SAMPLE).copied().unwrap_or_default();
-        let mut best = best_of(&mut homes().chain(cached.chain(sample().take(SAMPLE)).copied()));
+        let sampled = best_of(&mut sample().take(SAMPLE).copied());
+        let mut best = nearest.into_iter().chain(sampled).min_by(|a, b| a.cost.total_cmp(&b.cost));
 
         let free = near_cache().find_map(|slots| workers.free_slots.range(slots).next()).or(workers.free_slots.first());
         let fresh = workers.empty.first().or(free).copied();
