@@ -65,9 +65,12 @@ pub fn chart(title: &str, series: &[(&str, Vec<Point>)]) -> String {
         let path: Vec<String> = places.iter().map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
         parts
             .push(format!(r#"<polyline points="{}" fill="none" stroke="{colour}" stroke-width="2"/>"#, path.join(" ")));
-        for (point, (x, y)) in points.iter().zip(places) {
-            parts.push(format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" {fill}/>"#));
-            parts.push(text(x + 5.0, y - 7.0, &fill, &point.label));
+        parts.extend(places.iter().map(|(x, y)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="4" {fill}/>"#)));
+        // Points that nearly coincide share one label.
+        let labelled: Vec<_> = places.into_iter().zip(points).collect();
+        for group in labelled.chunk_by(|(a, _), (b, _)| (a.0 - b.0).abs() < 28.0 && (a.1 - b.1).abs() < 12.0) {
+            let ((x, y), labels) = (group[0].0, group.iter().map(|(_, point)| point.label.as_str()));
+            parts.push(text(x + 5.0, y - 7.0, &fill, &labels.collect::<Vec<_>>().join(", ")));
         }
     }
     parts.join("\n") + "\n</svg>\n"
