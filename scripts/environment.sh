@@ -22,3 +22,55 @@ use_minio() {
   fi
   PATH=$PATH:$cache/minio/bin
 }
+
+# use_debian NAME PACKAGE...: puts the programs of those Debian packages on PATH. They are unpacked
+# under $cache/NAME/root, because installing them would add services to the machine and replace
+# Docker's containerd.
+use_debian() {
+  local folder=$cache/$1 package program
+  shift
+  if [ "$(cat "$folder/packages" 2>/dev/null)" != "$*" ]; then
+    rm -rf "$folder"
+    mkdir -p "$folder"/{bin,root,apt/lists/partial,apt/archives/partial}
+    local apt=(apt-get -qq -o "Dir::Cache=$folder/apt" -o "Dir::State::lists=$folder/apt/lists" -o APT::Sandbox::User=root)
+    "${apt[@]}" update
+    "${apt[@]}" install --download-only --reinstall --no-install-recommends "$@"
+    for package in "$folder"/apt/archives/*.deb; do
+      dpkg-deb --extract "$package" "$folder/root"
+    done
+    local libraries=$folder/root/usr/lib/$(uname -m)-linux-gnu
+    for package in "$@"; do
+      for program in $(dpkg-deb --fsys-tarfile "$folder/apt/archives/$package"_*.deb | tar -t | sed -nE '/^\.(\/usr)?\/s?bin\/./p'); do
+        printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
+          "$libraries" "$folder/root/$program" >"$folder/bin/${program##*/}"
+        chmod +x "$folder/bin/${program##*/}"
+      done
+    done
+    rm -r "$folder/apt"
+    echo "$*" >"$folder/packages"
+  fi
+  PATH=$folder/bin:$PATH
+}
+
+# Puts kubectl, helm and the parts of a cluster from conda-forge on PATH.
+use_kubernetes() {
+  local prefix=$cache/kubernetes
+  local packages=(kubernetes-{client,node,server}=1.34.3 kubernetes-helm=4.2.0 etcd=3.4.16 coredns=1.8.4)
+  if [ "$(cat "$prefix/packages" 2>/dev/null)" != "${packages[*]}" ]; then
+    rm -rf "$prefix"
+    micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "${packages[@]}"
+    echo "${packages[*]}" >"$prefix/packages"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
+# Defines `buildah` as one that keeps its images under $cache, and has no network to reach a registry by.
+use_buildah() {
+  use_debian buildah buildah debootstrap golang-github-containers-common
+  buildah() {
+    unshare --net --mount sh -c '
+      for folder in /run /var/cache /var/lib; do mount --no-mtab -t tmpfs tmpfs $folder || exit; done
+      printf "[network]\nnetwork_config_dir = \"/run/cni\"\n" >/run/containers.conf
+      CONTAINERS_CONF=/run/containers.conf exec buildah "$@"' buildah --root "$cache/images" --storage-driver overlay "$@"
+  }
+}
