@@ -4,45 +4,14 @@ ROUSE names the binary, and `minio` must be on PATH. .ci/run sees to both.
 """
 
 import json
-import os
 import re
 import shutil
-import socket
-import subprocess
-import time
 import urllib.request
 from contextlib import contextmanager
-from pathlib import Path
 
 import openai
 import pytest
-
-ROUSE = os.environ["ROUSE"]
-REFERENCE = json.loads((Path(__file__).parent / "reference.json").read_text())
-SOURCE = f"hf://{REFERENCE['model']}@{REFERENCE['commit']}"
-ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
-ENVIRONMENT["AWS_EC2_METADATA_DISABLED"] = "true"
-
-
-def eventually(what, probe, seconds=120):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        if found := probe():
-            return found
-        time.sleep(0.05)
-    pytest.fail(f"gave up waiting for {what}")
-
-
-@contextmanager
-def process(command, log, environment):
-    with log.open("w") as output:
-        child = subprocess.Popen(command, stdout=output, stderr=output, env=ENVIRONMENT | environment)
-    try:
-        yield child
-    finally:
-        child.terminate()
-        child.wait()
-        print(log.read_text())
+from support import ROUSE, SOURCE, eventually, process, push, run_minio
 
 
 class Server:
@@ -80,24 +49,6 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     """The AWS settings of a MinIO that holds the model at s3://models/granite."""
-    folder = tmp_path_factory.mktemp("minio")
-    (folder / "data" / "models").mkdir(parents=True)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    user, password = "tester", "test-secret"
-    settings = {"MINIO_ROOT_USER": user, "MINIO_ROOT_PASSWORD": password, "MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
-    command = ["minio", "server", "--quiet", "--address", address, "--certs-dir", folder / "certs", folder / "data"]
-
-    def is_ready():
-        try:
-            urllib.request.urlopen(f"http://{address}/minio/health/cluster").close()
-        except OSError:
-            return False
-        return True
-
-    with process(command, folder / "minio.log", settings):
-        eventually("MinIO", is_ready)
-        aws = {"AWS_ENDPOINT_URL": f"http://{address}", "AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password}
-        subprocess.run([ROUSE, "push", SOURCE, "s3://models/granite"], env=ENVIRONMENT | aws, check=True)
+    with run_minio(tmp_path_factory.mktemp("minio"), "127.0.0.1") as aws:
+        push(SOURCE, "s3://models/granite", aws)
         yield aws

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from conftest import eventually, serve
+from conftest import serve
+from support import eventually
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOLS = [

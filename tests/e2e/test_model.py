@@ -3,7 +3,8 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
-from conftest import REFERENCE, serve
+from conftest import serve
+from support import REFERENCE
 
 BY_ID = {"return_tokens_as_token_ids": True}
 

@@ -4,7 +4,8 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from conftest import eventually, serve
+from conftest import serve
+from support import eventually
 
 PROMPT = "Rouse keeps a model in one of four tiers, and wakes it from the nearest. " * 3
 

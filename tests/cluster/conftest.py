@@ -1,0 +1,33 @@
+"""Fixtures for the suite that runs on a one-node Kubernetes cluster.
+
+ROUSE names the binary, and `kubectl`, `helm` and `minio` must be on PATH. scripts/cluster sets the first two of these:
+
+ROUSE_KUBECONFIG    the cluster, which the tests change freely
+ROUSE_HOST_ADDRESS  the address at which pods reach this machine
+ROUSE_IMAGE         an image of the binary that the node already has (localhost/rouse:test)
+"""
+
+from pathlib import Path
+
+import kube
+import pytest
+from support import SOURCE, push, run_minio
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster():
+    """Fails every test at once if no cluster is named, or it does not answer."""
+    kube.node()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """The AWS settings of a MinIO that pods can reach, with s3://models/granite, tiny and tiny-2."""
+    host = kube.setting("ROUSE_HOST_ADDRESS", "the address at which pods reach this machine")
+    with run_minio(tmp_path_factory.mktemp("minio"), host) as aws:
+        # The cluster's box has no way out, so the real model must be in the Hugging Face cache already.
+        for name, source in {"granite": SOURCE, "tiny": FIXTURES / "granite", "tiny-2": FIXTURES / "qwen3"}.items():
+            push(source, f"s3://models/{name}", aws | {"HF_HUB_OFFLINE": "1"})
+        yield aws
