@@ -13,14 +13,19 @@ macro_rules! say {
 }
 
 mod bench;
+mod follow;
+mod gateway;
 mod gpu;
+mod keys;
 mod models;
 mod named_source;
+mod operator;
 mod plan;
 mod ps;
 mod push;
 mod replay;
 mod serve;
+mod signals;
 mod table;
 mod worker;
 
@@ -48,7 +53,16 @@ enum Command {
     Push(push::Push),
     /// Measure any OpenAI-compatible server under load
     Bench(bench::Bench),
-    /// Host models on one device (`serve` starts this itself)
+    /// Manage API keys
+    #[command(subcommand)]
+    Keys(keys::Keys),
+    /// Print the Kubernetes CRDs of this version
+    Crds,
+    /// Take requests in a cluster (the chart runs this)
+    Gateway(gateway::Gateway),
+    /// Turn Models into worker pods (the chart runs this)
+    Operator(operator::Operator),
+    /// Host models on one device (`serve` and the operator start this)
     Worker(worker::Worker),
 }
 
@@ -61,6 +75,13 @@ impl Command {
             Self::Replay(command) => command.run().await,
             Self::Push(command) => command.run().await,
             Self::Bench(command) => command.run().await,
+            Self::Keys(command) => command.run().await,
+            Self::Crds => {
+                say!("{}", rouse_operator::crds().trim_end());
+                Ok(())
+            }
+            Self::Gateway(command) => command.run().await,
+            Self::Operator(command) => command.run().await,
             Self::Worker(command) => command.run().await,
         }
     }
@@ -68,7 +89,7 @@ impl Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    if matches!(command, Command::Worker(_)) {
+    if matches!(command, Command::Worker(_) | Command::Operator(_)) {
         rouse_runtime::limit_arenas();
     }
     let filter = EnvFilter::try_from_env("ROUSE_LOG").unwrap_or_else(|_| "error,rouse=info".into());

@@ -1,20 +1,19 @@
 //! The models that the command line and its manifests name, and following those files as they change.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rouse_api::{MAX_BATCH, ModelSpec, Scaling, read_manifests};
+use rouse_api::rpc::Alias;
+use rouse_api::{MAX_BATCH, ModelSpec, Scaling, read_manifests, settle_aliases};
 use rouse_checkpoint::Source;
+use rouse_pool::Definition;
 use tokio::sync::watch;
 
+use crate::follow::Files;
 use crate::named_source::NamedSource;
-
-/// Files are read this often, which works on every file system and through swapped links. A change
-/// counts once it has been read twice, so that a file is not taken while it is being written.
-const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 // The flags below are the defaults of manifests too.
 #[derive(Clone, clap::Args)]
@@ -53,77 +52,47 @@ pub fn batch(text: &str) -> Result<NonZeroU32, String> {
     number.ok_or_else(|| format!("use a number from 1 to at most {MAX_BATCH}"))
 }
 
-type Contents = Vec<Result<Vec<u8>, String>>;
-
 impl Models {
-    pub async fn read(&self) -> anyhow::Result<Vec<ModelSpec>> {
-        self.specs(&self.contents().await, &[])
+    fn files(&self) -> Files {
+        Files { what: "the manifests", paths: self.files.clone() }
     }
 
-    /// The models now, and a task that keeps them current. A bad edit is logged, and changes nothing.
-    pub async fn follow(self) -> anyhow::Result<(watch::Receiver<Vec<ModelSpec>>, impl Future<Output = ()>)> {
-        let mut taken = self.contents().await;
-        let (sender, receiver) = watch::channel(self.specs(&taken, &[])?);
-        let task = async move {
-            let (mut seen, mut tried) = (taken.clone(), taken.clone());
-            while !self.files.is_empty() {
-                tokio::time::sleep(POLL_PERIOD).await;
-                let before = std::mem::replace(&mut seen, self.contents().await);
-                if seen != before || seen == tried {
-                    continue;
-                }
-                let is_blank =
-                    |content: &Result<Vec<u8>, String>| content.as_ref().is_ok_and(|it| it.trim_ascii().is_empty());
-                let emptied = self
-                    .files
-                    .iter()
-                    .zip(taken.iter().zip(&seen))
-                    .find(|(_, (old, new))| is_blank(new) && !is_blank(old));
-                let outcome = match emptied {
-                    // Most likely the command that writes it is slow, or has failed.
-                    Some((path, _)) => {
-                        Err(anyhow::anyhow!("{} is empty; to remove its models, leave a comment in it", path.display()))
-                    }
-                    None => self.specs(&seen, &sender.borrow()),
-                };
-                tried = before;
-                match outcome {
-                    Ok(specs) => {
-                        tracing::info!(models = specs.len(), "the manifests have changed");
-                        sender.send_replace(specs);
-                        taken.clone_from(&tried);
-                    }
-                    Err(error) => tracing::error!("the models stay as they were: {error:#}"),
+    pub async fn read(&self) -> anyhow::Result<Vec<ModelSpec>> {
+        self.specs(&self.files().read().await.map_err(anyhow::Error::msg)?, &[])
+    }
+
+    /// The models now and after each change, all for one group of workers.
+    pub async fn follow(self, group: &'static str) -> anyhow::Result<watch::Receiver<Vec<Definition>>> {
+        let files = self.files();
+        let parse = move |contents: &[Vec<u8>], taken: Option<(&[Vec<u8>], &Vec<Definition>)>| {
+            let (before, current) = taken.map(|(before, current)| (before, current.as_slice())).unwrap_or_default();
+            for ((path, old), new) in self.files.iter().zip(before).zip(contents) {
+                // Most likely the command that writes it is slow, or has failed.
+                if new.trim_ascii().is_empty() && !old.trim_ascii().is_empty() {
+                    bail!("{} is empty; to remove its models, leave a comment in it", path.display());
                 }
             }
+            let current: Vec<ModelSpec> = current.iter().map(|definition| definition.spec.clone()).collect();
+            let define = |spec| Definition { spec, groups: vec![group.to_owned()], ..Definition::default() };
+            Ok(self.specs(contents, &current)?.into_iter().map(define).collect())
         };
-        Ok((receiver, task))
+        files.follow(parse).await
     }
 
-    async fn contents(&self) -> Contents {
-        let mut contents = Vec::new();
-        for path in &self.files {
-            contents.push(tokio::fs::read(path).await.map_err(|error| format!("{error}; check the path after -f")));
-        }
-        contents
-    }
-
-    fn specs(&self, contents: &Contents, current: &[ModelSpec]) -> anyhow::Result<Vec<ModelSpec>> {
+    fn specs(&self, contents: &[Vec<u8>], current: &[ModelSpec]) -> anyhow::Result<Vec<ModelSpec>> {
         let Self { park_after, release_after, max_wait, max_context, max_batch, .. } = *self;
         let scaling = Scaling { park_after, release_after, max_wait, ..Scaling::default() };
         let defaults = ModelSpec { max_context, max_batch, scaling, ..ModelSpec::default() };
         let from_flag = |NamedSource { name, source, aliases }: NamedSource| ModelSpec {
             name,
             source: source.to_string(),
-            aliases,
+            aliases: aliases.into_iter().map(|name| Alias { name, weight: None }).collect(),
             ..defaults.clone()
         };
         let mut specs: Vec<ModelSpec> = self.sources.iter().cloned().map(from_flag).collect();
         for (path, content) in self.files.iter().zip(contents) {
             let mut read = || {
-                for mut spec in
-                    read_manifests(content.as_ref().map_err(|cause| anyhow::anyhow!("{cause}"))?, &defaults)?
-                {
+                for mut spec in read_manifests(content, &defaults)? {
                     let source: Source = spec.source.parse().with_context(|| format!("the model `{}`", spec.name))?;
                     spec.source = source.to_string();
                     specs.push(spec);
@@ -132,37 +101,17 @@ impl Models {
             };
             read().with_context(|| format!("cannot use {}", path.display()))?;
         }
-        settle_names(&mut specs, current).map(|()| specs)
-    }
-}
-
-/// A name is claimed once. An alias stays with the model that has it now, or else goes to the first
-/// that asks, and the log tells the others.
-fn settle_names(specs: &mut [ModelSpec], current: &[ModelSpec]) -> anyhow::Result<()> {
-    let mut owners = HashMap::new();
-    for spec in specs.iter() {
-        if let Some((_, older)) = owners.insert(spec.name.to_string(), (spec.name.clone(), spec.source.clone())) {
-            let ModelSpec { source, name, .. } = spec;
-            bail!(
-                "{source} cannot have the name `{name}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`"
-            );
-        }
-    }
-    let held: HashSet<_> =
-        current.iter().flat_map(|spec| spec.aliases.iter().map(|alias| (&spec.name, alias))).collect();
-    for ModelSpec { name, source, aliases, .. } in specs.iter() {
-        for alias in aliases.iter().filter(|alias| held.contains(&(name, *alias))) {
-            owners.entry(alias.clone()).or_insert((name.clone(), source.clone()));
-        }
-    }
-    for ModelSpec { name, source, aliases, .. } in specs {
-        aliases.retain(|alias| {
-            let (owner, _) = owners.entry(alias.clone()).or_insert((name.clone(), source.clone()));
-            if owner != name {
-                tracing::warn!(model = %name, "the alias `{alias}` is ignored, since it stands for `{owner}`");
+        let mut sources = HashMap::new();
+        for ModelSpec { name, source, .. } in &specs {
+            if let Some(older) = sources.insert(name, source) {
+                bail!(
+                    "{source} cannot have the name `{name}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`"
+                );
             }
-            owner == name
-        });
+        }
+        for (model, refusal) in settle_aliases(&mut specs, current) {
+            tracing::warn!(%model, "{refusal}");
+        }
+        Ok(specs)
     }
-    Ok(())
 }

@@ -11,9 +11,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Ps {
-    /// The address of `rouse serve`
+    /// The address of `rouse serve`, or a gateway's admin port
     #[arg(long, env = "ROUSE_URL", default_value = "http://127.0.0.1:8000")]
     url: String,
+
+    /// For a server that asks for a key
+    #[arg(long, env = "ROUSE_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
 
     /// Print /status as it is
     #[arg(long)]
@@ -45,7 +49,7 @@ fn worker_row(worker: &Value) -> Vec<String> {
     let stays: Vec<String> = stays.map(|stay| format!("{} ({})", text(&stay["name"]), text(&stay["state"]))).collect();
     vec![
         text(&worker["id"]),
-        text(&worker["pid"]),
+        or_dash(worker["pid"].as_u64().map(|pid| pid.to_string())),
         share(&worker["memory"]),
         share(&worker["host_memory"]),
         stays.join(", "),
@@ -56,9 +60,12 @@ impl Ps {
     pub async fn run(self) -> anyhow::Result<()> {
         let base = self.url.trim_end_matches('/').trim_end_matches("/v1");
         let url = format!("{}{base}/status", if base.contains("://") { "" } else { "http://" });
-        let fetch =
-            async { reqwest::Client::new().get(&url).timeout(TIMEOUT).send().await?.error_for_status()?.json().await };
-        let remedy = || format!("cannot read {url}; start `rouse serve`, or give its address with --url");
+        let request = reqwest::Client::new().get(&url).timeout(TIMEOUT);
+        let request = self.api_key.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
+        let fetch = async { request.send().await?.error_for_status()?.json().await };
+        let remedy = || {
+            format!("cannot read {url}; start `rouse serve`, or give its address with --url and a key with --api-key")
+        };
         let status: Value = fetch.await.map_err(reqwest::Error::without_url).with_context(remedy)?;
         let (models, workers) = status["models"].as_array().zip(status["workers"].as_array()).with_context(remedy)?;
         if self.json {
@@ -72,8 +79,10 @@ impl Ps {
         } else {
             say!("{}", table(&["WORKER", "PID", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row)));
         }
-        for model in models.iter().filter(|model| model["error"].is_string()) {
-            say!("\n{}: {}", text(&model["name"]), text(&model["error"]));
+        for model in models {
+            for error in ["error", "update_error"].into_iter().filter_map(|field| model[field].as_str()) {
+                say!("\n{}: {error}", text(&model["name"]));
+            }
         }
         Ok(())
     }

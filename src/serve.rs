@@ -1,5 +1,6 @@
 //! `rouse serve`: a gateway and a pool in one process, with workers as its children.
 
+use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU64};
 use std::time::Duration;
 
@@ -7,16 +8,18 @@ use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use rouse_gateway::Gateway;
 use rouse_pool::machine::{Fleet, Speeds};
-use rouse_pool::{Launcher, Pool};
-use tokio::net::{TcpListener, UnixListener};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use rouse_pool::{Group, Pool, Processes};
+use tokio::net::UnixListener;
+use tokio::sync::{oneshot, watch};
+use tokio_stream::wrappers::UnixListenerStream;
 
+use crate::gateway::Api;
 use crate::models::Models;
+use crate::signals::Signals;
 use crate::worker::Device;
 
-/// What the pool assumes of a CPU until it has measured some wakes. Parked weights are only mapped again.
-const FIRST_GUESS: Speeds = Speeds { host: 100e9, disk: 3e9, source: 1e9, worker_start: Duration::from_millis(20) };
+/// The name of its one group of workers.
+const GROUP: &str = "local";
 /// After a signal, requests already taken have this long to finish.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -25,9 +28,8 @@ pub struct Serve {
     #[command(flatten)]
     models: Models,
 
-    /// The address of the HTTP API
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
-    listen: String,
+    #[command(flatten)]
+    api: Api,
 
     /// The most worker processes
     #[arg(long, value_name = "N", default_value = "1")]
@@ -75,6 +77,7 @@ impl Policy {
             "--spare-workers is {spare_workers}; use at most the {max_workers} that there may be"
         );
         Ok(Fleet {
+            min_workers: 0,
             max_workers,
             spare_workers,
             workers_per_node: max_workers,
@@ -97,19 +100,16 @@ fn total_memory() -> anyhow::Result<u64> {
 
 impl Serve {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (models, following) = self.models.follow().await?;
-        let names: Vec<String> = models.borrow().iter().map(|spec| spec.name.to_string()).collect();
+        let models = self.models.follow(GROUP).await?;
+        let names: Vec<String> = models.borrow().iter().map(|it| it.spec.name.to_string()).collect();
         let workers = self.workers.get();
         let size = |given: Option<ByteSize>, part: u64| {
             given.map_or_else(|| Ok(total_memory()? / part / u64::from(workers)), |it| anyhow::Ok(it.as_u64()))
         };
         let fleet =
-            self.policy.fleet(workers.into(), size(self.memory, 2)?, size(self.host_memory, 4)?, FIRST_GUESS)?;
-        let listener = TcpListener::bind(&self.listen).await.map_err(|error| {
-            anyhow::anyhow!("cannot listen on {}: {error}; choose another address with --listen", self.listen)
-        })?;
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let mut signalled = async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };
+            self.policy.fleet(workers.into(), size(self.memory, 2)?, size(self.host_memory, 4)?, Speeds::OF_A_CPU)?;
+        let (listener, front) = self.api.open().await?;
+        let mut signals = Signals::new()?;
 
         // Only this user can reach the sockets in it.
         let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
@@ -120,33 +120,41 @@ impl Serve {
             .context("set TMPDIR to a writable folder")?;
         let pool_socket = sockets.path().join("pool");
         let pool_listener = UnixListener::bind(&pool_socket).context("set TMPDIR to a folder with a short path")?;
-        let launcher = Launcher {
+        let launcher = Processes {
             program: std::env::current_exe()?,
             arguments: self.device.worker_arguments(workers.into(), fleet.device_bytes),
             sockets: sockets.path().to_owned(),
         };
-        let pool = Pool { models, fleet, cache: self.device.cache(), launcher };
-        tokio::spawn(following);
-        let (stop_pool, pool_stopped) = oneshot::channel::<()>();
-        let mut pool = tokio::spawn(pool.run(pool_listener, async { pool_stopped.await.unwrap_or_default() }));
+        let group = Group { name: GROUP.into(), fleet, conditions: BTreeMap::new(), stall: None, is_hopeless: false };
+        let pool = Pool {
+            models,
+            groups: watch::channel(vec![group]).1,
+            // Its workers end with it, so no pool ever follows another.
+            epoch: 0,
+            found: Vec::new(),
+            launcher: Box::new(launcher),
+            cache: Some(self.device.cache()),
+            snapshots: watch::Sender::default(),
+            announcements: watch::Sender::default(),
+        };
+        let ((stop_pool, pool_stopped), connections) =
+            (oneshot::channel::<()>(), UnixListenerStream::new(pool_listener));
+        let mut pool = tokio::spawn(pool.run(connections, async { pool_stopped.await.unwrap_or_default() }));
 
-        let gateway = Gateway::connect(format!("unix://{}", pool_socket.display())).await?;
-        let address = listener.local_addr()?;
-        if !address.ip().is_loopback() {
-            tracing::warn!("anyone who can reach {address} can use these models");
-        }
-        tracing::info!(models = names.join(","), "listening on http://{address}");
+        let gateway = Gateway::new(&format!("unix://{}", pool_socket.display()))?;
+        tracing::info!(models = names.join(","), "listening on {}", self.api.url(&listener)?);
         let (stop_gateway, gateway_stopped) = oneshot::channel::<()>();
-        let mut gateway = tokio::spawn(gateway.serve(listener, async { gateway_stopped.await.unwrap_or_default() }));
+        let mut gateway =
+            tokio::spawn(gateway.serve(listener, None, front, async { gateway_stopped.await.unwrap_or_default() }));
 
         tokio::select! {
-            () = signalled() => {}
+            () = signals.next() => {}
             _ = &mut pool => bail!("the pool has stopped"),
             _ = &mut gateway => bail!("the gateway has stopped"),
         }
         tracing::info!("finishing the requests in flight; signal again to stop at once");
         drop(stop_gateway);
-        tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, &mut gateway) => {}, () = signalled() => {} }
+        tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, &mut gateway) => {}, () = signals.next() => {} }
         gateway.abort();
         drop(stop_pool);
         Ok(pool.await?)

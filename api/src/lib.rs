@@ -1,6 +1,9 @@
 //! The words that Rouse's parts share: what a model is called, what is asked of it, and the gRPC
 //! services between gateway, pool and worker.
 
+mod aliases;
+pub mod fields;
+pub mod keys;
 mod manifest;
 mod name;
 pub mod rpc;
@@ -8,6 +11,9 @@ mod spec;
 
 use std::time::Duration;
 
+use tonic::transport::Endpoint;
+
+pub use aliases::settle_aliases;
 pub use manifest::{ManifestError, read_manifests};
 pub use name::{InvalidName, ModelName};
 pub use spec::{MAX_BATCH, ModelSpec, Scaling};
@@ -15,11 +21,27 @@ pub use spec::{MAX_BATCH, ModelSpec, Scaling};
 /// Bounds a gRPC message. The largest are tokenizers, which reach about 35 MB.
 pub const MAX_MESSAGE_BYTES: usize = 80 << 20;
 
+/// Where a worker in a pod listens.
+pub const WORKER_PORT: u16 = 7001;
+
 /// A gateway repeats its demand this often, even if nothing has changed.
 pub const DEMAND_HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// Demand that has not been repeated for this long counts as zero.
 pub const DEMAND_LIFETIME: Duration = Duration::from_secs(20);
+
+/// A connection that has been silent this long is tested, and given up if no answer comes in as long
+/// again. Nothing else tells of a node that has lost its power.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How each part reaches another.
+pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
+    let endpoint = Endpoint::from_shared(address.to_owned())?.connect_timeout(CONNECT_TIMEOUT);
+    // A peer on the same machine cannot vanish in silence.
+    let is_local = address.starts_with("unix:");
+    Ok(if is_local { endpoint } else { endpoint.http2_keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(KEEP_ALIVE) })
+}
 
 /// Stands for "never", without overflowing a clock.
 pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

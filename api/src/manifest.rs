@@ -2,15 +2,12 @@
 //! most likely a misspelt one.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::num::NonZeroU32;
-use std::str::FromStr;
-use std::time::Duration;
 
-use serde::de::{Error as _, IgnoredAny};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling};
+use crate::fields::{ModelFields, from_text};
+use crate::{ModelName, ModelSpec};
 
 /// In one file.
 const MAX_MANIFESTS: usize = 100_000;
@@ -21,26 +18,6 @@ pub enum ManifestError {
     Malformed(String),
     #[error("the model `{model}`: {cause}")]
     Invalid { model: ModelName, cause: String },
-}
-
-/// A value that is written as text.
-struct Text<T>(T);
-
-impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Self).map_err(D::Error::custom)
-    }
-}
-
-struct Time(Duration);
-
-impl FromStr for Time {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let explain = |_| format!("`{text}` is not a time; write it with units, as in 90s, 10m or 1h30m");
-        humantime::parse_duration(text).map(Self).map_err(explain)
-    }
 }
 
 #[derive(Deserialize)]
@@ -62,7 +39,7 @@ struct Manifest {
     #[serde(rename = "kind")]
     _kind: Kind,
     metadata: Metadata,
-    spec: Spec,
+    spec: ModelFields,
     #[serde(rename = "status")]
     _status: Option<IgnoredAny>,
 }
@@ -72,7 +49,8 @@ struct Manifest {
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[expect(dead_code)]
 struct Metadata {
-    name: Text<ModelName>,
+    #[serde(deserialize_with = "from_text")]
+    name: ModelName,
     namespace: Option<String>,
     labels: Option<BTreeMap<String, IgnoredAny>>,
     annotations: Option<BTreeMap<String, IgnoredAny>>,
@@ -83,80 +61,6 @@ struct Metadata {
     owner_references: Option<IgnoredAny>,
     resource_version: Option<IgnoredAny>,
     uid: Option<IgnoredAny>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Spec {
-    source: String,
-    aliases: Option<Vec<Alias>>,
-    /// `rouse serve` has one pool.
-    #[serde(rename = "pools")]
-    _pools: Option<Vec<String>>,
-    priority: Option<i32>,
-    exclusive: Option<bool>,
-    max_context: Option<u32>,
-    max_batch: Option<u32>,
-    scaling: Option<ScalingFields>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Alias {
-    name: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct ScalingFields {
-    min_replicas: Option<u32>,
-    max_replicas: Option<u32>,
-    target_concurrency: Option<u32>,
-    park_after: Option<Text<Time>>,
-    release_after: Option<Text<Time>>,
-    max_wait: Option<Text<Time>>,
-}
-
-impl Manifest {
-    fn into_spec(self, defaults: &ModelSpec) -> Result<ModelSpec, ManifestError> {
-        let (name, spec) = (self.metadata.name.0, self.spec);
-        let invalid = |cause: String| ManifestError::Invalid { model: name.clone(), cause };
-        let positive = |field: &str, value: Option<u32>| {
-            let zero = || invalid(format!("`{field}` is 0; use 1 or more, or leave it out"));
-            value.map(|value| NonZeroU32::new(value).ok_or_else(zero)).transpose()
-        };
-        let time = |value: Option<Text<Time>>, default| value.map_or(default, |text| text.0.0);
-
-        let max_batch = positive("maxBatch", spec.max_batch)?.unwrap_or(defaults.max_batch);
-        if max_batch.get() > MAX_BATCH {
-            return Err(invalid(format!("`maxBatch` is {max_batch}; use at most {MAX_BATCH}")));
-        }
-        let (given, usual) = (spec.scaling.unwrap_or_default(), defaults.scaling);
-        let min_replicas = given.min_replicas.unwrap_or(usual.min_replicas);
-        let max_replicas = positive("maxReplicas", given.max_replicas)?
-            .unwrap_or_else(|| NonZeroU32::new(min_replicas).unwrap_or(NonZeroU32::MIN).max(usual.max_replicas));
-        if min_replicas > max_replicas.get() {
-            return Err(invalid(format!("`minReplicas` is {min_replicas}; raise `maxReplicas` to at least that")));
-        }
-        Ok(ModelSpec {
-            source: spec.source,
-            aliases: spec.aliases.into_iter().flatten().map(|alias| alias.name).collect(),
-            priority: spec.priority.unwrap_or(defaults.priority),
-            exclusive: spec.exclusive.unwrap_or(defaults.exclusive),
-            max_context: positive("maxContext", spec.max_context)?.or(defaults.max_context),
-            max_batch,
-            scaling: Scaling {
-                min_replicas,
-                max_replicas,
-                target_concurrency: positive("targetConcurrency", given.target_concurrency)?
-                    .unwrap_or(usual.target_concurrency),
-                park_after: time(given.park_after, usual.park_after),
-                release_after: time(given.release_after, usual.release_after),
-                max_wait: time(given.max_wait, usual.max_wait),
-            },
-            name,
-        })
-    }
 }
 
 /// Reads YAML documents, or JSON. What a manifest leaves out comes from `defaults`.
@@ -171,12 +75,20 @@ pub fn read_manifests(content: &[u8], defaults: &ModelSpec) -> Result<Vec<ModelS
     }
     let manifests: Vec<Manifest> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| ManifestError::Malformed(error.to_string()))?;
-    manifests.into_iter().map(|manifest| manifest.into_spec(defaults)).collect()
+    let spec = |Manifest { metadata: Metadata { name, namespace, .. }, spec, .. }| {
+        spec.to_spec(name.clone(), namespace, defaults).map_err(|cause| ManifestError::Invalid { model: name, cause })
+    };
+    manifests.into_iter().map(spec).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroU32;
+    use std::time::Duration;
+
     use super::*;
+    use crate::Scaling;
+    use crate::rpc::Alias;
 
     fn manifest(spec: &str) -> String {
         format!(
@@ -191,14 +103,15 @@ mod tests {
     #[test]
     fn every_field_is_read_however_the_file_was_saved() {
         let text = manifest(
-            "aliases: [{name: org/M}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
+            "aliases: [{name: org/M, weight: 3}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
              scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
         );
         let positive = |number| NonZeroU32::new(number).unwrap();
         let want = ModelSpec {
             name: "m".parse().unwrap(),
             source: "org/m".into(),
-            aliases: vec!["org/M".into()],
+            namespace: None,
+            aliases: vec![Alias { name: "org/M".into(), weight: Some(3) }],
             priority: -2,
             exclusive: true,
             max_context: Some(positive(99)),

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 const MAX_LENGTH: usize = 253;
+const MAX_LABEL_LENGTH: usize = 63;
 
 /// A lower-case DNS subdomain name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,6 +24,11 @@ impl ModelName {
         let labels: Vec<&str> =
             lower.split('.').map(|label| label.trim_matches('-')).filter(|label| !label.is_empty()).collect();
         labels.join(".").parse().map_err(|_| InvalidName(text.to_owned()))
+    }
+
+    /// What stands before the domain in the model's host name, if the name is short enough for one.
+    pub fn host_label(name: &str) -> Option<String> {
+        (name.len() <= MAX_LABEL_LENGTH).then(|| name.replace('.', "-"))
     }
 
     pub fn as_str(&self) -> &str {

@@ -52,3 +52,34 @@ impl Rates {
         f64::from(each as f32 * prefill + batches as f32 * self.output_tokens * self.step_seconds)
     }
 }
+
+impl Access {
+    /// The settings that are taken from a Secret.
+    pub const NAMES: [&str; 9] = [
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "AWS_REGION",
+        "AWS_DEFAULT_REGION",
+        "AWS_ENDPOINT_URL",
+        "AWS_ENDPOINT_URL_S3",
+        "HF_TOKEN",
+        "HF_ENDPOINT",
+    ];
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.settings.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// A store's complaint may quote what it was sent.
+    pub fn redact(&self, text: String) -> String {
+        let secrets = Self::NAMES.iter().filter(|name| name.contains("KEY") || name.contains("TOKEN"));
+        secrets.filter_map(|name| self.get(name)).fold(text, |text, secret| text.replace(secret, "[hidden]"))
+    }
+}
+
+impl std::fmt::Debug for Access {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.settings.keys()).finish()
+    }
+}

@@ -4,6 +4,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use crate::ModelName;
+use crate::rpc::Alias;
 
 /// The largest `max_batch`: a step must have room for a token of each request.
 pub const MAX_BATCH: u32 = 512;
@@ -11,10 +12,12 @@ pub const MAX_BATCH: u32 = 512;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
     pub name: ModelName,
+    /// Only models of one namespace may share an alias.
+    pub namespace: Option<String>,
     /// `s3://bucket/prefix`, `hf://org/name[@rev]` or a folder.
     pub source: String,
     /// What clients may also put in `model`.
-    pub aliases: Vec<String>,
+    pub aliases: Vec<Alias>,
     /// A model never evicts one of higher priority.
     pub priority: i32,
     /// Whether it shares its device with no other serving model.
@@ -52,11 +55,19 @@ impl Default for Scaling {
     }
 }
 
+impl ModelSpec {
+    /// Whether the other is served by the same replicas.
+    pub fn loads_as(&self, other: &Self) -> bool {
+        (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
+    }
+}
+
 /// The defaults, under a name that is only a placeholder and without a source.
 impl Default for ModelSpec {
     fn default() -> Self {
         Self {
             name: "unnamed".parse().expect("it is a valid name"),
+            namespace: None,
             source: String::new(),
             aliases: Vec::new(),
             priority: 0,

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use bytes::Bytes;
-use rouse_api::rpc::{File, Revision};
+use rouse_api::rpc::{Access, File, Revision};
 use serde::Deserialize;
 
 use crate::error::parse_json;
 use crate::store::Store;
-use crate::{Config, Error, Source};
+use crate::{Config, Error, Layout, Source, TensorIndex};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -58,8 +58,8 @@ struct ShardIndex {
 
 impl Checkpoint {
     /// Pins the files that the source holds now.
-    pub async fn resolve(source: &Source) -> Result<Self, Error> {
-        let mut checkpoint = Self::list(source).await?;
+    pub async fn resolve(source: &Source, access: &Access) -> Result<Self, Error> {
+        let mut checkpoint = Self::list(source, access).await?;
         checkpoint.file(CONFIG)?;
         checkpoint.file(TOKENIZER)?;
         checkpoint.pin().await?;
@@ -67,8 +67,8 @@ impl Checkpoint {
     }
 
     /// With every file that the source holds, and no id.
-    pub(crate) async fn list(source: &Source) -> Result<Self, Error> {
-        let store = Store::connect(source).await?;
+    pub(crate) async fn list(source: &Source, access: &Access) -> Result<Self, Error> {
+        let store = Store::connect(source, access).await?;
         let revision =
             Revision { id: String::new(), source: store.pinned(source).to_string(), files: store.list().await? };
         Ok(Self { store, revision })
@@ -101,8 +101,8 @@ impl Checkpoint {
     }
 
     /// Opens files that were pinned elsewhere.
-    pub async fn open(revision: Revision) -> Result<Self, Error> {
-        Ok(Self { store: Store::connect(&revision.source.parse()?).await?, revision })
+    pub async fn open(revision: Revision, access: &Access) -> Result<Self, Error> {
+        Ok(Self { store: Store::connect(&revision.source.parse()?, access).await?, revision })
     }
 
     pub fn revision(&self) -> &Revision {
@@ -120,6 +120,18 @@ impl Checkpoint {
     /// The content of `tokenizer.json`.
     pub async fn tokenizer(&self) -> Result<Bytes, Error> {
         self.read_whole(TOKENIZER).await
+    }
+
+    /// Equal for checkpoints that have the same tokenizer, as far as their store's listing tells.
+    pub fn tokenizer_identity(&self) -> Result<String, Error> {
+        let File { size, version, .. } = self.file(TOKENIZER)?;
+        let scope = self.store.version_scope().filter(|_| !version.is_empty());
+        Ok(format!("{size} {version} {}", scope.unwrap_or(&self.revision.id)))
+    }
+
+    /// Checks by their headers that the shards are whole, and hold the tensors that `config` calls for.
+    pub async fn check_tensors(&self, config: &Config) -> Result<(), Error> {
+        TensorIndex::read(self).await?.check(&Layout::of(config))
     }
 
     pub(crate) fn shards(&self) -> impl Iterator<Item = &File> {

@@ -28,7 +28,7 @@ pub enum Error {
     Unsupported { what: String, remedy: &'static str },
 
     #[error(
-        "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory{}",
+        "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory (`deviceMemory` in a GpuPool){}",
         ByteSize(*needed), ByteSize(*available),
         fitting_context.map_or_else(
             || ", since no context is short enough".to_owned(),

@@ -1,7 +1,7 @@
 //! Copying a checkpoint to S3.
 
 use futures::StreamExt;
-use rouse_api::rpc::File;
+use rouse_api::rpc::{Access, File};
 
 use crate::checkpoint::{CONFIG, SERVING_FILES};
 use crate::store::Bucket;
@@ -18,9 +18,9 @@ pub async fn push(source: &Source, destination: &Source) -> Result<Vec<File>, Er
     let Source::S3 { bucket, prefix } = destination else {
         return Err(refused("only S3 can be pushed to".to_owned(), "write the destination as s3://bucket/prefix"));
     };
-    let bucket = Bucket::connect(bucket, prefix).await;
+    let bucket = Bucket::connect(bucket, prefix, &Access::default()).await;
     let existing = bucket.list().await?;
-    let checkpoint = Checkpoint::resolve(source).await?;
+    let checkpoint = Checkpoint::resolve(source, &Access::default()).await?;
     let mut files = checkpoint.revision().files.clone();
 
     // Such a file would be served as part of the new checkpoint, and deleting is the user's choice.

@@ -2,8 +2,10 @@
 
 use std::io::Read;
 
+use rouse_api::rpc::Access;
+
 use crate::checkpoint::MAX_METADATA_BYTES;
-use crate::{Checkpoint, Config, Error, Layout, Source, TensorIndex};
+use crate::{Checkpoint, Config, Error, Source};
 
 pub struct Survey {
     pub config: Config,
@@ -22,13 +24,13 @@ impl Survey {
             read.map_err(|error| Error::io(path, &error))?;
             return Ok(Self { config: Config::parse(&json)?, stored_bytes: None });
         }
-        let mut checkpoint = Checkpoint::list(source).await?;
+        let mut checkpoint = Checkpoint::list(source, &Access::default()).await?;
         let config = checkpoint.config().await?;
         if checkpoint.shards().next().is_none() {
             return Ok(Self { config, stored_bytes: None });
         }
         checkpoint.pin().await?;
-        TensorIndex::read(&checkpoint).await?.check(&Layout::of(&config))?;
+        checkpoint.check_tensors(&config).await?;
         Ok(Self { config, stored_bytes: Some(checkpoint.shards().map(|shard| shard.size).sum()) })
     }
 }

@@ -46,7 +46,8 @@ impl Frontends {
         Self { pool, built: Mutex::new(LruCache::new(MAX_FRONTENDS)) }
     }
 
-    pub async fn get(&self, model: &str, description: &Description) -> Result<Arc<Frontend>, ApiError> {
+    /// `None` if the pool cannot supply its parts just now: it is away, or has moved on to other files.
+    pub async fn get(&self, model: &str, description: &Description) -> Result<Option<Arc<Frontend>>, ApiError> {
         let cell = {
             let mut cache = self.built.lock().unwrap_or_else(PoisonError::into_inner);
             let Description { tokenizer, chat_template, tool_template, special_tokens, vocab_size, .. } =
@@ -58,7 +59,16 @@ impl Frontends {
                 )
                 .clone()
         };
-        cell.get_or_try_init(|| self.build(model, description)).await.cloned()
+        let fetch_and_build = async || {
+            let tokenizer = self.asset(&description.tokenizer).await.ok_or(None)?;
+            let chat = self.text(description.chat_template.as_deref()).await.ok_or(None)?;
+            let tool = self.text(description.tool_template.as_deref()).await.ok_or(None)?;
+            Self::build(model, description, tokenizer, chat, tool).await.map_err(Some)
+        };
+        match cell.get_or_try_init(fetch_and_build).await {
+            Ok(frontend) => Ok(Some(frontend.clone())),
+            Err(error) => error.map_or(Ok(None), Err),
+        }
     }
 
     /// Never ends. What fails here is left for a request to find and report.
@@ -73,10 +83,13 @@ impl Frontends {
         }
     }
 
-    async fn build(&self, model: &str, description: &Description) -> Result<Arc<Frontend>, ApiError> {
-        let tokenizer = self.asset(model, &description.tokenizer).await?;
-        let chat = self.text(model, description.chat_template.as_deref()).await?;
-        let tool = self.text(model, description.tool_template.as_deref()).await?;
+    async fn build(
+        model: &str,
+        description: &Description,
+        tokenizer: Bytes,
+        chat: Option<String>,
+        tool: Option<String>,
+    ) -> Result<Arc<Frontend>, ApiError> {
         let (model, description) = (model.to_owned(), description.clone());
         blocking(move || {
             let vocabulary = Vocabulary::parse(&tokenizer, description.vocab_size as usize);
@@ -98,15 +111,12 @@ impl Frontends {
         .await
     }
 
-    async fn asset(&self, model: &str, hash: &str) -> Result<Bytes, ApiError> {
-        match self.pool.clone().get_asset(AssetRequest { hash: hash.to_owned() }).await {
-            Ok(asset) => Ok(asset.into_inner().content),
-            Err(status) => Err(ApiError::unavailable(model, format!("{}; try again", status.message()))),
-        }
+    async fn asset(&self, hash: &str) -> Option<Bytes> {
+        Some(self.pool.clone().get_asset(AssetRequest { hash: hash.to_owned() }).await.ok()?.into_inner().content)
     }
 
-    async fn text(&self, model: &str, hash: Option<&str>) -> Result<Option<String>, ApiError> {
-        let Some(hash) = hash else { return Ok(None) };
-        Ok(Some(String::from_utf8_lossy(&self.asset(model, hash).await?).into_owned()))
+    async fn text(&self, hash: Option<&str>) -> Option<Option<String>> {
+        let Some(hash) = hash else { return Some(None) };
+        Some(Some(String::from_utf8_lossy(&self.asset(hash).await?).into_owned()))
     }
 }

@@ -35,6 +35,7 @@ pub fn generate(
     state: Arc<State>,
     mut ticket: Ticket,
     api: Api,
+    tenant: String,
     body: Body,
     content: Bytes,
 ) -> impl Stream<Item = Result<Delta, ApiError>> {
@@ -42,10 +43,14 @@ pub fn generate(
         let (mut parsed, mut content) = (Some(body), Some(content));
         'prepare: loop {
             let (began, description) = (Instant::now(), ticket.description().await?);
-            let frontend = state.frontends.get(&ticket.model, &description).await?;
+            let Some(frontend) = state.frontends.get(&ticket.model, &description).await? else {
+                ticket.await_pool(RETRY_PAUSE).await?;
+                continue;
+            };
             let body = parsed.take().map_or_else(|| Body::parse(&content.clone().unwrap_or_default()), Ok)?;
             let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
-            let job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
+            let mut job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
+            job.request.tenant.clone_from(&tenant);
             ticket.timing.add(Stage::Prepare, began.elapsed());
             let mut output = Output::new(&job);
             let room = job.request.max_tokens.min(context) as usize + 1;

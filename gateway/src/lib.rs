@@ -27,6 +27,7 @@ use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::error::ApiError;
+pub use crate::http::{Certificate, CertificateError, Front};
 
 /// The stack that any thread needs which compiles or validates a schema. Only what is used is resident.
 pub const THREAD_STACK_BYTES: usize = 128 << 20;
@@ -46,14 +47,13 @@ struct State {
 }
 
 impl Gateway {
-    /// Attaches to the pool at `address`, and returns once it has the catalogue.
-    pub async fn connect(address: String) -> Result<Self, tonic::transport::Error> {
-        let pool = PoolClient::connect(address).await?.max_decoding_message_size(MAX_MESSAGE_BYTES);
+    /// Keeps trying to attach to the pool at `address`.
+    pub fn new(address: &str) -> Result<Self, tonic::transport::Error> {
+        let pool =
+            PoolClient::new(rouse_api::endpoint(address)?.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let queues = Arc::new(queue::Queues::default());
-        let mut catalogues = queues.catalogue_changes();
         let mut tasks = JoinSet::new();
         tasks.spawn(link::run(pool.clone(), queues.clone()));
-        catalogues.changed().await.expect("the queues hold the sender");
         let state = Arc::new(State {
             queues,
             frontends: frontend::Frontends::new(pool),
@@ -66,9 +66,16 @@ impl Gateway {
         Ok(Self { state, _tasks: tasks })
     }
 
-    /// Serves until `stop` ends, and then until the requests already taken are answered.
-    pub async fn serve(self, listener: TcpListener, stop: impl Future<Output = ()>) {
-        http::serve(self.state.clone(), listener, stop).await;
+    /// Serves from when it has the catalogue until `stop` ends, and then until the requests already
+    /// taken are answered. With `admin`, the routes for operators are there alone.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        admin: Option<TcpListener>,
+        front: Front,
+        stop: impl Future<Output = ()>,
+    ) {
+        http::serve(self.state.clone(), listener, admin, front, stop).await;
     }
 }
 

@@ -2,7 +2,7 @@
 //! pool is away, the last routes stay in use.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rouse_api::DEMAND_HEARTBEAT;
 use rouse_api::rpc::pool_client::PoolClient;
@@ -11,12 +11,20 @@ use tonic::transport::Channel;
 
 use crate::queue::Queues;
 
-const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
+const LOG_PERIOD: Duration = Duration::from_secs(30);
 
 pub async fn run(mut pool: PoolClient<Channel>, queues: Arc<Queues>) {
+    let mut logged = None;
     loop {
+        let catalogues = queues.catalogue_changes();
         let cause = attach(&mut pool, &queues).await.err();
-        tracing::warn!(cause = cause.as_ref().map(Status::message), "lost the pool");
+        if catalogues.has_changed().unwrap_or_default()
+            || logged.is_none_or(|time: Instant| time.elapsed() > LOG_PERIOD)
+        {
+            tracing::warn!(cause = cause.as_ref().map(Status::message), "cannot reach the pool, and will keep trying");
+            logged = Some(Instant::now());
+        }
         tokio::time::sleep(RECONNECT_PAUSE).await;
     }
 }

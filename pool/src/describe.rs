@@ -6,75 +6,114 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
 use rouse_api::ModelSpec;
-use rouse_api::rpc::{Allowance, Description, Revision};
+use rouse_api::rpc::{Access, Description, Revision};
 use rouse_checkpoint::{Checkpoint, Error, MemoryPlan, Settings, Vocabulary};
-use tokio::sync::Semaphore;
+use tokio::sync::{OnceCell, Semaphore};
 
-/// Each takes some tens of megabytes while its tokenizer is checked.
-static PARALLEL_READINGS: Semaphore = Semaphore::const_new(16);
+/// Each has connections of its own to its store.
+const PARALLEL_READINGS: usize = 32;
+/// Each takes some tens of megabytes while it is checked.
+const PARALLEL_TOKENIZERS: usize = 2;
 
 pub struct Described {
+    /// What it was read for.
+    pub spec: ModelSpec,
+    /// Its `max_context` is left to the device.
     pub description: Description,
     pub revision: Revision,
-    pub allowance: Allowance,
-    /// Keeps its tokenizer and templates among the [`Assets`].
-    _assets: Vec<Arc<Bytes>>,
+    pub plan: MemoryPlan,
+    /// These keep its tokenizer and templates in the [`Library`].
+    _tokenizer: Arc<OnceCell<Asset>>,
+    _templates: Vec<Arc<Bytes>>,
 }
 
-/// Tokenizers and templates by content hash. Fine-tunes of one base share theirs.
-#[derive(Default)]
-pub struct Assets(Mutex<HashMap<String, Weak<Bytes>>>);
+/// A content's hash, and what keeps it in the library.
+type Asset = (String, Arc<Bytes>);
 
-impl Assets {
-    pub fn get(&self, hash: &str) -> Option<Bytes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(hash)?.upgrade().as_deref().cloned()
+/// Values that last as long as somebody else holds them.
+struct Shared<T>(Mutex<HashMap<String, Weak<T>>>);
+
+impl<T> Shared<T> {
+    fn get(&self, key: &str) -> Option<Arc<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.upgrade()
     }
 
-    /// The content's hash, and what keeps it here.
-    fn keep(&self, content: Bytes) -> (String, Arc<Bytes>) {
-        let hash = blake3::hash(&content).to_string();
+    fn get_or_insert(&self, key: String, value: T) -> Arc<T> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|_, asset| asset.strong_count() > 0);
-        let asset = all.get(&hash).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(content));
-        all.insert(hash.clone(), Arc::downgrade(&asset));
-        (hash, asset)
+        all.retain(|_, value| value.strong_count() > 0);
+        let value = all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(value));
+        all.insert(key, Arc::downgrade(&value));
+        value
     }
 }
 
-/// `memory` is the device memory of a worker.
-pub async fn describe(spec: ModelSpec, memory: u64, assets: Arc<Assets>) -> Result<Described, Error> {
-    let checkpoint = Checkpoint::resolve(&spec.source.parse()?).await?;
-    let config = checkpoint.config().await?;
-    let plan = MemoryPlan::new(&config, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
-    let allowance = plan.fit(&checkpoint.revision().id, memory)?;
-    if allowance.max_context < plan.context() {
-        let (context, full) = (allowance.max_context, plan.context());
-        tracing::warn!(model = %spec.name, "memory limits the context to {context} of {full} tokens; raise --memory for more");
+/// Tokenizers and templates. Fine-tunes of one base share theirs, which is then fetched and checked once.
+pub struct Library {
+    by_hash: Shared<Bytes>,
+    tokenizers: Shared<OnceCell<Asset>>,
+    readings: Semaphore,
+    tokenizer_readings: Semaphore,
+}
+
+impl Library {
+    pub fn new() -> Self {
+        Self {
+            by_hash: Shared(Mutex::default()),
+            tokenizers: Shared(Mutex::default()),
+            readings: Semaphore::new(PARALLEL_READINGS),
+            tokenizer_readings: Semaphore::new(PARALLEL_TOKENIZERS),
+        }
     }
 
-    let _turn = PARALLEL_READINGS.acquire().await;
-    let (tokenizer, settings) = tokio::try_join!(checkpoint.tokenizer(), Settings::read(&checkpoint))?;
-    // Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
-    let (content, size) = (tokenizer.clone(), config.vocab_size);
-    let check = tokio::task::spawn_blocking(move || Vocabulary::parse(&content, size).map(drop));
-    check.await.expect("parsing does not panic")?;
+    pub fn asset(&self, hash: &str) -> Option<Bytes> {
+        self.by_hash.get(hash).as_deref().cloned()
+    }
 
-    let mut kept = Vec::new();
-    let mut keep = |content: Bytes| {
-        let (hash, asset) = assets.keep(content);
-        kept.push(asset);
-        hash
-    };
-    let description = Description {
-        revision: checkpoint.revision().id.clone(),
-        max_context: allowance.max_context,
-        vocab_size: config.vocab_size as u32,
-        predicted_bytes: plan.total_bytes(),
-        tokenizer: keep(tokenizer),
-        chat_template: settings.chat_template.map(|text| keep(text.into())),
-        tool_template: settings.tool_template.map(|text| keep(text.into())),
-        special_tokens: settings.special_tokens,
-        sampling: Some(settings.sampling),
-    };
-    Ok(Described { description, revision: checkpoint.revision().clone(), allowance, _assets: kept })
+    fn keep(&self, content: Bytes) -> Asset {
+        let hash = blake3::hash(&content).to_string();
+        (hash.clone(), self.by_hash.get_or_insert(hash, content))
+    }
+
+    /// Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
+    async fn read_tokenizer(&self, checkpoint: &Checkpoint, vocab_size: usize) -> Result<Asset, Error> {
+        let content = checkpoint.tokenizer().await?;
+        let (_turn, copy) = (self.tokenizer_readings.acquire().await, content.clone());
+        let check = tokio::task::spawn_blocking(move || Vocabulary::parse(&copy, vocab_size).map(drop));
+        check.await.expect("parsing does not panic")?;
+        Ok(self.keep(content))
+    }
+
+    /// `source` is the spec's, or that with its files pinned.
+    pub async fn describe(&self, spec: ModelSpec, source: &str, access: &Access) -> Result<Described, Error> {
+        let _turn = self.readings.acquire().await;
+        let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
+        let config = checkpoint.config().await?;
+        let plan = MemoryPlan::new(&config, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
+
+        let identity = format!("{} {}", config.vocab_size, checkpoint.tokenizer_identity()?);
+        let shared = self.tokenizers.get_or_insert(identity, OnceCell::new());
+        let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, config.vocab_size));
+        let ((tokenizer, _), settings, ()) =
+            tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
+
+        let mut templates = Vec::new();
+        let mut keep = |text: String| {
+            let (hash, asset) = self.keep(text.into());
+            templates.push(asset);
+            hash
+        };
+        let description = Description {
+            revision: checkpoint.revision().id.clone(),
+            max_context: plan.context(),
+            vocab_size: config.vocab_size as u32,
+            predicted_bytes: plan.total_bytes(),
+            tokenizer: tokenizer.clone(),
+            chat_template: settings.chat_template.map(&mut keep),
+            tool_template: settings.tool_template.map(&mut keep),
+            special_tokens: settings.special_tokens,
+            sampling: Some(settings.sampling),
+        };
+        let revision = checkpoint.revision().clone();
+        Ok(Described { spec, description, revision, plan, _tokenizer: shared, _templates: templates })
+    }
 }

@@ -1,14 +1,19 @@
-//! What runs where. [`machine`] decides, with no I/O and no clock. [`Pool`] carries its decisions
-//! out, and tells gateways the result; [`sim`] and [`replay`] run it on simulated time instead.
+//! What runs where. [`machine`] decides for one group of like workers, with no I/O and no clock. [`Pool`]
+//! carries out the decisions of a machine for each group, and tells gateways the result; [`sim`] and
+//! [`replay`] run one on simulated time instead.
 
-mod catalogue;
 mod describe;
 mod driver;
+mod link;
 pub mod machine;
 mod process;
 pub mod replay;
 mod service;
+mod setup;
 pub mod sim;
 
-pub use driver::Pool;
-pub use process::Launcher;
+pub use driver::{Found, Pool};
+pub use link::{Launcher, Link, Start};
+pub use process::Processes;
+pub use service::Announcements;
+pub use setup::{Definition, Group, Pinned, Snapshot, Standing};

@@ -1,31 +1,49 @@
-//! The pool's gRPC service for gateways.
+//! The pool's gRPC service, for gateways and for workers that announce themselves.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
+use rouse_api::KEEP_ALIVE;
 use rouse_api::rpc::pool_server::{self, PoolServer};
-use rouse_api::rpc::{Asset, AssetRequest, Catalogue, Demand};
-use tokio::net::UnixListener;
-use tokio::sync::{mpsc, oneshot, watch};
-use tokio_stream::wrappers::{UnixListenerStream, WatchStream};
+use rouse_api::rpc::{AnnounceReply, Announcement, Asset, AssetRequest, Catalogue, Demand};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::WatchStream;
+use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::Snapshot;
+use crate::describe::Library;
 use crate::driver::Message;
-use crate::machine::{Event, GatewayId};
+use crate::machine::GatewayId;
 
-struct Service {
-    inbox: mpsc::Sender<Message>,
-    catalogue: watch::Receiver<Arc<Catalogue>>,
-    gateways_attached: AtomicU64,
+/// A worker whose announcement has been pushed out is found by its pod's status instead.
+const MAX_ANNOUNCEMENTS: usize = 256;
+const MAX_FIELD_BYTES: usize = 64;
+
+/// The latest ones, oldest first.
+pub type Announcements = watch::Sender<VecDeque<Announcement>>;
+
+pub struct Service {
+    pub inbox: mpsc::Sender<Message>,
+    pub snapshots: watch::Receiver<Option<Arc<Snapshot>>>,
+    pub library: Arc<Library>,
+    pub announcements: Announcements,
+    pub gateways_attached: AtomicU64,
 }
 
-pub async fn serve(listener: UnixListener, inbox: mpsc::Sender<Message>, catalogue: watch::Receiver<Arc<Catalogue>>) {
-    let service = PoolServer::new(Service { inbox, catalogue, gateways_attached: AtomicU64::new(0) });
-    let server = tonic::transport::Server::builder().add_service(service);
-    if let Err(error) = server.serve_with_incoming(UnixListenerStream::new(listener)).await {
-        tracing::error!(%error, "the pool has stopped taking gateways");
+impl Service {
+    pub async fn serve<C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
+        self,
+        connections: impl Stream<Item = std::io::Result<C>>,
+    ) {
+        let mut server = tonic::transport::Server::builder().http2_keepalive_interval(Some(KEEP_ALIVE));
+        if let Err(error) = server.add_service(PoolServer::new(self)).serve_with_incoming(connections).await {
+            tracing::error!(%error, "the pool has stopped taking gateways");
+        }
     }
 }
 
@@ -39,17 +57,30 @@ impl pool_server::Pool for Service {
         // It ends with the gateway's stream.
         tokio::spawn(async move {
             while let Ok(Some(demand)) = demands.message().await {
-                inbox.send(Message::Demand(gateway, demand)).await.ok();
+                inbox.send(Message::Demand(gateway, Some(demand))).await.ok();
             }
-            inbox.send(Message::Event(Event::GatewayGone(gateway))).await.ok();
+            inbox.send(Message::Demand(gateway, None)).await.ok();
         });
-        Ok(Response::new(WatchStream::new(self.catalogue.clone()).map(|catalogue| Ok((*catalogue).clone())).boxed()))
+        let catalogue = async |snapshot: Option<Arc<Snapshot>>| Some(Ok(snapshot?.catalogue.clone()));
+        Ok(Response::new(WatchStream::new(self.snapshots.clone()).filter_map(catalogue).boxed()))
     }
 
     async fn get_asset(&self, request: Request<AssetRequest>) -> Result<Response<Asset>, Status> {
-        let (reply, answer) = oneshot::channel();
-        self.inbox.send(Message::Asset(request.into_inner().hash, reply)).await.ok();
-        let content = answer.await.ok().flatten().ok_or_else(|| Status::not_found("the model's files have changed"))?;
-        Ok(Response::new(Asset { content }))
+        let content = self.library.asset(&request.into_inner().hash);
+        Ok(Response::new(Asset {
+            content: content.ok_or_else(|| Status::not_found("the model's files have changed"))?,
+        }))
+    }
+
+    async fn announce(&self, request: Request<Announcement>) -> Result<Response<AnnounceReply>, Status> {
+        let announcement = request.into_inner();
+        if announcement.pod_uid.len().max(announcement.ip.len()) > MAX_FIELD_BYTES {
+            return Err(Status::invalid_argument("that is no pod's UID and address"));
+        }
+        self.announcements.send_modify(|latest| {
+            latest.drain(..latest.len().saturating_sub(MAX_ANNOUNCEMENTS - 1));
+            latest.push_back(announcement);
+        });
+        Ok(Response::new(AnnounceReply {}))
     }
 }

@@ -23,6 +23,7 @@ struct State {
     version: u64,
     epoch: u64,
     sequence: u64,
+    is_ending: bool,
     placements: BTreeMap<u64, Placement>,
 }
 
@@ -50,7 +51,7 @@ impl Board {
     /// Returns the placements that are new. Orders that are not the newest change nothing.
     pub fn take(&self, Orders { epoch, sequence, mut orders }: Orders) -> Vec<Assignment> {
         self.change(|state| {
-            if (epoch, sequence) <= (state.epoch, state.sequence) {
+            if state.is_ending || (epoch, sequence) <= (state.epoch, state.sequence) {
                 return Vec::new();
             }
             (state.epoch, state.sequence) = (epoch, sequence);
@@ -72,6 +73,15 @@ impl Board {
         })
     }
 
+    /// Sends every placement away, and waits until they have finished their requests.
+    pub async fn end(&self) {
+        self.change(|state| {
+            state.is_ending = true;
+            state.placements.values_mut().for_each(|placement| placement.order(Tier::Remote));
+        });
+        self.0.subscribe().wait_for(|state| state.placements.is_empty()).await.ok();
+    }
+
     /// Fences off the pools before `epoch`.
     pub fn watch(&self, epoch: u64) -> impl Stream<Item = WorkerState> + use<> {
         let mut states = self.0.subscribe();
@@ -79,8 +89,9 @@ impl Board {
         async_stream::stream! {
             while states.changed().await.is_ok() {
                 let report = {
-                    let State { version, epoch, sequence, ref placements } = *states.borrow_and_update();
-                    WorkerState { version, epoch, sequence, residents: placements.values().map(|it| it.report.clone()).collect() }
+                    let State { version, epoch, sequence, is_ending, ref placements } = *states.borrow_and_update();
+                    let residents = placements.values().map(|it| it.report.clone()).collect();
+                    WorkerState { version, epoch, sequence, residents, is_ending }
                 };
                 yield report;
             }

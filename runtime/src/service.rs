@@ -1,24 +1,29 @@
 //! The worker's gRPC service.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{Stream, StreamExt};
 use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::rpc::worker_server::{self, WorkerServer};
 use rouse_api::rpc::{GenerateRequest, Orders, PlaceReply, WatchRequest, WorkerState};
 use rouse_backend::Backend;
 use rouse_checkpoint::Cache;
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status};
 
 use crate::board::Board;
 use crate::engine::Engine;
 use crate::sequence::Reply;
 use crate::stay::{self, Host};
+
+/// After a drain, the last tokens have this long to reach their gateways.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Worker<B: Backend> {
     host: Arc<Host<B>>,
@@ -41,18 +46,31 @@ impl<B: Backend> Worker<B> {
         Ok(Self { host: Arc::new(host), engine_ended })
     }
 
-    /// Serves until `stop` ends, and then finishes its cache entries. A worker without its engine is of
-    /// no use, so that is an error.
-    pub async fn serve(self, listener: UnixListener, stop: impl Future<Output = ()>) -> std::io::Result<()> {
+    /// Serves until `stop` ends, or until `drain` has ended and its requests have too. Then it finishes
+    /// its cache entries. A worker without its engine is of no use, so that is an error.
+    pub async fn serve<C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
+        self,
+        connections: impl Stream<Item = std::io::Result<C>>,
+        drain: impl Future<Output = ()>,
+        stop: impl Future<Output = ()>,
+    ) -> std::io::Result<()> {
         let (host, engine_ended) = (self.host.clone(), self.engine_ended.clone());
         let service = WorkerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES);
         // A gateway's many hang-ups are not the attack that the default limits guard against.
         let mut server = tonic::transport::Server::builder()
             .max_concurrent_streams(None)
             .http2_max_pending_accept_reset_streams(Some(1 << 16));
+        let serving = server.add_service(service).serve_with_incoming_shutdown(connections, host.closing.cancelled());
+        let drained = async {
+            drain.await;
+            host.board.end().await;
+            host.closing.cancel();
+            tokio::time::sleep(FLUSH_TIMEOUT).await;
+        };
         tokio::select! {
-            outcome = server.add_service(service).serve_with_incoming(UnixListenerStream::new(listener)) => outcome.map_err(std::io::Error::other)?,
+            outcome = serving => outcome.map_err(std::io::Error::other)?,
             () = engine_ended.cancelled() => return Err(std::io::Error::other("the engine has stopped")),
+            () = drained => {}
             () = stop => {}
         }
         host.closing.cancel();
@@ -75,7 +93,8 @@ impl<B: Backend> worker_server::Worker for Worker<B> {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        Ok(Response::new(self.host.board.watch(request.into_inner().epoch).map(Ok).boxed()))
+        let states = self.host.board.watch(request.into_inner().epoch);
+        Ok(Response::new(states.take_until(self.host.closing.clone().cancelled_owned()).map(Ok).boxed()))
     }
 
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {

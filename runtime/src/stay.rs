@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use prost::Message;
-use rouse_api::rpc::{Allowance, Phase, Revision, Tier, Wake};
+use rouse_api::rpc::{Access, Allowance, Phase, Revision, Tier, Wake};
 use rouse_backend::{Backend, DeviceError};
 use rouse_checkpoint::{Cache, Entry};
 use tokio::sync::watch;
@@ -65,6 +65,7 @@ struct Stay<B: Backend> {
     placement: u64,
     model: String,
     revision: Revision,
+    access: Access,
     allowance: Allowance,
     tier: watch::Receiver<Tier>,
     sent_away: CancellationToken,
@@ -73,11 +74,21 @@ struct Stay<B: Backend> {
 pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_away }: Assignment) {
     let (placement, board) = (order.placement, host.board.clone());
     let (revision, allowance) = (order.revision.unwrap_or_default(), order.allowance.unwrap_or_default());
-    let stay = Stay { host, placement, model: order.model, revision, allowance, tier, sent_away: sent_away.clone() };
+    let access = order.access.unwrap_or_default();
+    let stay = Stay {
+        host,
+        placement,
+        model: order.model,
+        revision,
+        access: access.clone(),
+        allowance,
+        tier,
+        sent_away: sent_away.clone(),
+    };
     let outcome = stay.follow_orders().await;
     heap::trim();
     if let Err(error) = outcome {
-        board.report(placement, |it| (it.phase, it.failure) = (Phase::Failed.into(), error.to_string()));
+        board.report(placement, |it| (it.phase, it.failure) = (Phase::Failed.into(), access.redact(error.to_string())));
         sent_away.cancelled().await;
     }
     board.remove(placement);
@@ -121,9 +132,10 @@ impl<B: Backend> Stay<B> {
         let (started, cache, id) = (Instant::now(), self.host.cache.clone(), self.revision.id.clone());
         let (packed, from) = match spawn_blocking(move || Packed::from_cache::<B>(&cache, &id)).await? {
             Some(packed) => (packed, Tier::Cached),
-            None => {
-                (Packed::from_source::<B>(&self.model, self.revision.clone(), &self.sent_away).await?, Tier::Remote)
-            }
+            None => (
+                Packed::from_source::<B>(&self.model, self.revision.clone(), &self.access, &self.sent_away).await?,
+                Tier::Remote,
+            ),
         };
         let fetch_seconds = started.elapsed().as_secs_f32();
         tracing::info!(model = self.model, from = from.label(), seconds = format_args!("{fetch_seconds:.2}"), "loaded");

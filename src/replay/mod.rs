@@ -209,7 +209,12 @@ impl Replay {
 /// A client calls the model of its name. Any other gets a copy of the next model, in turn.
 fn assign(templates: &[Profile], traffic: &Traffic<'_>) -> anyhow::Result<Vec<Profile>> {
     let names = templates.iter().flat_map(|it| {
-        it.spec.aliases.iter().map(String::as_str).chain([it.spec.name.as_str()]).map(move |name| (name, it))
+        it.spec
+            .aliases
+            .iter()
+            .map(|alias| alias.name.as_str())
+            .chain([it.spec.name.as_str()])
+            .map(move |name| (name, it))
     });
     let (by_name, mut in_turn): (HashMap<&str, &Profile>, _) = (names.collect(), templates.iter().cycle());
     let profile = |(index, client): (usize, &str)| {

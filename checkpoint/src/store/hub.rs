@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use indicatif::ProgressBar;
 use reqwest::{Client, RequestBuilder, Response, StatusCode, header};
 use rouse_api::error_chain;
-use rouse_api::rpc::File;
+use rouse_api::rpc::{Access, File};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -28,7 +28,7 @@ const ANNOUNCED_BYTES: u64 = 16 << 20;
 
 pub struct Hub {
     client: Client,
-    endpoint: String,
+    pub endpoint: String,
     token: Option<String>,
     offline: bool,
     repo: String,
@@ -67,8 +67,10 @@ async fn has_size(path: &Path, size: u64) -> bool {
 
 impl Hub {
     /// Pins a branch or tag to its commit. Without the hub, the commit last seen is used.
-    pub async fn open(repo: &str, revision: &str) -> Result<Self, Error> {
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+    pub async fn open(repo: &str, revision: &str, access: &Access) -> Result<Self, Error> {
+        let (named, given_token) = (access.get("HF_ENDPOINT"), access.get("HF_TOKEN").map(str::to_owned));
+        let endpoint = named.map(str::to_owned).or_else(|| variable("HF_ENDPOINT"));
+        let endpoint = endpoint.unwrap_or_else(|| "https://huggingface.co".to_owned());
         let client = Client::builder()
             .user_agent(concat!("rouse/", env!("CARGO_PKG_VERSION")))
             .connect_timeout(CONNECT_TIMEOUT)
@@ -78,12 +80,13 @@ impl Hub {
         let mut hub = Self {
             client,
             endpoint: endpoint.trim_end_matches('/').to_owned(),
-            token: token(),
+            // Our own token never goes to a server that somebody else has named.
+            token: given_token.or_else(|| token().filter(|_| named.is_none())),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|v| ["1", "on", "yes", "true"].contains(&&*v.to_lowercase())),
             repo: repo.to_owned(),
             revision: revision.to_owned(),
-            cache: RepoCache::new(repo),
+            cache: RepoCache::new(repo, named),
         };
         if is_hash(revision, COMMIT_DIGITS) {
             return Ok(hub);

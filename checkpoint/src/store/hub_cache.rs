@@ -41,12 +41,12 @@ pub struct RepoCache {
 }
 
 impl RepoCache {
-    pub fn new(repo: &str) -> Self {
+    /// A `mirror` that one model has named gets a cache of its own, so that it cannot supply another's files.
+    pub fn new(repo: &str, mirror: Option<&str>) -> Self {
         let hub = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
-        Self {
-            hub: hub.unwrap_or_else(|| hub_home().join("hub")),
-            folder: format!("models--{}", repo.replace('/', "--")),
-        }
+        let mut hub = hub.unwrap_or_else(|| hub_home().join("hub"));
+        hub.extend(mirror.map(|endpoint| format!("mirror-{}", blake3::hash(endpoint.as_bytes()))));
+        Self { hub, folder: format!("models--{}", repo.replace('/', "--")) }
     }
 
     pub fn root(&self) -> PathBuf {

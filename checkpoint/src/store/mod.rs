@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rouse_api::rpc::File;
+use rouse_api::rpc::{Access, File};
 
 pub(crate) use s3::Bucket;
 
@@ -31,11 +31,11 @@ pub(crate) enum Store {
 }
 
 impl Store {
-    pub async fn connect(source: &Source) -> Result<Self, Error> {
+    pub async fn connect(source: &Source, access: &Access) -> Result<Self, Error> {
         Ok(match source {
             Source::Folder(path) => Self::Folder(path.clone()),
-            Source::Hub { repo, revision } => Self::Hub(hub::Hub::open(repo, revision).await?),
-            Source::S3 { bucket, prefix } => Self::S3(Box::pin(Bucket::connect(bucket, prefix)).await),
+            Source::Hub { repo, revision } => Self::Hub(hub::Hub::open(repo, revision, access).await?),
+            Source::S3 { bucket, prefix } => Self::S3(Box::pin(Bucket::connect(bucket, prefix, access)).await),
         })
     }
 
@@ -44,6 +44,15 @@ impl Store {
         match self {
             Self::Hub(hub) => hub.pinned(),
             Self::Folder(_) | Self::S3(_) => source.clone(),
+        }
+    }
+
+    /// The server within which a file's version stands for its content. A folder's versions are only times.
+    pub fn version_scope(&self) -> Option<&str> {
+        match self {
+            Self::Folder(_) => None,
+            Self::Hub(hub) => Some(&hub.endpoint),
+            Self::S3(bucket) => Some(&bucket.endpoint),
         }
     }
 

@@ -4,20 +4,21 @@ use std::ops::Range;
 
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::http::HttpResponse;
-use aws_sdk_s3::config::{Region, RequestChecksumCalculation};
+use aws_sdk_s3::config::{Credentials, Region, RequestChecksumCalculation};
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use aws_sdk_s3::{Client, config};
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use rouse_api::error_chain;
-use rouse_api::rpc::File;
+use rouse_api::rpc::{Access, File};
 
 use super::{CONNECT_TIMEOUT, STALL_TIMEOUT};
 use crate::Error;
 
 /// A listing stops here: a prefix with more keys is not one checkpoint.
 const MAX_KEYS: usize = 20_000;
+const DEFAULT_REGION: Region = Region::from_static("us-east-1");
 const PARALLEL_UPLOADS: usize = 4;
 const CREDENTIALS_REMEDY: &str =
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to credentials with access to the bucket";
@@ -25,26 +26,49 @@ const CREDENTIALS_REMEDY: &str =
 /// The keys under one prefix of a bucket.
 pub struct Bucket {
     client: Client,
+    /// Empty unless the model has named its own.
+    pub endpoint: String,
     bucket: String,
     prefix: String,
 }
 
 impl Bucket {
-    pub async fn connect(bucket: &str, prefix: &str) -> Self {
-        let shared = aws_config::from_env()
-            .timeout_config(TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).build())
-            .load()
-            .await;
+    pub async fn connect(bucket: &str, prefix: &str, access: &Access) -> Self {
+        let mut loader =
+            aws_config::from_env().timeout_config(TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).build());
+        let endpoint = access.get("AWS_ENDPOINT_URL_S3").or(access.get("AWS_ENDPOINT_URL"));
+        let region = access.get("AWS_REGION").or(access.get("AWS_DEFAULT_REGION"));
+        if let Some((id, secret)) = access.get("AWS_ACCESS_KEY_ID").zip(access.get("AWS_SECRET_ACCESS_KEY")) {
+            let token = access.get("AWS_SESSION_TOKEN").map(str::to_owned);
+            loader = loader.credentials_provider(Credentials::new(id, secret, token, None, "secretRef"));
+        } else if endpoint.is_some() {
+            // Our own identity never goes to a server that somebody else has named.
+            loader = loader.no_credentials();
+        }
+        if let Some(endpoint) = endpoint {
+            // Naming a region keeps the SDK from asking the instance's metadata service for one.
+            loader = loader.endpoint_url(endpoint).region(DEFAULT_REGION);
+        }
+        if let Some(region) = region {
+            loader = loader.region(Region::new(region.to_owned()));
+        }
+        let shared = loader.load().await;
         let mut config = config::Builder::from(&shared);
         if shared.region().is_none() {
-            config = config.region(Region::from_static("us-east-1"));
+            config = config.region(DEFAULT_REGION);
         }
         if shared.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some() {
             // Other stores seldom have a host name per bucket, and many refuse AWS's newer checksums.
             config =
                 config.force_path_style(true).request_checksum_calculation(RequestChecksumCalculation::WhenRequired);
         }
-        Self { client: Client::from_conf(config.build()), bucket: bucket.to_owned(), prefix: prefix.to_owned() }
+        let endpoint = endpoint.unwrap_or_default().to_owned();
+        Self {
+            client: Client::from_conf(config.build()),
+            endpoint,
+            bucket: bucket.to_owned(),
+            prefix: prefix.to_owned(),
+        }
     }
 
     pub async fn list(&self) -> Result<Vec<File>, Error> {

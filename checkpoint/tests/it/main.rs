@@ -83,7 +83,7 @@ async fn read_spoilt(spoil: impl FnOnce(&Path), replace: impl FnOnce(&Path)) -> 
     }
     let shard = folder.path().join("model-00002-of-00004.safetensors");
     spoil(&shard);
-    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.path().into())).await?;
+    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.path().into()), &Default::default()).await?;
     replace(&shard);
     let index = TensorIndex::read(&checkpoint).await?;
     for matrix in Layout::of(&checkpoint.config().await?).matrices {

@@ -38,17 +38,19 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-/// `endpoint` is the model that the path names, if it names one.
+/// `endpoint` is the model that the path or the host names, if either does.
 pub async fn complete(
     state: Arc<State>,
     api: Api,
-    endpoint: Option<ModelEntry>,
+    endpoint: Option<String>,
+    tenant: String,
     incoming: Incoming,
     id: &str,
 ) -> Result<Response, ApiError> {
     let content = read(incoming).await?;
     let mut body = Body::parse(&content)?;
-    let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?)?;
+    let conversation = body.conversation(&tenant);
+    let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
     let streams = body.take("stream")? == Some(true);
     let with_usage =
         body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
@@ -56,11 +58,12 @@ pub async fn complete(
     let mut record = Record::new(state.clone(), &model.name, model.tier());
     let ticket = state.queues.ticket(&model);
     let timing = ticket.timing.clone();
-    let deltas = generate(state, ticket, api, body, content).inspect(move |item| record.observe(item)).boxed();
+    let deltas = generate(state, ticket, api, tenant, body, content).inspect(move |item| record.observe(item)).boxed();
     let reply = Reply::new(api, id, shown_name);
     let outcome =
         if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
     let mut response = outcome.unwrap_or_else(|error| error_response(&error));
+    response.headers_mut().insert("x-rouse-model", model.name.as_str().try_into().expect("a name is plain text"));
     response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(model.tier().label()));
     response.headers_mut().insert("server-timing", timing.header().try_into().expect("it is letters and digits"));
     Ok(response)
@@ -89,17 +92,24 @@ async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {
 /// many clients must put something in `model`; only the name of another model is refused.
 fn choose_model(
     state: &State,
-    endpoint: Option<ModelEntry>,
+    endpoint: Option<String>,
     named: Option<String>,
+    conversation: &blake3::Hash,
 ) -> Result<(ModelEntry, String), ApiError> {
-    match (endpoint, named.map(|name| state.queues.find(&name).map(|model| (model, name)))) {
-        (Some(endpoint), Some(Ok((model, name)))) if model.name != endpoint.name => Err(ApiError::invalid(
+    let find = |name: &str| state.queues.find_for(name, conversation);
+    let Some(endpoint) = endpoint else {
+        let name = named
+            .ok_or_else(|| ApiError::invalid("model", "is missing; name one of the models that /v1/models lists"))?;
+        return Ok((find(&name)?, name));
+    };
+    let model = find(&endpoint)?;
+    match named {
+        Some(name) if name == model.name || model.aliases.iter().any(|alias| alias.name == name) => Ok((model, name)),
+        Some(name) if find(&name).is_ok() => Err(ApiError::invalid(
             "model",
-            format!("is `{name}`, but this is the endpoint of `{}`; leave it out, or use /v1", endpoint.name),
+            format!("is `{name}`, but this is the endpoint of `{}`; leave it out, or use /v1", model.name),
         )),
-        (Some(endpoint), None | Some(Err(_))) => Ok((endpoint.clone(), endpoint.name)),
-        (_, Some(found)) => found,
-        (None, None) => Err(ApiError::invalid("model", "is missing; name one of the models that /v1/models lists")),
+        _ => Ok((model.clone(), model.name)),
     }
 }
 

@@ -27,7 +27,7 @@ pub fn status(state: &State) -> Value {
         let (entry, description) = (&status.entry, status.entry.description.as_ref());
         json!({
             "name": entry.name,
-            "aliases": entry.aliases,
+            "aliases": entry.aliases.iter().map(|alias| alias.name.as_str()).collect::<Value>(),
             "tier": entry.tier().label(),
             "revision": description.map(|it| &it.revision),
             "max_context": description.map(|it| it.max_context),
@@ -43,13 +43,16 @@ pub fn status(state: &State) -> Value {
                 "prefill_tokens_per_second": round(rates.prefill_tokens_per_second.into()),
                 "step_seconds": round(rates.step_seconds.into()),
             })),
-            "error": entry.failure,
+            "error": entry.failure.as_ref().or(entry.stall.as_ref()),
+            "update_error": entry.update_failure,
         })
     });
     let workers = workers.iter().map(|worker| {
         json!({
             "id": worker.id,
-            "pid": worker.pid,
+            "pid": (worker.pid > 0).then_some(worker.pid),
+            "pod": (!worker.pod.is_empty()).then_some(&worker.pod),
+            "pool": worker.pool,
             "memory": {"limit_bytes": worker.device_bytes, "used_bytes": worker.device_bytes_used},
             "host_memory": {"limit_bytes": worker.host_bytes, "used_bytes": worker.host_bytes_used},
             "models": worker.stays.iter().map(|stay| json!({"name": stay.model, "state": stay.state})).collect::<Value>(),

@@ -1,7 +1,9 @@
-//! The HTTP server: connections, and which handler takes which path.
+//! The HTTP server: who may ask, and which handler takes which path.
 
 mod complete;
+mod connections;
 mod info;
+mod tls;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,97 +13,161 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
-use hyper::service::service_fn;
-use hyper::{Method, Request, StatusCode};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use hyper_util::server::conn::auto;
-use hyper_util::server::graceful::GracefulShutdown;
+use hyper::header::{ALLOW, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::{Method, Request, StatusCode, Version};
+use rouse_api::keys::Keys;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 
 use crate::error::ApiError;
 use crate::request::Api;
 use crate::{State, new_id};
+pub use tls::{Certificate, CertificateError};
 
-/// Also how long an idle connection is kept. It is above the 60 s of common load balancers, so that
-/// they close first and never send a request into a closing connection.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
-/// Accepting fails when descriptors run out, and only time mends that.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
 type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 
-pub async fn serve(state: Arc<State>, listener: TcpListener, stop: impl Future<Output = ()>) {
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-    let graceful = GracefulShutdown::new();
-    tokio::pin!(stop);
-    loop {
-        let accepted = tokio::select! { accepted = listener.accept() => accepted, () = &mut stop => break };
-        match accepted {
-            Ok((stream, _)) => {
-                stream.set_nodelay(true).ok();
-                let state = state.clone();
-                let service = service_fn(move |request| handle(state.clone(), request));
-                tokio::spawn(graceful.watch(builder.serve_connection(TokioIo::new(stream), service).into_owned()));
-            }
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
+/// How clients reach the API.
+#[derive(Default)]
+pub struct Front {
+    pub certificate: Option<watch::Receiver<Certificate>>,
+    pub keys: Option<watch::Receiver<Keys>>,
+    /// `NAME.DOMAIN` is then the endpoint of that model. In lower case.
+    pub domain: Option<String>,
+    /// After the signal to stop, connections are taken for this long, while load balancers hear of it.
+    pub linger: Duration,
+}
+
+/// What one port serves.
+struct Site {
+    state: Arc<State>,
+    keys: Option<watch::Receiver<Keys>>,
+    domain: Option<String>,
+    has_api: bool,
+    has_admin: bool,
+    is_stopping: watch::Receiver<bool>,
+}
+
+pub async fn serve(
+    state: Arc<State>,
+    listener: TcpListener,
+    admin: Option<TcpListener>,
+    front: Front,
+    stop: impl Future<Output = ()>,
+) {
+    let (Front { certificate, keys, domain, linger }, (stopping, is_stopping)) = (front, watch::channel(false));
+    let site = Site { state, keys, domain, has_api: true, has_admin: admin.is_none(), is_stopping };
+    let mut tasks = JoinSet::new();
+    if let Some(admin) = admin {
+        let (state, is_stopping) = (site.state.clone(), site.is_stopping.clone());
+        let site = Site { state, keys: None, domain: None, has_api: false, has_admin: true, is_stopping };
+        tasks.spawn(connections::accept(Arc::new(site), admin, None, std::future::pending()));
     }
-    drop(listener);
-    graceful.shutdown().await;
-}
-
-async fn handle(state: Arc<State>, request: Request<Incoming>) -> Result<Response, Infallible> {
-    let given = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
-    let id =
-        given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).map_or_else(|| new_id(""), str::to_owned);
-    let mut response = route(state, request, &id).await.unwrap_or_else(|error| error_response(&error));
-    response.headers_mut().insert("x-request-id", id.try_into().expect("the id is hex digits, or came from a header"));
-    Ok(response)
-}
-
-async fn route(state: Arc<State>, request: Request<Incoming>, id: &str) -> Result<Response, ApiError> {
-    // Clients escape the slash in a name such as `org/model`.
-    let full_path = request.uri().path().trim_end_matches('/').replace("%2F", "/").replace("%2f", "/");
-    let (model, path) =
-        match full_path.strip_prefix("/models/").and_then(|rest| Some(rest.split_at(rest.find("/v1/")?))) {
-            Some((name, path)) => (Some(state.queues.find(name)?), path),
-            None => (None, full_path.as_str()),
-        };
-    let api = match path {
-        "/v1/chat/completions" => Some(Api::Chat),
-        "/v1/completions" => Some(Api::Completion),
-        _ => None,
+    tokio::pin!(stop);
+    tokio::select! { () = site.state.queues.first_catalogue() => {}, () = &mut stop => return }
+    let lingered = async {
+        stop.await;
+        stopping.send_replace(true);
+        tokio::time::sleep(linger).await;
     };
-    let response = match (api, path) {
-        (Some(api), _) if request.method() == Method::POST => {
-            return complete::complete(state, api, model, request.into_body(), id).await;
+    connections::accept(Arc::new(site), listener, certificate, lingered).await;
+}
+
+impl Site {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+        let given = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
+        let id =
+            given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).map_or_else(|| new_id(""), str::to_owned);
+        let version = request.version();
+        let mut response = self.route(request, &id).await.unwrap_or_else(|error| error_response(&error));
+        let headers = response.headers_mut();
+        headers.insert("x-request-id", id.try_into().expect("the id is hex digits, or came from a header"));
+        // A client that learns of it here cannot send its next request just as the connection is closed.
+        if *self.is_stopping.borrow() && version < Version::HTTP_2 {
+            headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        (Some(_), _) => return Ok(wrong_method(path, "POST")),
-        (_, "/health") => json_response(&json!({"status": "ok"})),
-        (_, "/status") => json_response(&info::status(&state)),
-        (_, "/metrics") => {
-            let text = state.metrics.render(&state.queues).map_err(ApiError::internal)?;
-            response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text))
-        }
-        (_, "/v1/models") => json_response(&info::models(&state, model)),
-        _ => match path.strip_prefix("/v1/models/") {
-            Some(name) => json_response(&info::model(&state, &state.queues.find(name)?, name)),
-            None => {
-                let message = format!(
-                    "there is no route {full_path:.200}; use /v1/chat/completions, /v1/completions or /v1/models"
-                );
-                return Err(ApiError::new(StatusCode::NOT_FOUND, "route_not_found", message));
+        Ok(response)
+    }
+
+    /// The name of the request's key. Without keys, all share the empty one.
+    fn tenant(&self, request: &Request<Incoming>) -> Result<String, ApiError> {
+        let Some(keys) = &self.keys else { return Ok(String::new()) };
+        let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let key = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+        key.and_then(|key| keys.borrow().name_of(key).map(str::to_owned)).ok_or_else(|| {
+            let message = match key {
+                Some(_) => "the API key is not known here; check it, or have one made with `rouse keys create`",
+                None => "the request has no API key; send one in the header `Authorization: Bearer KEY`",
+            };
+            ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
+        })
+    }
+
+    /// The name of the model whose own host the request is for.
+    fn host_model(&self, request: &Request<Incoming>) -> Result<Option<String>, ApiError> {
+        let host = request.uri().host().or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next());
+        let host = host.unwrap_or_default().trim_end_matches('.').to_ascii_lowercase();
+        let label = self.domain.as_ref().and_then(|domain| host.strip_suffix(domain)?.strip_suffix('.'));
+        label.map(|label| self.state.queues.name_at_host(label)).transpose()
+    }
+
+    async fn route(&self, request: Request<Incoming>, id: &str) -> Result<Response, ApiError> {
+        // Clients escape the slash in a name such as `org/model`.
+        let full_path = request.uri().path().trim_end_matches('/').replace("%2F", "/").replace("%2f", "/");
+        let (state, is_read) = (&self.state, [Method::GET, Method::HEAD].contains(request.method()));
+        let read = |response: Response| Ok(if is_read { response } else { wrong_method(&full_path, "GET") });
+        match full_path.as_str() {
+            "/ready" if *self.is_stopping.borrow() || !state.queues.has_catalogue() => {
+                let message = "this gateway is stopping, or has not reached the pool yet; use another";
+                return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", message));
             }
-        },
-    };
-    Ok(if [Method::GET, Method::HEAD].contains(request.method()) { response } else { wrong_method(path, "GET") })
+            "/health" | "/ready" => return read(json_response(&json!({"status": "ok"}))),
+            _ => {}
+        }
+        let tenant = self.tenant(&request)?;
+        let (endpoint, path) =
+            match full_path.strip_prefix("/models/").and_then(|rest| Some(rest.split_at(rest.find("/v1/")?))) {
+                Some((name, path)) => (Some(name.to_owned()), path),
+                None => (self.host_model(&request)?, full_path.as_str()),
+            };
+        let no_route = || {
+            let routes = if self.has_api {
+                "/v1/chat/completions, /v1/completions or /v1/models"
+            } else {
+                "/status or /metrics"
+            };
+            ApiError::new(
+                StatusCode::NOT_FOUND,
+                "route_not_found",
+                format!("there is no route {full_path:.200}; use {routes}"),
+            )
+        };
+        let api = match path {
+            "/status" if self.has_admin => return read(json_response(&info::status(state))),
+            "/metrics" if self.has_admin => {
+                let text = state.metrics.render(&state.queues).map_err(ApiError::internal)?;
+                return read(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
+            }
+            _ if !self.has_api => return Err(no_route()),
+            "/v1/chat/completions" => Api::Chat,
+            "/v1/completions" => Api::Completion,
+            "/v1/models" => {
+                let only = endpoint.map(|name| state.queues.find(&name)).transpose()?;
+                return read(json_response(&info::models(state, only)));
+            }
+            _ => {
+                let name = path.strip_prefix("/v1/models/").ok_or_else(no_route)?;
+                return read(json_response(&info::model(state, &state.queues.find(name)?, name)));
+            }
+        };
+        if request.method() != Method::POST {
+            return Ok(wrong_method(path, "POST"));
+        }
+        complete::complete(state.clone(), api, endpoint, tenant, request.into_body(), id).await
+    }
 }
 
 fn response(
@@ -120,6 +186,9 @@ fn json_response(value: &Value) -> Response {
 fn error_response(error: &ApiError) -> Response {
     let mut response = json_response(&error.body());
     *response.status_mut() = error.status;
+    if error.status == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
     if let Some(seconds) = error.retry_after {
         response.headers_mut().insert(RETRY_AFTER, seconds.into());
     }

@@ -42,7 +42,12 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn update(&mut self, entry: ModelEntry) {
+    pub fn update(&mut self, mut entry: ModelEntry) {
+        // A new pool has yet to read the files, or cannot, but the replicas that it found still serve.
+        let is_known = |route: &Route| self.serving_since.contains_key(&route.placement);
+        if entry.description.is_none() && !entry.routes.is_empty() && entry.routes.iter().all(is_known) {
+            entry.description = self.entry.description.take();
+        }
         if entry.failures > self.entry.failures {
             let error = ApiError::unavailable(&entry.name, entry.failure()).retry_after(entry.backoff_seconds.into());
             take(&mut self.describing).into_values().for_each(|answer| drop(answer.send(Err(error.clone()))));
@@ -95,11 +100,12 @@ impl Lane {
             + rates.unwrap_or(Rates::UNMEASURED).seconds_for(waiting, routes.len() as u32, max_batch)
     }
 
-    pub fn condition(&self) -> &'static str {
-        match (self.entry.routes.is_empty(), self.entry.lacks_room) {
-            (false, _) => "is busy",
-            (true, false) => "is still starting",
-            (true, true) => "has no room beside the models that are serving",
+    pub fn condition(&self) -> String {
+        match (self.entry.routes.is_empty(), self.entry.lacks_room, &self.entry.stall) {
+            (false, ..) => "is busy".into(),
+            (true, _, Some(stall)) => format!("has no worker ({stall})"),
+            (true, false, None) => "is still starting".into(),
+            (true, true, None) => "has no room beside the models that are serving".into(),
         }
     }
 }

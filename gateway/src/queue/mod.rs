@@ -4,6 +4,7 @@
 //! A request holds a [`Ticket`] from arrival to end. Dropping it gives up whatever it stood for.
 
 mod lane;
+mod names;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,7 +15,7 @@ use rouse_api::FOREVER;
 use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Route, Usage, WorkerEntry};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
 use crate::error::ApiError;
 use crate::timing::Timing;
@@ -32,7 +33,8 @@ struct Inner {
 pub struct Queues {
     inner: Mutex<Inner>,
     demand_changed: watch::Sender<()>,
-    catalogue_changed: watch::Sender<()>,
+    /// True from the first catalogue on.
+    catalogue_changed: watch::Sender<bool>,
 }
 
 pub struct ModelStatus {
@@ -57,8 +59,16 @@ impl Queues {
         self.demand_changed.subscribe()
     }
 
-    pub fn catalogue_changes(&self) -> watch::Receiver<()> {
+    pub fn catalogue_changes(&self) -> watch::Receiver<bool> {
         self.catalogue_changed.subscribe()
+    }
+
+    pub fn has_catalogue(&self) -> bool {
+        *self.catalogue_changed.borrow()
+    }
+
+    pub async fn first_catalogue(&self) {
+        self.catalogue_changes().wait_for(|has_come| *has_come).await.ok();
     }
 
     pub fn apply(&self, catalogue: Catalogue) {
@@ -73,7 +83,7 @@ impl Queues {
         }
         inner.workers = catalogue.workers;
         self.demand_changed.send_replace(());
-        self.catalogue_changed.send_replace(());
+        self.catalogue_changed.send_replace(true);
     }
 
     pub fn demand(&self) -> Demand {
@@ -97,17 +107,6 @@ impl Queues {
         lanes.filter_map(|lane| Some((lane.entry.name.clone(), lane.entry.description.clone()?))).collect()
     }
 
-    /// The model with this name or alias. A name wins over another model's alias.
-    pub fn find(&self, name: &str) -> Result<ModelEntry, ApiError> {
-        let inner = self.lock();
-        let by_alias = || inner.lanes.values().find(|lane| lane.entry.aliases.iter().any(|alias| alias == name));
-        inner.lanes.get(name).or_else(by_alias).map(|lane| lane.entry.clone()).ok_or_else(|| {
-            let names: Vec<&str> = inner.lanes.keys().map(String::as_str).collect();
-            let message = format!("there is no model `{name:.253}`; use one of: {}", names.join(", "));
-            ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).at("model")
-        })
-    }
-
     pub fn ticket(self: &Arc<Self>, model: &ModelEntry) -> Ticket {
         let mut inner = self.lock();
         inner.tickets_issued += 1;
@@ -123,7 +122,7 @@ impl Queues {
         if let Some(channel) = inner.channels.get(address) {
             return Ok(channel.clone());
         }
-        let channel = Endpoint::from_shared(address.to_owned()).map_err(ApiError::internal)?.connect_lazy();
+        let channel = rouse_api::endpoint(address).map_err(ApiError::internal)?.connect_lazy();
         inner.channels.insert(address.to_owned(), channel.clone());
         Ok(channel)
     }
@@ -174,6 +173,16 @@ impl Ticket {
         Ok(outcome?.map(|(route, _)| route))
     }
 
+    /// Waits a little for the pool to come back, unless the deadline has passed.
+    pub async fn await_pool(&self, pause: Duration) -> Result<(), ApiError> {
+        tokio::time::sleep(pause).await;
+        if Instant::now() < self.deadline {
+            Ok(())
+        } else {
+            Err(self.timed_out("has a tokenizer that the pool does not supply"))
+        }
+    }
+
     /// How much of `max_wait` has passed.
     pub fn waited(&self) -> Duration {
         self.max_wait.saturating_sub(self.deadline.saturating_duration_since(Instant::now()))
@@ -187,13 +196,13 @@ impl Ticket {
     async fn wait<T>(&self, answered: oneshot::Receiver<Result<T, ApiError>>) -> Result<T, ApiError> {
         match timeout_at(self.deadline, answered).await {
             Ok(answer) => answer.unwrap_or_else(|_| Err(self.removed())),
-            Err(_) => Err(self.change(|lane| self.timed_out(lane.condition()).retry_after(lane.backlog_seconds()))?),
+            Err(_) => Err(self.change(|lane| self.timed_out(&lane.condition()).retry_after(lane.backlog_seconds()))?),
         }
     }
 
     pub fn timed_out(&self, condition: &str) -> ApiError {
         let message = format!(
-            "waited {:?} for `{}`, which {condition}; try again, or raise --max-wait",
+            "waited {:?} for `{}`, which {condition}; try again, or raise --max-wait (`maxWait` in a manifest)",
             self.max_wait, self.model
         );
         ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "queue_timeout", message)

@@ -5,6 +5,7 @@ mod messages;
 mod sampling;
 mod tools;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use rouse_api::rpc::{Description, GenerateRequest};
@@ -19,6 +20,8 @@ use crate::schema::{self, Schemas};
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 const MAX_ALTERNATIVES: u32 = 20;
+/// A completion's prompt grows with each turn, so only this much of it tells conversations apart.
+const OPENING_BYTES: usize = 4096;
 /// OpenAI's default for completions. A chat reply may fill the context.
 const COMPLETION_TOKENS: u32 = 16;
 
@@ -62,6 +65,24 @@ impl Body {
             };
             ApiError::invalid(&param, format!("is not as OpenAI's API has it: {:.200}", error.inner().to_string()))
         })
+    }
+
+    /// The same for every turn of one conversation: a hash of who asks, and of how it began.
+    pub fn conversation(&self, tenant: &str) -> blake3::Hash {
+        let first =
+            self.0.get("messages").and_then(Value::as_array).and_then(|all| all.iter().find(|it| it["role"] == "user"));
+        let opening = first.map(|message| &message["content"]).or(self.0.get("prompt")).unwrap_or(&Value::Null);
+        // Whether a text is written plainly or in parts may change from turn to turn.
+        let text = opening
+            .as_str()
+            .or_else(|| opening[0]["text"].as_str())
+            .map_or_else(|| opening.to_string().into(), Cow::from);
+        let user = self.0.get("user").and_then(Value::as_str).unwrap_or_default();
+        let mut hasher = blake3::Hasher::new();
+        for part in [tenant, user, &text] {
+            hasher.update(&part.as_bytes()[..part.len().min(OPENING_BYTES)]).update(&[0]);
+        }
+        hasher.finalize()
     }
 
     fn refuse_unsupported(&self) -> Result<(), ApiError> {

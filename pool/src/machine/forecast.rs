@@ -18,7 +18,7 @@ const MIN_GRACE: Duration = Duration::from_millis(100);
 /// A busy replica serves this many times as long as its wake took, so swapping takes little of a device.
 const RESIDENCY_PER_WAKE: f64 = 4.0;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Speeds {
     /// Bytes per second onto the device: from host memory, the node's disk, and the source.
     pub host: f64,
@@ -28,6 +28,9 @@ pub struct Speeds {
 }
 
 impl Speeds {
+    /// What is assumed of child processes that compute on the CPU. Parked weights are only mapped again.
+    pub const OF_A_CPU: Self = Self { host: 100e9, disk: 3e9, source: 1e9, worker_start: Duration::from_millis(20) };
+
     /// On a worker that is running.
     pub fn load_seconds(&self, from: Tier, bytes: u64) -> f64 {
         bytes as f64

@@ -9,8 +9,10 @@ mod model;
 mod overfull;
 mod placement;
 mod reports;
+mod roster;
 mod scaling;
 mod tidy;
+mod update;
 mod worker;
 
 use std::cmp::Reverse;
@@ -23,10 +25,11 @@ use rouse_api::{DEMAND_LIFETIME, FOREVER, ModelName, ModelSpec};
 pub use forecast::Speeds;
 pub use model::Model;
 pub use reports::MAX_LOAD_ATTEMPTS;
+pub use roster::{Condition, Retirement, Stall};
 pub use worker::{Replica, State, Worker};
 
-use model::Reading;
 use placement::Turn;
+use roster::Workers;
 
 /// An index into [`Machine::models`]. A name keeps its id, also when it is removed and defined again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,15 +40,16 @@ pub struct GatewayId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WorkerId {
-    /// The device that it has, below [`Fleet::max_workers`].
+    /// The device that it has.
     pub slot: usize,
     /// Never used twice.
     pub number: u64,
 }
 
 /// The workers that a pool may have, all alike.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fleet {
+    pub min_workers: usize,
     pub max_workers: usize,
     /// Empty workers that are kept ready.
     pub spare_workers: usize,
@@ -67,6 +71,13 @@ pub enum Event {
     /// A model is new, or its spec has changed.
     Define(Box<ModelSpec>),
     Remove(ModelId),
+    /// What has failed for the model may work now.
+    Retry(ModelId),
+    /// Its waiters are to be failed, for a cause that lies outside the pool.
+    Fail(ModelId, String),
+    /// New limits. Workers of another size must have been told to retire at once.
+    Fleet(Fleet),
+    Condition(WorkerId, Condition),
     /// A gateway's whole demand for one model. Its name is not read.
     Demand(GatewayId, ModelId, ModelDemand),
     /// All of a gateway's demand still holds.
@@ -125,6 +136,8 @@ pub struct Machine {
     queue: BTreeSet<Turn>,
     /// Whether one of them will have room in time. Those that never may do not hold up the rest.
     is_contested: bool,
+    /// Those in line for which no worker can make room.
+    homeless: Vec<ModelId>,
     model_timers: BinaryHeap<Reverse<(Instant, ModelId)>>,
     /// When to look for room again, and when to even out the workers.
     retry_at: Option<Instant>,
@@ -135,20 +148,6 @@ pub struct Machine {
     actions: Vec<Action>,
 }
 
-/// The workers by slot, with indexes that spare a search of them all.
-struct Workers {
-    by_slot: Vec<Option<Worker>>,
-    free_slots: BTreeSet<usize>,
-    /// Those that are not stopping, and those among them that hold nothing or too much.
-    live: BTreeSet<usize>,
-    empty: BTreeSet<usize>,
-    overfull: BTreeSet<usize>,
-    /// Found, and yet to report.
-    unheard: usize,
-    /// Where the next sample of them begins.
-    cursor: usize,
-}
-
 /// What the event in hand has touched.
 #[derive(Default)]
 struct Todo {
@@ -157,20 +156,6 @@ struct Todo {
     room_changed: bool,
     to_order: BTreeSet<usize>,
     to_publish: BTreeSet<ModelId>,
-}
-
-impl std::ops::Index<usize> for Workers {
-    type Output = Worker;
-
-    fn index(&self, slot: usize) -> &Worker {
-        self.by_slot[slot].as_ref().expect("a slot that is referred to has a worker")
-    }
-}
-
-impl std::ops::IndexMut<usize> for Workers {
-    fn index_mut(&mut self, slot: usize) -> &mut Worker {
-        self.by_slot[slot].as_mut().expect("a slot that is referred to has a worker")
-    }
 }
 
 fn later(from: Instant, by: Duration) -> Instant {
@@ -190,15 +175,8 @@ impl Machine {
     /// `epoch` is above that of every pool before it, and `found` are the workers that those have left.
     /// Nothing is placed until each of them has reported or ended.
     pub fn new(now: Instant, fleet: Fleet, epoch: u64, found: &[WorkerId]) -> Self {
-        let workers = Workers {
-            by_slot: (0..fleet.max_workers).map(|_| None).collect(),
-            free_slots: (0..fleet.max_workers).collect(),
-            live: BTreeSet::new(),
-            empty: BTreeSet::new(),
-            overfull: BTreeSet::new(),
-            unheard: found.len(),
-            cursor: 0,
-        };
+        let mut workers = Workers::default();
+        workers.make_slots(fleet.max_workers);
         let mut machine = Self {
             fleet,
             epoch,
@@ -210,6 +188,7 @@ impl Machine {
             gateways: BTreeMap::new(),
             queue: BTreeSet::new(),
             is_contested: false,
+            homeless: Vec::new(),
             model_timers: BinaryHeap::new(),
             retry_at: None,
             tidy_at: None,
@@ -223,6 +202,24 @@ impl Machine {
 
     pub fn models(&self) -> &[Model] {
         &self.models
+    }
+
+    pub fn fleet(&self) -> &Fleet {
+        &self.fleet
+    }
+
+    /// The models that only a new worker could help, while none may be started.
+    pub fn homeless(&self) -> &[ModelId] {
+        &self.homeless
+    }
+
+    /// Whether all the workers that it found have been heard of.
+    pub fn has_taken_over(&self) -> bool {
+        self.workers.unheard == 0
+    }
+
+    pub fn has_open_worker(&self) -> bool {
+        !self.workers.live.is_empty()
     }
 
     pub fn id_of(&self, name: &str) -> Option<ModelId> {
@@ -261,7 +258,11 @@ impl Machine {
                 self.step_worker(slot);
             } else if std::mem::take(&mut self.todo.room_changed) && self.workers.unheard == 0 {
                 self.relieve_overfull();
+                self.step_troubled();
                 self.place_waiting();
+                if !self.todo.room_changed {
+                    self.pass_turn();
+                }
             } else {
                 break;
             }
@@ -282,8 +283,12 @@ impl Machine {
             Event::Define(spec) => self.define(*spec),
             Event::Remove(id) => {
                 self.gateways.clone().into_keys().for_each(|gateway| self.record_demand(gateway, id, None));
-                self.change(id, |model| (model.is_defined, model.allowance) = (false, None));
+                self.change(id, Model::forget);
             }
+            Event::Retry(id) => self.retry(id),
+            Event::Fail(id, cause) => self.fail(id, cause, false),
+            Event::Fleet(fleet) => self.record_fleet(fleet),
+            Event::Condition(id, condition) => self.record_condition(id, condition),
             Event::Demand(gateway, id, demand) => {
                 self.gateways.insert(gateway, self.now + DEMAND_LIFETIME);
                 self.record_demand(gateway, id, self.models[id.0].is_defined.then_some(demand));
@@ -341,7 +346,8 @@ impl Machine {
         self.numbers_used
     }
 
-    fn id_for(&mut self, name: &ModelName) -> ModelId {
+    /// Its id, whether or not it is defined.
+    pub fn id_for(&mut self, name: &ModelName) -> ModelId {
         *self.ids.entry(name.clone()).or_insert_with(|| {
             self.models.push(Model::new(self.now, name.clone()));
             ModelId(self.models.len() - 1)
@@ -353,13 +359,8 @@ impl Machine {
     fn define(&mut self, spec: ModelSpec) {
         let id = self.id_for(&spec.name);
         let Model { spec: old, is_defined, .. } = &self.models[id.0];
-        if !is_defined
-            || (&old.source, old.max_context, old.max_batch) != (&spec.source, spec.max_context, spec.max_batch)
-        {
-            self.change(id, |model| {
-                (model.reading, model.failures_in_a_row, model.retry_at) = (Reading::UnderWay, 0, None)
-            });
-            self.actions.push(Action::Describe(id));
+        if !is_defined || !old.loads_as(&spec) {
+            self.read_anew(id);
         }
         self.leave_queue(id);
         self.change(id, |model| (model.spec, model.is_defined) = (spec, true));

@@ -8,6 +8,7 @@ use rouse_api::{ModelName, ModelSpec};
 use super::GatewayId;
 use super::forecast::Activity;
 use super::placement::Turn;
+use super::update::Update;
 use super::worker::At;
 
 /// Whether its files must be read before it can wake.
@@ -30,6 +31,9 @@ pub struct Model {
     pub load_failures: u64,
     /// The cause of the last failure, until the model next serves.
     pub failure: Option<String>,
+    /// Whether that was a load, so that only another can show the cause to be gone.
+    pub(super) has_failed_to_load: bool,
+    pub update: Update,
     pub rates: Option<Rates>,
     pub(super) reading: Reading,
     pub(super) failures_in_a_row: u32,
@@ -68,6 +72,8 @@ impl Model {
             failures: 0,
             load_failures: 0,
             failure: None,
+            has_failed_to_load: false,
+            update: Update::default(),
             rates: None,
             reading: Reading::Due,
             failures_in_a_row: 0,
@@ -87,6 +93,20 @@ impl Model {
             waiting_since: None,
             timer: None,
         }
+    }
+
+    /// If it is defined again, gateways must not take its old failures for new ones.
+    pub(super) fn forget(&mut self) {
+        (self.is_defined, self.allowance, self.update) = (false, None, Update::default());
+        (self.failures, self.failure) = (0, None);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.requests > 0
+    }
+
+    pub fn is_cached_on(&self, node: usize) -> bool {
+        self.cached_on.contains(&node)
     }
 
     /// Whether it is wanted, and no worker has room for it yet.

@@ -79,6 +79,7 @@ impl Machine {
     /// Places the first model in line that can be placed. That changes the room, and so brings it here again.
     pub(super) fn place_waiting(&mut self) {
         let (mut held, mut turn) = (Vec::new(), self.queue.first().copied());
+        self.homeless.clear();
         while let Some(current @ (_, _, id)) = turn.filter(|_| held.len() < MAX_HOLDS) {
             match self.choose(id, &held, false) {
                 Some(Choice::Wait(offer)) => {
@@ -90,7 +91,7 @@ impl Machine {
                     self.act(id, choice);
                     return;
                 }
-                None => {}
+                None => self.homeless.extend((held.is_empty() && self.models[id.0].serving == 0).then_some(id)),
             }
             turn = self.queue.range(current..).nth(1).copied();
         }
@@ -165,7 +166,8 @@ impl Machine {
         let mut best = nearest.into_iter().chain(sampled).min_by(|a, b| a.cost.total_cmp(&b.cost));
 
         let free = near_cache().find_map(|slots| workers.free_slots.range(slots).next()).or(workers.free_slots.first());
-        let fresh = workers.empty.first().or(free).copied();
+        let fresh = workers.empty.first().or(free.filter(|_| self.may_start_worker())).copied();
+        let is_worker_missed = fresh.is_none() && !best.as_ref().is_some_and(is_easy);
         if best.is_none() && fresh.is_none() && !is_gentle {
             best = best_of(&mut sample().skip(SAMPLE).copied());
         }
@@ -180,11 +182,14 @@ impl Machine {
             (offer, _) => offer.map(|it| if it.ready_at <= now { Choice::Take(it) } else { Choice::Wait(it) }),
         };
         self.workers.cursor = cursor;
+        if is_worker_missed {
+            self.want_stalled();
+        }
         choice
     }
 
     fn tier_on_node(&self, id: ModelId, slot: usize) -> Tier {
-        let is_cached = self.models[id.0].cached_on.contains(&(slot / self.fleet.workers_per_node));
+        let is_cached = self.models[id.0].is_cached_on(slot / self.fleet.workers_per_node);
         if is_cached { Tier::Cached } else { Tier::Remote }
     }
 
@@ -202,6 +207,7 @@ impl Machine {
     fn offer(&self, id: ModelId, slot: usize) -> Option<Offer> {
         let (model, worker) = (&self.models[id.0], &self.workers[slot]);
         let from = match worker.replica_of(id) {
+            _ if !worker.is_open() => return None,
             Some(replica) if replica.is_active() => return None,
             Some(replica) if replica.state != State::Fetching => Tier::Parked,
             None if worker.is_closing || worker.replicas.is_empty() => return None,

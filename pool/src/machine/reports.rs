@@ -6,8 +6,9 @@ use rouse_api::ModelSpec;
 use rouse_api::rpc::{Allowance, Phase, Resident, Tier, Wake, WorkerState};
 
 use super::model::{Model, Reading};
+use super::update::{Stage, Update};
 use super::worker::{At, Life};
-use super::{Machine, ModelId, State, WorkerId};
+use super::{Action, Condition, Machine, ModelId, Retirement, State, WorkerId};
 
 /// Workers that may die under one load before its waiters are failed.
 pub const MAX_LOAD_ATTEMPTS: u32 = 3;
@@ -16,6 +17,7 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 /// So that workers which cannot start are not started in a loop.
 const SPARE_BACKOFF: Duration = Duration::from_secs(5);
+const DEATH_REMEDY: &str = "see the log, and check that the machine has the memory that its workers are promised";
 
 impl Model {
     /// The length of the pause after its last failure.
@@ -26,45 +28,70 @@ impl Model {
 }
 
 impl Machine {
+    /// For a model whose files or limits are new. One that can serve does so meanwhile.
+    pub(super) fn read_anew(&mut self, id: ModelId) {
+        if self.models[id.0].allowance.is_some() {
+            return self.begin_update(id);
+        }
+        self.change(id, |model| {
+            (model.reading, model.failures_in_a_row, model.retry_at) = (Reading::UnderWay, 0, None)
+        });
+        self.actions.push(Action::Describe(id));
+    }
+
+    pub(super) fn retry(&mut self, id: ModelId) {
+        let model = &self.models[id.0];
+        if model.is_defined && (model.allowance.is_none() || !model.update.is_settled()) {
+            self.read_anew(id);
+        }
+    }
+
     /// The files are read again before the next try, which finds a checkpoint that has been mended.
     /// While a replica serves, nobody is failed.
-    fn fail(&mut self, id: ModelId, cause: String) {
+    pub(super) fn fail(&mut self, id: ModelId, cause: String, is_load: bool) {
+        if is_load && self.fall_back(id, &cause) {
+            return;
+        }
         let now = self.now;
         self.change(id, |model| {
-            (model.failure, model.deaths_while_loading) = (Some(cause), 0);
+            (model.failure, model.has_failed_to_load, model.deaths_while_loading) = (Some(cause), is_load, 0);
             model.load_failures += 1;
             model.failures_in_a_row += 1;
             model.retry_at = Some(now + model.backoff());
             if model.reading == Reading::Done {
-                model.reading = Reading::Due;
+                model.reading = if model.update.stage == Stage::Reading { Reading::UnderWay } else { Reading::Due };
             }
             if model.serving == 0 {
-                (model.allowance, model.failures) = (None, model.failures + 1);
+                (model.allowance, model.update, model.failures) = (None, Update::default(), model.failures + 1);
             }
         });
     }
 
     pub(super) fn record_description(&mut self, id: ModelId, outcome: Result<Allowance, String>) {
         let model = &mut self.models[id.0];
-        if model.reading != Reading::UnderWay || !model.is_defined {
+        let is_update = model.update.stage == Stage::Reading || model.update.failure.is_some();
+        if model.reading != Reading::UnderWay && model.update.stage != Stage::Reading || !model.is_defined {
             return;
         }
         model.reading = Reading::Done;
         match outcome {
-            Ok(allowance) => self.change(id, |model| {
-                if model.allowance.replace(allowance).is_some_and(|old| old.version != allowance.version) {
-                    (model.rates, model.wake_seconds) = (None, [None; 3]);
+            Ok(new) => self.change(id, |model| {
+                if model.allowance.get_or_insert(new).version == new.version {
+                    model.update.settle();
+                } else {
+                    model.update.stage = Stage::Staging(new);
                 }
                 // Otherwise the cause stands until a load has shown that it is gone.
-                if model.serving > 0 || model.failures_in_a_row == 0 {
+                if model.serving > 0 || model.failures_in_a_row == 0 || !model.has_failed_to_load {
                     model.failure = None;
                 }
             }),
-            Err(cause) => self.fail(id, cause),
+            Err(cause) if is_update => self.fail_update(id, None, cause),
+            Err(cause) => self.fail(id, cause, false),
         }
     }
 
-    fn life_of(&self, id: WorkerId) -> Option<Life> {
+    pub(super) fn life_of(&self, id: WorkerId) -> Option<Life> {
         self.workers.by_slot.get(id.slot)?.as_ref().filter(|worker| worker.id == id).map(|worker| worker.life)
     }
 
@@ -74,17 +101,21 @@ impl Machine {
         if life == Life::Stopping || state.epoch != self.epoch || state.version <= worker.version {
             return;
         }
-        (worker.version, worker.life) = (state.version, Life::Ready);
+        worker.version = state.version;
         if life != Life::Ready {
-            let took = self.now - std::mem::replace(&mut worker.started, self.now);
+            let (took, stall) = (self.now - std::mem::replace(&mut worker.started, self.now), worker.condition.stall);
+            self.change_worker(slot, |worker| (worker.life, worker.condition.stall) = (Life::Ready, None));
             self.todo.workers.push(slot);
             self.todo.room_changed = true;
-            if life == Life::Starting {
+            if stall.is_some() {
+                self.offer_to_all();
+            } else if life == Life::Starting {
                 self.fleet.speeds.worker_start = (self.fleet.speeds.worker_start + took) / 2;
-            } else {
-                self.workers.unheard -= 1;
-                state.residents.iter().for_each(|resident| self.adopt(slot, resident));
             }
+            state.residents.iter().for_each(|resident| self.adopt(slot, resident));
+        }
+        if state.is_ending {
+            self.record_condition(id, Condition { retirement: Some(Retirement::AtOnce), stall: None });
         }
         // A report says nothing of a replica whose latest order it has not seen.
         let worker = &self.workers[slot];
@@ -115,7 +146,8 @@ impl Machine {
 
     fn observe(&mut self, at: At, resident: &Resident) {
         let replica = self.replica(at);
-        let (id, state) = (replica.model, replica.state);
+        let (id, state, staged) =
+            (replica.model, replica.state, replica.is_staged.then_some(replica.allowance.version));
         if replica.usage != resident.usage {
             let replica = self.workers[at.slot].replicas.iter_mut().find(|it| it.placement == at.placement);
             replica.into_iter().for_each(|replica| replica.usage = resident.usage);
@@ -128,7 +160,10 @@ impl Machine {
             (State::Leaving { .. }, _) => {}
             (_, Phase::Failed) => {
                 self.dismiss(at);
-                self.fail(id, resident.failure.clone());
+                match staged {
+                    Some(_) => self.fail_update(id, staged, resident.failure.clone()),
+                    None => self.fail(id, resident.failure.clone(), true),
+                }
             }
             (State::Loading, Phase::Serving) => {
                 let (now, replica) = (self.now, self.edit(at));
@@ -145,6 +180,7 @@ impl Machine {
                     if !is_move {
                         model.last_active = now;
                     }
+                    model.update.prove();
                     if model.reading == Reading::Done {
                         (model.failure, model.failures_in_a_row, model.deaths_while_loading) = (None, 0, 0);
                     }
@@ -166,26 +202,21 @@ impl Machine {
         while let Some(replica) = self.workers[slot].replicas.last() {
             let (at, model) = (self.workers[slot].at(replica), replica.model);
             let was_loading = replica.state == State::Loading || life == Life::Starting;
+            let staging = (replica.is_staged && replica.state == State::Fetching).then_some(replica.allowance.version);
             self.drop_replica(at);
             self.models[model.0].deaths_while_loading += u32::from(was_loading);
-            if self.models[model.0].deaths_while_loading >= MAX_LOAD_ATTEMPTS {
-                let remedy = "see the log, and check that the machine has the memory that --memory promises";
-                self.fail(
-                    model,
-                    format!("its worker ended {MAX_LOAD_ATTEMPTS} times while loading ({cause}); {remedy}"),
-                );
+            if staging.is_some() {
+                self.fail_update(model, staging, format!("its worker ended while loading ({cause}); {DEATH_REMEDY}"));
+            } else if self.models[model.0].deaths_while_loading >= MAX_LOAD_ATTEMPTS {
+                let cause =
+                    format!("its worker ended {MAX_LOAD_ATTEMPTS} times while loading ({cause}); {DEATH_REMEDY}");
+                self.fail(model, cause, true);
             }
         }
         if life == Life::Starting {
             self.spares_at = Some(self.now + SPARE_BACKOFF);
         }
-        let workers = &mut self.workers;
-        workers.unheard -= usize::from(life == Life::Found);
-        workers.by_slot[slot] = None;
-        workers.free_slots.insert(slot);
-        for index in [&mut workers.live, &mut workers.empty, &mut workers.overfull] {
-            index.remove(&slot);
-        }
+        self.workers.remove(slot);
         self.todo.room_changed = true;
     }
 }

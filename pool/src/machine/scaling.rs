@@ -7,11 +7,15 @@ use rouse_api::rpc::Tier;
 
 use super::forecast::STABLE_WINDOW;
 use super::model::Reading;
+use super::update::Stage;
 use super::worker::At;
 use super::{Action, Machine, ModelId, Replica, State, later};
 
 /// A request waits out a pause this short. In a longer one it is failed at once, with the last cause.
 const BACKOFF_PATIENCE: Duration = Duration::from_secs(2);
+/// Files that could not be read are tried again unasked, so that a model which is mended says so. The
+/// pause is then longer by this.
+const UNASKED_PAUSE: Duration = Duration::from_secs(15);
 /// How often a model whose replicas may have to change in number is looked at.
 const SCALING_PERIOD: Duration = Duration::from_secs(1);
 /// A burst is this many times the concurrency that the replicas are meant for.
@@ -23,6 +27,7 @@ impl Machine {
     pub(super) fn step_model(&mut self, id: ModelId) {
         let model = &self.models[id.0];
         let is_outdated = |replica: &Replica| match model.allowance {
+            _ if replica.is_staged => model.update.stage != Stage::Staging(replica.allowance),
             Some(allowance) => allowance.version != replica.allowance.version,
             // After a failure, nothing more is started.
             None => !model.is_defined || replica.state == State::Planned,
@@ -33,6 +38,14 @@ impl Machine {
         }
         if !model.is_defined {
             return self.leave_queue(id);
+        }
+        if !model.update.is_settled() {
+            let before = model.allowance;
+            self.step_update(id);
+            // Its next step begins with the replicas that are now outdated.
+            if self.models[id.0].allowance != before {
+                return;
+            }
         }
         let is_wanted = self.read_if_due(id);
 
@@ -65,8 +78,10 @@ impl Machine {
         let (now, model) = (self.now, &mut self.models[id.0]);
         let (is_wanted, is_asked_about) = model.fresh_demand();
         let has_waiters = is_wanted || is_asked_about;
-        if model.reading == Reading::Due && (has_waiters || model.spec.scaling.min_replicas > 0) {
-            match model.retry_at.filter(|time| *time > now) {
+        let is_needed = has_waiters || model.spec.scaling.min_replicas > 0;
+        if model.reading == Reading::Due && (is_needed || !model.has_failed_to_load) {
+            let pause = if is_needed { Duration::ZERO } else { UNASKED_PAUSE };
+            match model.retry_at.map(|time| time + pause).filter(|time| *time > now) {
                 None => {
                     model.reading = Reading::UnderWay;
                     self.actions.push(Action::Describe(id));
@@ -84,7 +99,7 @@ impl Machine {
     fn desired(&mut self, id: ModelId, is_wanted: bool, active: u32) -> (u32, u32) {
         let model = &self.models[id.0];
         let Scaling { min_replicas, max_replicas, park_after, release_after, .. } = model.spec.scaling;
-        let limit = max_replicas.get().min(self.fleet.max_workers.try_into().unwrap_or(u32::MAX));
+        let limit = max_replicas.get().min(self.fleet.max_workers.max(1).try_into().unwrap_or(u32::MAX));
         let needed = min_replicas.max(is_wanted.into()).min(limit);
         let idle_at = later(model.last_active, park_after.min(release_after));
         if model.serving == 0 || model.requests == 0 && idle_at <= self.now {

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use super::model::Reading;
 use super::worker::{At, Life};
 use super::{Machine, ModelId, Replica, State};
 
@@ -75,8 +76,9 @@ impl Machine {
     fn may_move(&self, replica: &Replica) -> bool {
         let model = &self.models[replica.model.0];
         matches!(replica.state, State::Serving | State::Parked)
-            && model.reading == super::Reading::Done
+            && model.reading == Reading::Done
             && model.allowance == Some(replica.allowance)
+            && !model.update.is_under_way()
             && self.replicas(replica.model).all(|(_, it)| it.claim.is_none() && it.replaces.is_none())
     }
 

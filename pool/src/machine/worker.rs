@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rouse_api::rpc::{Allowance, Tier, Usage, Wake};
 
-use super::{Action, Machine, ModelId, Order, WorkerId, no_later_than, tidy};
+use super::{Action, Condition, Machine, ModelId, Order, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -53,6 +53,8 @@ pub struct Replica {
     pub(super) was_off_device: bool,
     /// The replica that it is to take over from.
     pub(super) replaces: Option<At>,
+    /// It is of the model's next version, and may not be woken yet.
+    pub is_staged: bool,
 }
 
 impl State {
@@ -77,7 +79,7 @@ impl Replica {
 
     /// Whether it is parked, or is on its way to be.
     pub(super) fn is_resting(&self) -> bool {
-        self.claim.is_none() && self.state.order() == Some(Tier::Parked)
+        self.claim.is_none() && !self.is_staged && self.state.order() == Some(Tier::Parked)
     }
 
     pub(super) fn is_leaving(&self) -> bool {
@@ -107,9 +109,30 @@ pub struct Worker {
     pub(super) is_closing: bool,
     /// A neighbour is draining for a replica that has grown.
     pub(super) is_making_room: bool,
+    pub(super) condition: Condition,
+    /// Of the workers that go one at a time, it is the one.
+    pub(super) has_turn: bool,
+    /// While it cannot start: when somebody last would have used it.
+    pub(super) wanted_at: Instant,
 }
 
 impl Worker {
+    pub(super) fn new(id: WorkerId, life: Life, now: Instant) -> Self {
+        Self {
+            id,
+            replicas: Vec::new(),
+            life,
+            started: now,
+            sequence: 0,
+            version: 0,
+            is_closing: false,
+            is_making_room: false,
+            condition: Condition::default(),
+            has_turn: false,
+            wanted_at: now,
+        }
+    }
+
     pub fn held_bytes(&self) -> u64 {
         self.replicas.iter().filter(|it| it.state.holds_device()).map(|it| it.bytes).sum()
     }
@@ -127,7 +150,7 @@ impl Worker {
     }
 
     pub(super) fn replica_of(&self, model: ModelId) -> Option<&Replica> {
-        self.replicas.iter().find(|it| it.model == model && !it.is_leaving())
+        self.replicas.iter().find(|it| it.model == model && !it.is_leaving() && !it.is_staged)
     }
 
     pub(super) fn at(&self, replica: &Replica) -> At {
@@ -204,6 +227,7 @@ impl Machine {
             sequence: 0,
             was_off_device: true,
             replaces: None,
+            is_staged: false,
         };
         self.workers[at.slot].replicas.push(replica);
         self.workers.empty.remove(&at.slot);
@@ -248,30 +272,6 @@ impl Machine {
         }
     }
 
-    pub(super) fn add_worker(&mut self, id: WorkerId, life: Life) {
-        let worker = Worker {
-            id,
-            replicas: Vec::new(),
-            life,
-            started: self.now,
-            sequence: 0,
-            version: 0,
-            is_closing: false,
-            is_making_room: false,
-        };
-        self.workers.by_slot[id.slot] = Some(worker);
-        self.workers.free_slots.remove(&id.slot);
-        self.workers.live.insert(id.slot);
-        no_later_than(&mut self.tidy_at, self.now + tidy::PERIOD);
-    }
-
-    pub(super) fn start_worker(&mut self, slot: usize) {
-        let id = WorkerId { slot, number: self.next_number() };
-        self.add_worker(id, Life::Starting);
-        self.workers.empty.insert(slot);
-        self.actions.push(Action::StartWorker(id));
-    }
-
     /// Gives claims their room as it comes free, strictly in turn.
     pub(super) fn step_worker(&mut self, slot: usize) {
         let Some(worker) =
@@ -279,11 +279,12 @@ impl Machine {
         else {
             return;
         };
-        let (is_empty, is_overfull) = (worker.replicas.is_empty(), worker.promised_bytes() > self.fleet.device_bytes);
+        let (is_empty, is_overfull) =
+            (worker.replicas.is_empty() && worker.is_open(), worker.promised_bytes() > self.fleet.device_bytes);
         let next = worker.replicas.iter().filter_map(|it| Some((it.claim?, it))).min_by_key(|(claim, _)| *claim);
         let has_room = |(_, it): &(_, &Replica)| {
             let more = if it.state.holds_device() { 0 } else { it.bytes };
-            worker.life == Life::Ready && worker.held_bytes() + more <= self.fleet.device_bytes
+            worker.life == Life::Ready && worker.is_open() && worker.held_bytes() + more <= self.fleet.device_bytes
         };
         if let Some(((_, claimed), replica)) = next.filter(has_room) {
             let (at, start) = (worker.at(replica), worker.started.saturating_duration_since(claimed));
@@ -295,22 +296,5 @@ impl Machine {
             let _ = if holds { index.insert(slot) } else { index.remove(&slot) };
         }
         self.end_making_room(slot);
-    }
-
-    /// Stops the empty workers beyond the spares, or starts spares.
-    pub(super) fn keep_spares(&mut self) {
-        while self.workers.empty.len() > self.fleet.spare_workers
-            && let Some(slot) = self.workers.empty.pop_last()
-        {
-            self.workers[slot].life = Life::Stopping;
-            self.workers.live.remove(&slot);
-            self.actions.push(Action::StopWorker(self.workers[slot].id));
-        }
-        while self.workers.empty.len() < self.fleet.spare_workers
-            && (self.spares_at, self.workers.unheard) == (None, 0)
-            && let Some(&slot) = self.workers.free_slots.first()
-        {
-            self.start_worker(slot);
-        }
     }
 }

@@ -139,6 +139,7 @@ impl World<'_> {
             epoch,
             sequence,
             residents: worker.stays.iter().map(resident).collect(),
+            is_ending: false,
         };
         self.send(Happening::ToPool(Event::Report(id, state)));
     }

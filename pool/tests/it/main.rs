@@ -23,6 +23,7 @@ const D: ModelId = ModelId(3);
 /// With room for this many models of 1 GB on each device, and in each host's memory.
 fn fleet(max_workers: usize, serving: u64, parked: u64) -> Fleet {
     Fleet {
+        min_workers: 0,
         max_workers,
         spare_workers: 0,
         workers_per_node: 1,

@@ -7,7 +7,7 @@ mod pipeline;
 use std::sync::Arc;
 
 use prost::Message;
-use rouse_api::rpc::Revision;
+use rouse_api::rpc::{Access, Revision};
 use rouse_backend::{Backend, Bytes, DeviceError};
 use rouse_checkpoint::{Cache, Checkpoint, Config, Entry, Layout, Settings, TensorIndex, Vocabulary};
 use tokio::task::{JoinError, spawn_blocking};
@@ -66,10 +66,11 @@ impl Packed {
     pub async fn from_source<B: Backend>(
         model: &str,
         revision: Revision,
+        access: &Access,
         cancel: &CancellationToken,
     ) -> Result<Self, LoadError> {
         let survey = async {
-            let checkpoint = Checkpoint::open(revision).await?;
+            let checkpoint = Checkpoint::open(revision, access).await?;
             let (json, index) = tokio::try_join!(checkpoint.config_json(), TensorIndex::read(&checkpoint))?;
             Ok::<_, LoadError>((Arc::new(checkpoint), Config::parse(&json)?, json, index))
         };

@@ -24,7 +24,7 @@ fn fixture(name: &str) -> PathBuf {
 }
 
 async fn plan(folder: &Path, max_context: u32) -> (Revision, MemoryPlan) {
-    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.into())).await.unwrap();
+    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.into()), &Access::default()).await.unwrap();
     let config = checkpoint.config().await.unwrap();
     (checkpoint.revision().clone(), MemoryPlan::new(&config, Some(max_context), 16))
 }
@@ -61,6 +61,7 @@ impl Hosted {
             model: name.into(),
             revision: Some(revision),
             allowance,
+            access: None,
         };
         let cpu = Cpu::new(kernels, 2.try_into().unwrap()).unwrap();
         let worker =

@@ -1,0 +1,60 @@
+{{/* What the operator reads when it starts. Any change of `worker` replaces every worker. */}}
+{{- define "rouse.settings" -}}
+{{- $name := include "rouse.name" . -}}
+namespace: {{ quote .Release.Namespace }}
+name: {{ $name }}
+deployment: {{ $name }}-operator
+clusterRole: {{ $name }}-operator
+poolUrl: {{ include "rouse.poolUrl" . }}
+publicUrl: {{ include "rouse.publicUrl" . }}
+hasDomain: {{ not (empty .Values.domain) }}
+{{- $pools := dict }}
+{{- range $pool, $spec := .Values.pools }}
+{{- if kindIs "map" $spec }}
+{{- $_ := set $pools $pool $spec }}
+{{- if and (eq ($spec.resource | default "") "none") (not $spec.deviceMemory) }}
+{{- fail (printf "pools.%s has no device, so it needs deviceMemory" $pool) }}
+{{- end }}
+{{- end }}
+{{- end }}
+pools: {{ toJson $pools }}
+{{- if include "rouse.makesCertificate" . }}
+certificate:
+  secret: {{ include "rouse.tlsSecret" . }}
+  authoritySecret: {{ $name }}-authority
+  names:
+    {{- with .Values.domain }}
+    - {{ quote . }}
+    - "*.{{ . }}"
+    {{- end }}
+    - {{ include "rouse.serviceHost" . }}
+    - {{ include "rouse.serviceHost" . }}.cluster.local
+    - {{ $name }}.{{ .Release.Namespace }}
+    - localhost
+    {{- range .Values.tls.extraNames }}
+    - {{ quote . }}
+    {{- end }}
+{{- end }}
+{{- if include "rouse.makesKeys" . }}
+keys:
+  secret: {{ include "rouse.keysSecret" . }}
+  firstKeySecret: {{ $name }}-first-key
+{{- end }}
+worker:
+  metadata:
+    labels:
+      {{- include "rouse.selector" (list . "worker") | nindent 6 }}
+  spec:
+    {{- include "rouse.pod" . | nindent 4 }}
+    serviceAccountName: {{ $name }}-worker
+    automountServiceAccountToken: false
+    terminationGracePeriodSeconds: {{ int .Values.worker.terminationGracePeriodSeconds }}
+    containers:
+      - name: worker
+        {{- include "rouse.container" . | nindent 8 }}
+        env:
+          {{- include "rouse.storageEnv" . | nindent 10 }}
+        envFrom: {{ toJson .Values.storage.envFrom }}
+        volumeMounts: {{ prepend .Values.storage.volumeMounts (dict "name" "tmp" "mountPath" "/tmp") | toJson }}
+    volumes: {{ prepend .Values.storage.volumes (dict "name" "tmp" "emptyDir" dict) | toJson }}
+{{- end }}

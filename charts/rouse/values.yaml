@@ -1,0 +1,129 @@
+image:
+  # Build it from the Containerfile, and push it where the cluster can pull it.
+  repository: rouse
+  # Empty is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The name under which clients reach the gateway. Each model then also answers at NAME.DOMAIN.
+domain: ""
+# The port that they use there, if it is not the scheme's own.
+publicPort: null
+# ROUSE_LOG of every pod.
+logLevel: error,rouse=info
+
+# GpuPool specs by name, which the operator keeps as they are here. Set one to null to leave it out.
+pools:
+  cpu:
+    resource: none
+    deviceMemory: 2Gi
+    hostMemory: 1Gi
+
+tls:
+  enabled: true
+  # A Secret with tls.crt and tls.key. With neither this nor an issuer, the operator makes a certificate.
+  secretName: ""
+  certManager:
+    # Such as {name: letsencrypt, kind: ClusterIssuer}.
+    issuerRef: {}
+  # Further host names or addresses for the certificate.
+  extraNames: []
+
+apiKeys:
+  enabled: true
+  # A Secret with keys.yaml. Empty, the operator makes one with a first key.
+  secretName: ""
+
+# The namespaces whose Secrets a Model may refer to. Null is all of them.
+secretNamespaces: null
+
+# For the operator and the workers, which both read the models' sources.
+storage:
+  # Such as AWS_REGION, for the Models that have no secretRef.
+  env: []
+  envFrom: []
+  # For sources that are folders, or for a store's own certificate authority.
+  volumes: []
+  volumeMounts: []
+  # The pods' identity, such as eks.amazonaws.com/role-arn.
+  serviceAccountAnnotations: {}
+
+gateway:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  # A gateway that is told to stop has this long to finish its requests, those that wait included.
+  terminationGracePeriodSeconds: 900
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  service:
+    type: ClusterIP
+    # Null is 443, or 80 without TLS.
+    port: null
+    nodePort: null
+    annotations: {}
+
+operator:
+  # One leads. Another only shortens the time without a leader when a node fails.
+  replicas: 1
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+  podAnnotations: {}
+  podLabels: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+worker:
+  # A worker that is told to stop has this long to finish its requests. The rest is in each pool's `template`.
+  terminationGracePeriodSeconds: 600
+
+# Of every pod and container. These meet the `restricted` profile.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the API. Empty is anybody.
+  apiFrom: []
+  # Who may reach /status and /metrics, which ask for no key. Empty is nobody.
+  adminFrom:
+    - namespaceSelector: {}
+
+podDisruptionBudget:
+  enabled: true
+
+# Each of these needs `domain`.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # The certificate that the Ingress shows. Empty is the gateway's own.
+  secretName: ""
+httpRoute:
+  enabled: false
+  parentRefs: []
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+
+crds:
+  # They are upgraded with the chart, and stay when it is uninstalled.
+  install: true

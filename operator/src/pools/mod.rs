@@ -1,0 +1,186 @@
+//! From `GpuPool`s, nodes and pods to the groups of workers that the pool may have.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use rouse_pool::Group;
+use rouse_pool::machine::{Condition, Fleet, Retirement, Speeds, Stall};
+
+use crate::Settings;
+use crate::crd::{Finding, GpuPool, GpuPoolSpec, GpuPoolStatus};
+use crate::pod::{self, Key, Obstacle, Template};
+
+/// In MiB, from NVIDIA's GPU feature discovery.
+const MEMORY_LABEL: &str = "nvidia.com/gpu.memory";
+/// How the keys of the taints begin by which autoscalers and clouds say that a node is about to go.
+const REMOVAL_TAINTS: [&str; 5] = [
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupt",
+    "aws-node-termination-handler/",
+    "cloud.google.com/impending-node-termination",
+    "node.kubernetes.io/out-of-service",
+];
+/// What is assumed until it has been measured.
+const POD_START: Duration = Duration::from_secs(3);
+const PCIE_BYTES_PER_SECOND: f64 = 22e9;
+
+/// What the cluster holds at one moment.
+pub struct Sight {
+    pub pools: Vec<GpuPool>,
+    pub nodes: Vec<Arc<Node>>,
+    pub pods: Vec<Arc<Pod>>,
+    /// Of the pods that the API server will not create.
+    pub refusals: BTreeMap<Key, Obstacle>,
+    pub now: Timestamp,
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub group: Group,
+    /// Absent if the pool is wrong, or has been deleted.
+    pub template: Option<Template>,
+    /// The rest is absent once it has been deleted.
+    pub offer: Option<Offer>,
+    pub status: Option<GpuPoolStatus>,
+}
+
+/// What decides whether a model may use a pool.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub name: String,
+    pub namespaces: Option<Vec<String>>,
+    pub price: Option<f64>,
+    pub device_bytes: u64,
+}
+
+fn is_leaving(node: &Node) -> bool {
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    node.metadata.deletion_timestamp.is_some()
+        || node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+        || taints.any(|taint| REMOVAL_TAINTS.iter().any(|key| taint.key.starts_with(key)))
+}
+
+/// The workers that it has room for.
+fn places(node: &Node, spec: &GpuPoolSpec) -> usize {
+    let count = |device| node.status.as_ref()?.allocatable.as_ref()?.get(device)?.0.parse().ok();
+    spec.device().map_or(1, |device| count(device).unwrap_or(0))
+}
+
+/// In order of name. A pool that has been deleted is among them while it has pods.
+pub fn plan(settings: &Settings, sight: &Sight) -> Vec<Plan> {
+    let of_pods = sight.pods.iter().filter_map(|pod| Some(pod::key(pod)?.0));
+    let names: BTreeSet<String> = sight.pools.iter().map(ResourceExt::name_any).chain(of_pods).collect();
+    let leaving: BTreeSet<String> =
+        sight.nodes.iter().filter(|node| is_leaving(node)).map(|node| node.name_any()).collect();
+    names.into_iter().map(|name| plan_one(settings, sight, &leaving, name)).collect()
+}
+
+fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name: String) -> Plan {
+    let pool = sight.pools.iter().find(|pool| pool.name_any() == name && pool.metadata.deletion_timestamp.is_none());
+    let (spec, before) =
+        pool.map(|pool| (pool.spec.clone(), pool.status.clone().unwrap_or_default())).unwrap_or_default();
+    let own = sight.pods.iter().filter_map(|pod| Some((pod::key(pod).filter(|key| key.0 == name)?.1, &**pod)));
+    let pods: BTreeMap<u64, &Pod> = own.collect();
+    let labels = spec.node_labels();
+    let nodes =
+        || sight.nodes.iter().filter(|node| labels.iter().all(|(key, value)| node.labels().get(key) == Some(value)));
+
+    let labelled = nodes().filter_map(|node| node.labels().get(MEMORY_LABEL)?.parse::<u32>().ok()).min();
+    let known = spec.device_memory.as_ref().map(|size| size.bytes()).or(labelled.map(|mib| u64::from(mib) << 20));
+    let remembered =
+        before.device_bytes.map(i64::unsigned_abs).or(pods.values().map(|pod| pod::device_bytes(pod)).min());
+    let device_bytes = known.or(remembered).unwrap_or_default();
+    let template = match pool {
+        None => Err("it has been deleted".to_owned()),
+        Some(_) if device_bytes == 0 => {
+            Err(format!("none of its nodes has the label {MEMORY_LABEL}; set its `deviceMemory`"))
+        }
+        Some(_) => Template::new(settings, &spec, device_bytes),
+    };
+
+    let is_on_leaving_node = |pod: &Pod| pod::node(pod).is_some_and(|node| leaving.contains(node));
+    let staying = pods.values().filter(|pod| pod::node(pod).is_some() && !is_on_leaving_node(pod)).count();
+    let room = nodes().filter(|node| !is_leaving(node)).map(|node| places(node, &spec)).sum::<usize>();
+    // A device plugin that restarts reports no device for a while, which is no reason to end a worker.
+    let max_workers = spec.max_workers.map_or(room.max(staying), |count| count as usize);
+    let max_workers = if template.is_ok() { max_workers } else { staying };
+
+    let (timeout, mut conditions, mut obstacles) = (spec.pending_timeout.0, BTreeMap::new(), Vec::new());
+    for (&number, pod) in &pods {
+        let retirement =
+            if pool.is_none() || pod.metadata.deletion_timestamp.is_some() || pod::device_bytes(pod) < device_bytes {
+                Some(Retirement::AtOnce)
+            } else if is_on_leaving_node(pod) {
+                Some(Retirement::OnceReplaced)
+            } else {
+                template.as_ref().is_ok_and(|template| !template.has_made(pod)).then_some(Retirement::InTurn)
+            };
+        let obstacle = pod::obstacle(pod, sight.now, timeout);
+        // Nothing is placed until the workers that were found have been heard of, and this one holds nothing.
+        let is_found_starting = number >> 32 < sight.epoch && pod::ip(pod).is_none();
+        let stall = obstacle.as_ref().map(|it| it.stall).or(is_found_starting.then_some(Stall::NoRoom));
+        conditions.insert(number, Condition { retirement, stall });
+        obstacles.extend(obstacle.filter(|_| retirement.is_none()));
+    }
+    for ((_, number), refusal) in sight.refusals.iter().filter(|(key, _)| key.0 == name) {
+        conditions.insert(*number, Condition { retirement: None, stall: Some(refusal.stall) });
+        obstacles.push(refusal.clone());
+    }
+    let hopeless = |cause| Obstacle { stall: Stall::Broken, cause, since: None };
+    let (reason, obstacle) = match &template {
+        Err(cause) => ("Invalid", Some(hopeless(cause.clone()))),
+        Ok(_) if max_workers == 0 => {
+            let wanted = spec.device().map(|device| format!(" and offers {device}")).unwrap_or_default();
+            let remedy = "add one, change its `nodeSelector`, or set `maxWorkers` so that an autoscaler may add one";
+            ("NoNode", Some(hopeless(format!("no node that takes pods has its labels{wanted}; {remedy}"))))
+        }
+        Ok(_) => ("PodStalled", obstacles.into_iter().max_by_key(|it| it.is_hopeless(sight.now, timeout))),
+    };
+
+    let host = if spec.device().is_some() { PCIE_BYTES_PER_SECOND } else { Speeds::OF_A_CPU.host };
+    let has_lasting_cache = spec.cache.claim_name.is_some() || spec.cache.host_path.is_some();
+    let fleet = Fleet {
+        min_workers: spec.min_workers as usize,
+        max_workers,
+        spare_workers: spec.spare_workers as usize,
+        // Which node a pod gets is the scheduler's choice, so all that keep their caches count as one.
+        workers_per_node: if has_lasting_cache { usize::MAX } else { 1 },
+        device_bytes,
+        host_bytes: spec.host_memory.bytes(),
+        min_residency: spec.min_residency.0.min(rouse_api::FOREVER),
+        speeds: Speeds { host, worker_start: POD_START, ..Speeds::OF_A_CPU },
+    };
+    let finding = match &obstacle {
+        Some(obstacle) => Finding::new("Ready", false, reason, &obstacle.cause),
+        None if spec.device().is_some() => {
+            Finding::new("Ready", true, "Available", "its workers hold a device, but this version computes on the CPU")
+        }
+        None => Finding::new("Ready", true, "Available", ""),
+    };
+    let status = pool.map(|pool| GpuPoolStatus {
+        observed_generation: pool.metadata.generation,
+        conditions: vec![finding.condition(&before.conditions, pool.metadata.generation, sight.now)],
+        workers: pods.len().try_into().ok(),
+        max_workers: max_workers.try_into().ok(),
+        device_memory: (device_bytes > 0).then(|| ByteSize(device_bytes).to_string()),
+        device_bytes: device_bytes.try_into().ok().filter(|bytes| *bytes > 0),
+    });
+    let offer = pool.map(|_| Offer {
+        name: name.clone(),
+        namespaces: spec.namespaces.clone(),
+        price: spec.price_per_hour,
+        device_bytes,
+    });
+    let is_hopeless = obstacle.as_ref().is_some_and(|it| it.is_hopeless(sight.now, timeout));
+    let stall = obstacle.map(|it| format!("in the pool `{name}`, {}", it.cause));
+    Plan { group: Group { name, fleet, conditions, stall, is_hopeless }, template: template.ok(), offer, status }
+}
+
+#[cfg(test)]
+mod tests;

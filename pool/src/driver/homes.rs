@@ -1,0 +1,209 @@
+//! Which group serves each model.
+//!
+//! A model lives in the first of its groups that it fits and that can give it a worker. One that has
+//! replicas moves only if it must, and is served by its old group until the new one serves too.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rouse_api::rpc::{Allowance, Tier};
+use rouse_api::{ModelName, ModelSpec};
+use tokio::task::AbortHandle;
+
+use super::reading::Version;
+use super::{Driver, NOWHERE};
+use crate::Definition;
+use crate::machine::{Event, Model, ModelId};
+
+/// A model in one group's machine.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    pub unit: usize,
+    pub id: ModelId,
+}
+
+pub struct Tracked {
+    /// Its `pinned` is taken once that version has been read, and until then stands in for the spec.
+    pub definition: Definition,
+    /// Where gateways are sent, and where the model is moving.
+    pub home: Seat,
+    pub next_home: Option<Seat>,
+    /// By [`Allowance::version`].
+    pub versions: BTreeMap<u64, Version>,
+    /// The device memory that its latest plan needs.
+    pub needed_bytes: Option<u64>,
+    /// The latest reading of its files, by unit. Any other is out of date.
+    pub readings: BTreeMap<usize, AbortHandle>,
+    pub cached_by: Vec<String>,
+}
+
+impl Tracked {
+    pub fn seats(&self) -> impl Iterator<Item = Seat> + use<> {
+        std::iter::once(self.home).chain(self.next_home)
+    }
+
+    pub fn version(&self, allowance: Option<Allowance>) -> Option<&Version> {
+        self.versions.get(&allowance?.version)
+    }
+}
+
+impl Definition {
+    fn effective_spec(&self) -> ModelSpec {
+        let mut spec = self.spec.clone();
+        if let Some(pinned) = &self.pinned {
+            (spec.source, spec.max_context, spec.max_batch) =
+                (pinned.source.clone(), pinned.max_context, pinned.max_batch);
+        }
+        spec
+    }
+}
+
+impl Driver {
+    pub(super) fn model_at(&self, seat: Seat) -> &Model {
+        &self.units[seat.unit].machine.models()[seat.id.0]
+    }
+
+    pub(super) fn take_definitions(&mut self, definitions: Vec<Definition>) {
+        let names: BTreeSet<&ModelName> = definitions.iter().map(|it| &it.spec.name).collect();
+        let removed: Vec<_> = self.models.extract_if(.., |name, _| !names.contains(name)).collect();
+        removed.into_iter().for_each(|(_, tracked)| self.remove(tracked));
+        for mut definition in definitions {
+            let name = definition.spec.name.clone();
+            // A name that passes to another namespace takes nothing along.
+            if self.models.get(&name).is_some_and(|it| it.definition.spec.namespace != definition.spec.namespace) {
+                self.models.remove(&name).into_iter().for_each(|tracked| self.remove(tracked));
+            }
+            let Some(tracked) = self.models.get_mut(&name) else {
+                self.add(definition);
+                continue;
+            };
+            definition.pinned.clone_from(&tracked.definition.pinned);
+            let old = std::mem::replace(&mut tracked.definition, definition);
+            let Definition { spec, access, problem, .. } = &tracked.definition;
+            if old.access != *access && problem.is_none() {
+                let of_source = tracked.versions.values_mut().filter(|it| it.described.spec.source == spec.source);
+                of_source.for_each(|version| version.access = access.clone());
+            }
+            let (is_changed, may_work_now) = (old.spec != *spec, (&old.access, &old.problem) != (access, problem));
+            let seats = tracked.seats();
+            if is_changed {
+                self.define(&name);
+            }
+            seats.filter(|_| may_work_now).for_each(|seat| self.tell(seat.unit, Event::Retry(seat.id)));
+        }
+    }
+
+    fn add(&mut self, definition: Definition) {
+        let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group));
+        let (name, unit) = (definition.spec.name.clone(), pinned.unwrap_or_else(|| self.best_unit(&definition, None)));
+        let tracked = Tracked {
+            home: Seat { unit, id: self.units[unit].machine.id_for(&name) },
+            definition,
+            next_home: None,
+            versions: BTreeMap::new(),
+            needed_bytes: None,
+            readings: BTreeMap::new(),
+            cached_by: Vec::new(),
+        };
+        self.models.insert(name.clone(), tracked);
+        self.define(&name);
+    }
+
+    fn remove(&mut self, tracked: Tracked) {
+        tracked.readings.values().for_each(AbortHandle::abort);
+        tracked.seats().for_each(|seat| self.tell(seat.unit, Event::Remove(seat.id)));
+    }
+
+    /// Tells its machines of its spec, and of the demand that they may have missed.
+    pub(super) fn define(&mut self, name: &ModelName) {
+        let (seats, spec) = (self.models[name].seats(), self.models[name].definition.effective_spec());
+        for seat in seats {
+            self.events.push_back((seat.unit, Event::Define(Box::new(spec.clone()))));
+            for (gateway, demand) in self.demands.iter().filter(|_| !self.model_at(seat).is_defined).collect::<Vec<_>>()
+            {
+                let own = demand.models.iter().filter(|it| it.model == name.as_str());
+                self.events.extend(own.map(|it| (seat.unit, Event::Demand(*gateway, seat.id, it.clone()))));
+            }
+            self.tell(seat.unit, Event::Tick);
+        }
+    }
+
+    fn allowed(&self, definition: &Definition) -> impl Iterator<Item = usize> {
+        definition.groups.iter().filter_map(|name| self.unit_of(name))
+    }
+
+    /// If it fits none, the largest, which then says by how much.
+    pub(super) fn best_unit(&self, definition: &Definition, needed_bytes: Option<u64>) -> usize {
+        let size = |unit: &usize| self.units[*unit].group.fleet.device_bytes;
+        let fitting = || self.allowed(definition).filter(|unit| size(unit) >= needed_bytes.unwrap_or_default());
+        let able = fitting().find(|unit| !self.units[*unit].group.is_hopeless);
+        able.or_else(|| fitting().next()).or_else(|| self.allowed(definition).max_by_key(size)).unwrap_or(NOWHERE)
+    }
+
+    /// Whether only a new worker could help it, and none will come.
+    fn is_stranded(&self, Seat { unit, id }: Seat) -> bool {
+        self.units[unit].group.is_hopeless && self.units[unit].machine.homeless().contains(&id)
+    }
+
+    /// Where it is to be, as things stand.
+    fn wanted_unit(&self, tracked: &Tracked) -> usize {
+        let Tracked { definition, needed_bytes, .. } = tracked;
+        let (seat, best) = (tracked.next_home.unwrap_or(tracked.home), self.best_unit(definition, *needed_bytes));
+        let (unit, model) = (&self.units[seat.unit], self.model_at(seat));
+        let fits = |unit: usize| self.units[unit].group.fleet.device_bytes >= needed_bytes.unwrap_or_default();
+        let may_stay = self.allowed(definition).any(|it| it == seat.unit) && (fits(seat.unit) || !fits(best));
+        let is_rooted = model.is_busy() || unit.machine.replicas(seat.id).next().is_some();
+        let is_unknown = definition.pinned.is_some() || !unit.machine.has_taken_over();
+        if is_unknown || may_stay && is_rooted && !self.is_stranded(seat) { seat.unit } else { best }
+    }
+
+    pub(super) fn settle_homes(&mut self) {
+        let is_restless = |it: &Tracked| {
+            it.next_home.is_some()
+                || it.versions.len() > 1
+                || self.is_stranded(it.home)
+                || self.wanted_unit(it) != it.home.unit
+        };
+        let restless: Vec<ModelName> =
+            self.models.iter().filter(|(_, it)| is_restless(it)).map(|it| it.0.clone()).collect();
+        restless.iter().for_each(|name| self.settle_home(name));
+    }
+
+    pub(super) fn tracked(&mut self, name: &ModelName) -> &mut Tracked {
+        self.models.get_mut(name).expect("only a model that is defined is looked at")
+    }
+
+    fn leave(&mut self, name: &ModelName, seat: Seat) {
+        self.tracked(name).readings.remove(&seat.unit).inspect(|task| task.abort());
+        self.tell(seat.unit, Event::Remove(seat.id));
+    }
+
+    pub(super) fn settle_home(&mut self, name: &ModelName) {
+        let (wanted, home) = (self.wanted_unit(&self.models[name]), self.models[name].home);
+        if let Some(abandoned) = self.tracked(name).next_home.take_if(|seat| seat.unit != wanted) {
+            self.leave(name, abandoned);
+        }
+        if wanted != home.unit {
+            let next = Seat { unit: wanted, id: self.units[wanted].machine.id_for(name) };
+            if self.tracked(name).next_home.replace(next).is_none() {
+                self.define(name);
+            }
+            let is_serving = |seat: Seat| self.units[seat.unit].machine.tier(seat.id) == Tier::Serving;
+            if is_serving(next) || !is_serving(home) || wanted == NOWHERE {
+                let tracked = self.tracked(name);
+                (tracked.home, tracked.next_home) = (next, None);
+                self.leave(name, home);
+            }
+        }
+        let home = self.models[name].home;
+        if self.is_stranded(home) {
+            let cause = self.units[home.unit].group.stall.clone().unwrap_or_default();
+            self.tell(home.unit, Event::Fail(home.id, cause));
+        }
+        if let Some(tracked) = self.models.get_mut(name) {
+            let seats: Vec<Seat> = tracked.seats().collect();
+            let is_used =
+                |version: u64| seats.iter().any(|it| self.units[it.unit].machine.uses_version(it.id, version));
+            tracked.versions.retain(|version, _| is_used(*version));
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! The task that runs a machine for each group: it performs each action, feeds the outcome back as an
+//! event, and publishes the catalogue.
+
+mod disks;
+mod homes;
+mod reading;
+mod snapshot;
+mod workers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::Stream;
+use rouse_api::ModelName;
+use rouse_api::rpc::Demand;
+use rouse_checkpoint::Cache;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tonic::transport::server::Connected;
+
+use crate::describe::Library;
+use crate::machine::{Action, Event, Fleet, GatewayId, Machine, Speeds, WorkerId};
+use crate::service::Service;
+use crate::{Announcements, Definition, Group, Launcher, Snapshot};
+use homes::Tracked;
+use reading::Reading;
+use workers::Hired;
+
+/// Senders wait beyond this.
+const MAX_MESSAGES: usize = 256;
+/// Gateways keep their old routes until the workers that were found have reported, or for this long.
+const TAKE_OVER_TIMEOUT: Duration = Duration::from_secs(3);
+/// The group without workers, for models that may use no other.
+const NOWHERE: usize = 0;
+
+/// A worker, by the index of its group.
+type WorkerKey = (usize, WorkerId);
+
+pub(crate) enum Message {
+    Event(usize, Event),
+    Listening(WorkerKey, String),
+    /// `None` once the gateway has gone.
+    Demand(GatewayId, Option<Demand>),
+}
+
+/// A worker that an earlier pool has left.
+pub struct Found {
+    pub group: String,
+    pub number: u64,
+}
+
+pub struct Pool {
+    /// Both as they are now, and after each change. A group must stay listed while it has workers.
+    pub models: watch::Receiver<Vec<Definition>>,
+    pub groups: watch::Receiver<Vec<Group>>,
+    /// Above that of every pool before it.
+    pub epoch: u64,
+    pub found: Vec<Found>,
+    pub launcher: Box<dyn Launcher>,
+    /// The workers' disk cache, if it is on this machine.
+    pub cache: Option<Cache>,
+    pub snapshots: watch::Sender<Option<Arc<Snapshot>>>,
+    pub announcements: Announcements,
+}
+
+/// A group and its machine. One that is removed keeps its index, so that its numbers are not used again.
+struct Unit {
+    group: Group,
+    machine: Machine,
+}
+
+struct Driver {
+    pool: Pool,
+    units: Vec<Unit>,
+    models: BTreeMap<ModelName, Tracked>,
+    workers: BTreeMap<WorkerKey, Hired>,
+    demands: BTreeMap<GatewayId, Demand>,
+    events: VecDeque<(usize, Event)>,
+    library: Arc<Library>,
+    readers: JoinSet<Reading>,
+    lives: JoinSet<(WorkerKey, String)>,
+    must_scan: bool,
+    must_publish: bool,
+    inbox: mpsc::Sender<Message>,
+}
+
+impl Pool {
+    /// Serves gateways until `stop` ends. It returns once the launcher is done with every worker.
+    pub async fn run<C: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static>(
+        self,
+        connections: impl Stream<Item = std::io::Result<C>> + Send + 'static,
+        stop: impl Future<Output = ()>,
+    ) {
+        let ((inbox, mut messages), library) = (mpsc::channel(MAX_MESSAGES), Arc::new(Library::new()));
+        let service = Service {
+            inbox: inbox.clone(),
+            snapshots: self.snapshots.subscribe(),
+            library: library.clone(),
+            announcements: self.announcements.clone(),
+            gateways_attached: 0.into(),
+        };
+        let mut services = JoinSet::new();
+        services.spawn(service.serve(connections));
+        let mut driver = Driver::new(self, library, inbox);
+        let mut silent_until = Some(Instant::now() + TAKE_OVER_TIMEOUT);
+
+        tokio::pin!(stop);
+        loop {
+            driver.settle().await;
+            silent_until
+                .take_if(|time| *time <= Instant::now() || driver.units.iter().all(|it| it.machine.has_taken_over()));
+            if silent_until.is_none() && std::mem::take(&mut driver.must_publish) {
+                driver.publish();
+            }
+            let deadline =
+                driver.units.iter().filter_map(|unit| unit.machine.next_deadline()).chain(silent_until).min();
+            tokio::select! {
+                Some(message) = messages.recv() => {
+                    driver.receive(message);
+                    // One catalogue then tells of all that has piled up.
+                    for _ in 0..messages.len() {
+                        messages.try_recv().into_iter().for_each(|message| driver.receive(message));
+                    }
+                }
+                Some(Ok((task, reading))) = driver.readers.join_next_with_id() => driver.take_reading(task, reading),
+                Some(Ok((key, cause))) = driver.lives.join_next() => driver.take_exit(key, cause),
+                Ok(()) = driver.pool.models.changed() => driver.take_setup(true),
+                Ok(()) = driver.pool.groups.changed() => driver.take_setup(false),
+                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
+                    driver.tell_all(&Event::Tick);
+                }
+                () = &mut stop => break,
+            }
+        }
+        drop((services, messages, driver.workers));
+        while driver.lives.join_next().await.is_some() {}
+    }
+}
+
+impl Driver {
+    fn new(pool: Pool, library: Arc<Library>, inbox: mpsc::Sender<Message>) -> Self {
+        let mut driver = Self {
+            pool,
+            units: Vec::new(),
+            models: BTreeMap::new(),
+            workers: BTreeMap::new(),
+            demands: BTreeMap::new(),
+            events: VecDeque::new(),
+            library,
+            readers: JoinSet::new(),
+            lives: JoinSet::new(),
+            must_scan: false,
+            must_publish: true,
+            inbox,
+        };
+        let fleet = Fleet {
+            min_workers: 0,
+            max_workers: 0,
+            spare_workers: 0,
+            workers_per_node: 1,
+            device_bytes: 0,
+            host_bytes: 0,
+            min_residency: Duration::ZERO,
+            speeds: Speeds::OF_A_CPU,
+        };
+        driver.add_unit(Group {
+            name: String::new(),
+            fleet,
+            conditions: BTreeMap::new(),
+            stall: None,
+            is_hopeless: false,
+        });
+        driver.take_setup(true);
+        driver
+    }
+
+    fn add_unit(&mut self, group: Group) -> usize {
+        let found = self.pool.found.iter().filter(|it| it.group == group.name);
+        let found: Vec<WorkerId> = found.enumerate().map(|(slot, it)| WorkerId { slot, number: it.number }).collect();
+        let (index, machine) = (self.units.len(), Machine::new(Instant::now(), group.fleet, self.pool.epoch, &found));
+        self.units.push(Unit { group, machine });
+        found.into_iter().for_each(|id| self.hire((index, id), true));
+        index
+    }
+
+    fn unit_of(&self, group: &str) -> Option<usize> {
+        self.units.iter().position(|unit| unit.group.name == group)
+    }
+
+    fn tell(&mut self, unit: usize, event: Event) {
+        self.events.push_back((unit, event));
+        while let Some((unit, event)) = self.events.pop_front() {
+            for action in self.units[unit].machine.handle(Instant::now(), event) {
+                self.perform(unit, action);
+            }
+        }
+    }
+
+    fn tell_all(&mut self, event: &Event) {
+        (0..self.units.len()).for_each(|unit| self.tell(unit, event.clone()));
+    }
+
+    /// Groups come first, since definitions name them.
+    fn take_setup(&mut self, have_models_changed: bool) {
+        let have_models_changed = have_models_changed || self.pool.models.has_changed().unwrap_or_default();
+        let definitions = have_models_changed.then(|| self.pool.models.borrow_and_update().clone());
+        let groups = self.pool.groups.borrow_and_update().clone();
+        let removed = self.units.iter().skip(1).filter(|unit| groups.iter().all(|it| it.name != unit.group.name));
+        let closed = |Unit { group, .. }: &Unit| Group {
+            fleet: Fleet { min_workers: 0, max_workers: 0, ..group.fleet },
+            ..group.clone()
+        };
+        for group in removed.map(closed).collect::<Vec<_>>().into_iter().chain(groups) {
+            let unit = self.unit_of(&group.name).unwrap_or_else(|| self.add_unit(group.clone()));
+            let workers = self.units[unit].machine.workers().map(|worker| worker.id);
+            let condition =
+                |id: WorkerId| Event::Condition(id, group.conditions.get(&id.number).copied().unwrap_or_default());
+            self.events.extend(workers.map(|id| (unit, condition(id))));
+            let fleet = group.fleet;
+            let is_resized = std::mem::replace(&mut self.units[unit].group, group).fleet != fleet;
+            self.tell(unit, if is_resized { Event::Fleet(fleet) } else { Event::Tick });
+        }
+        definitions.into_iter().for_each(|definitions| self.take_definitions(definitions));
+        self.must_publish = true;
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Event(unit, event) => {
+                if let Event::Report(id, state) = &event {
+                    self.note_cached((unit, *id), state);
+                }
+                self.tell(unit, event);
+            }
+            Message::Listening(key, address) => {
+                self.workers.get_mut(&key).into_iter().for_each(|it| it.address.clone_from(&address))
+            }
+            Message::Demand(gateway, None) => {
+                self.demands.remove(&gateway);
+                self.tell_all(&Event::GatewayGone(gateway));
+            }
+            Message::Demand(gateway, Some(demand)) => {
+                for it in &demand.models {
+                    for seat in self.models.get(it.model.as_str()).into_iter().flat_map(Tracked::seats) {
+                        self.events.push_back((seat.unit, Event::Demand(gateway, seat.id, it.clone())));
+                    }
+                }
+                self.demands.insert(gateway, demand);
+                self.tell_all(&Event::Heartbeat(gateway));
+            }
+        }
+    }
+
+    async fn settle(&mut self) {
+        if std::mem::take(&mut self.must_scan) {
+            self.scan_cache().await;
+        }
+        if self.must_publish {
+            self.settle_homes();
+        }
+    }
+
+    fn perform(&mut self, unit: usize, action: Action) {
+        self.must_publish = true;
+        match action {
+            Action::Describe(model) => self.start_reading(unit, model),
+            Action::StartWorker(id) => self.hire((unit, id), false),
+            Action::StopWorker(id) => self.workers.get(&(unit, id)).into_iter().for_each(Hired::dismiss),
+            Action::Place { worker, sequence, orders } => self.order((unit, worker), sequence, orders),
+            Action::Publish(_) => {}
+        }
+    }
+}

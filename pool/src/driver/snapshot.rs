@@ -1,0 +1,137 @@
+//! The machines' state as gateways and users see it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rouse_api::rpc::{Catalogue, ModelEntry, Route, Stay, WorkerEntry};
+
+use super::{Driver, Tracked, Unit};
+use crate::machine::{Replica, State, Worker};
+use crate::{Pinned, Snapshot, Standing};
+
+fn state(replica: &Replica) -> &'static str {
+    match replica.state {
+        State::Serving => "serving",
+        State::Fetching | State::Parked if replica.is_staged => "staging",
+        State::Loading | State::Fetching => "loading",
+        _ if replica.is_active() => "waiting",
+        State::Parking => "parking",
+        State::Parked => "parked",
+        State::Planned | State::Leaving { .. } => "leaving",
+    }
+}
+
+impl Driver {
+    pub(super) fn publish(&self) {
+        let (models, standings) =
+            self.models.values().map(|tracked| (self.entry(tracked), self.standing(tracked))).unzip();
+        let workers =
+            self.units.iter().enumerate().flat_map(|(unit, it)| it.machine.workers().map(move |worker| (unit, worker)));
+        let workers = workers.map(|(unit, worker)| self.worker_entry(unit, worker)).collect();
+        let latest = Arc::new(Snapshot { catalogue: Catalogue { models, workers }, standings });
+        self.pool.snapshots.send_if_modified(|published| {
+            let before = published.replace(latest.clone());
+            before.iter().for_each(|before| log_changes(&before.catalogue, &latest.catalogue));
+            before != *published
+        });
+    }
+
+    fn entry(&self, tracked: &Tracked) -> ModelEntry {
+        let (unit, id, model) = (tracked.home.unit, tracked.home.id, self.model_at(tracked.home));
+        let Unit { machine, group } = &self.units[unit];
+        let route = |(worker, replica): (&Worker, &Replica)| {
+            Some(Route {
+                placement: replica.placement,
+                address: self.workers.get(&(unit, worker.id))?.address.clone(),
+                capacity: replica.allowance.max_batch,
+                usage: replica.usage,
+                wake: Some(replica.wake),
+            })
+        };
+        let update_failure = match tracked.next_home {
+            Some(seat) => self.model_at(seat).failure.clone().or_else(|| self.units[seat.unit].group.stall.clone()),
+            None => model.update.failure.clone(),
+        };
+        ModelEntry {
+            name: model.spec.name.to_string(),
+            aliases: model.spec.aliases.clone(),
+            tier: machine.tier(id).into(),
+            max_wait_ms: model.spec.scaling.max_wait.as_millis().try_into().unwrap_or(u64::MAX),
+            description: tracked.version(model.allowance).map(|it| it.described.description.clone()),
+            routes: machine.replicas(id).filter(|(_, it)| it.state == State::Serving).filter_map(route).collect(),
+            failures: model.failures,
+            failure: model.failure.clone(),
+            load_failures: model.load_failures,
+            backoff_seconds: model.backoff().as_secs_f32(),
+            wake_seconds: machine.wake_seconds(id) as f32,
+            rates: model.rates,
+            lacks_room: model.lacks_room(),
+            update_failure,
+            stall: group.stall.clone().filter(|_| model.lacks_room() || self.has_no_worker(unit)),
+        }
+    }
+
+    fn has_no_worker(&self, unit: usize) -> bool {
+        self.units[unit].group.is_hopeless && !self.units[unit].machine.has_open_worker()
+    }
+
+    fn standing(&self, tracked: &Tracked) -> Standing {
+        let (model, Unit { machine, group }) = (self.model_at(tracked.home), &self.units[tracked.home.unit]);
+        let pinned = tracked.version(model.proven()).map(|it| &it.described).map(|it| Pinned {
+            group: group.name.clone(),
+            source: it.spec.source.clone(),
+            max_context: it.spec.max_context,
+            max_batch: it.spec.max_batch,
+            exact_source: it.revision.source.clone(),
+        });
+        let replicas = || machine.replicas(tracked.home.id).map(|(_, replica)| replica);
+        Standing {
+            stamp: tracked.definition.stamp.clone(),
+            group: group.name.clone(),
+            pinned,
+            predicted_bytes: tracked.needed_bytes,
+            is_too_large: group.fleet.device_bytes > 0 && tracked.needed_bytes > Some(group.fleet.device_bytes),
+            is_updating: model.update.is_under_way() || tracked.next_home.is_some(),
+            is_waking: replicas().any(Replica::is_active),
+            is_stranded: self.has_no_worker(tracked.home.unit) && replicas().next().is_none(),
+        }
+    }
+
+    fn worker_entry(&self, unit: usize, worker: &Worker) -> WorkerEntry {
+        let (Unit { machine, group }, hired) = (&self.units[unit], self.workers.get(&(unit, worker.id)));
+        let stay = |it: &Replica| Stay {
+            model: machine.models()[it.model.0].spec.name.to_string(),
+            state: state(it).to_owned(),
+        };
+        let (pid, pod) = hired.map(|it| (it.pid, it.pod.clone())).unwrap_or_default();
+        WorkerEntry {
+            id: if pod.is_empty() { format!("worker-{}", worker.id.number) } else { pod.clone() },
+            pid,
+            pod,
+            pool: group.name.clone(),
+            device_bytes: group.fleet.device_bytes,
+            device_bytes_used: worker.held_bytes().min(group.fleet.device_bytes),
+            host_bytes: group.fleet.host_bytes,
+            host_bytes_used: worker.parked_bytes(),
+            stays: worker.replicas.iter().map(stay).collect(),
+        }
+    }
+}
+
+fn log_changes(before: &Catalogue, after: &Catalogue) {
+    let before: BTreeMap<&str, &ModelEntry> = before.models.iter().map(|entry| (entry.name.as_str(), entry)).collect();
+    for new in &after.models {
+        let Some(old) = before.get(new.name.as_str()) else { continue };
+        if new.load_failures > old.load_failures {
+            match (&new.failure, &new.update_failure) {
+                (None, Some(cause)) if new.update_failure != old.update_failure => {
+                    tracing::error!(model = new.name, "it stays as it was: {cause}");
+                }
+                (Some(cause), _) if new.failure != old.failure => tracing::error!(model = new.name, "{cause}"),
+                _ => {}
+            }
+        } else if new.tier != old.tier || new.routes.len() != old.routes.len() {
+            tracing::info!(model = new.name, replicas = new.routes.len(), "is now {}", new.tier().label());
+        }
+    }
+}
