@@ -74,3 +74,9 @@ use_buildah() {
       CONTAINERS_CONF=/run/containers.conf exec buildah "$@"' buildah --root "$cache/images" --storage-driver overlay "$@"
   }
 }
+
+# in_cluster COMMAND...: runs it beside a fresh cluster that has an image of $ROUSE.
+in_cluster() {
+  scripts/build-image "$ROUSE" "$cache/image.tar"
+  scripts/cluster run bash -c 'scripts/cluster load "$0" && "$@"' "$cache/image.tar" "$@"
+}

@@ -11,8 +11,8 @@ use kube::core::NamespaceResourceScope;
 use kube::runtime::reflector::{self, Store};
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -60,8 +60,9 @@ pub fn applying() -> PatchParams {
 pub async fn apply<K: Clone + DeserializeOwned + Debug>(
     api: &Api<K>,
     name: &str,
-    object: impl Serialize + Debug,
+    mut object: Value,
 ) -> kube::Result<K> {
+    object["metadata"]["name"] = name.into();
     call(api.patch(name, &applying(), &Patch::Apply(object))).await
 }
 

@@ -46,7 +46,7 @@ async fn provide_pools(Cluster { client, settings, .. }: &Cluster) -> Result<(),
         if made.iter().any(|pool| pool.name_any() == *name && pool.annotations().get(VALUES) == Some(&hash)) {
             continue;
         }
-        let metadata = json!({"name": name, "labels": {pod::OPERATOR: settings.name}, "annotations": {VALUES: hash}, "ownerReferences": [owner]});
+        let metadata = json!({"labels": {pod::OPERATOR: settings.name}, "annotations": {VALUES: hash}, "ownerReferences": [owner]});
         let pool = json!({"apiVersion": GpuPool::api_version(&()), "kind": GpuPool::kind(&()), "metadata": metadata, "spec": spec});
         outcome = outcome.and(apply(&api, name, pool).await.map(drop));
     }

@@ -144,7 +144,7 @@ impl Worker {
                     near.sort();
                     near.dedup();
                     let pod = template.pod(settings, owner, &self.key, fleet.device_bytes, &near);
-                    match apply(&self.pods.cluster.api::<Pod>(), &self.name, &pod).await {
+                    match apply(&self.pods.cluster.api::<Pod>(), &self.name, serde_json::json!(pod)).await {
                         Ok(pod) => {
                             tracing::info!(pod = self.name, "worker created");
                             self.note(None);

@@ -12,7 +12,6 @@ write_credentials() {
   certify ca -subj /CN=ca -addext basicConstraints=critical,CA:true -addext keyUsage=critical,keyCertSign
   certify server -subj /CN=server "${signed[@]}" -addext "subjectAltName=$names,DNS:kubernetes.default.svc.cluster.local"
   certify tokens -subj /CN=tokens
-  # Each part has a name of its own, for the audit log.
   for user in admin coredns kube-controller-manager kube-proxy kube-scheduler kubelet; do
     certify "$user" -subj "/O=system:masters/CN=$user" "${signed[@]}" -addext extendedKeyUsage=clientAuth
     cat >"$user.kubeconfig" <<END
@@ -28,13 +27,6 @@ END
 }
 
 write_settings() {
-  cat >audit.yaml <<END
-apiVersion: audit.k8s.io/v1
-kind: Policy
-omitStages: [RequestReceived]
-rules: [{level: Metadata, verbs: [create, update, patch, delete, deletecollection]}]
-END
-
   cat >containerd.toml <<END
 version = 2
 # These would write to /opt, load kernel modules or use the machine's ZFS pools.

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import kube
 import pytest
+from release import NAMESPACE, TEAM, Release
 from support import SOURCE, push, run_minio
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -31,3 +32,25 @@ def minio(tmp_path_factory):
         for name, source in {"granite": SOURCE, "tiny": FIXTURES / "granite", "tiny-2": FIXTURES / "qwen3"}.items():
             push(source, f"s3://models/{name}", aws | {"HF_HUB_OFFLINE": "1"})
         yield aws
+
+
+@pytest.fixture(scope="session")
+def release(minio):
+    release = Release(minio)
+    yield release
+    release.uninstall()
+    kube.kubectl("delete", "crds", "models.rouse.dev", "gpupools.rouse.dev")
+    kube.kubectl("delete", "namespaces", NAMESPACE, TEAM)
+    kube.kubectl("delete", "persistentvolumes", "weights", "--ignore-not-found")
+
+
+@pytest.fixture
+def rouse(release, minio):
+    """The release, without models. Whatever a test has done, no call was forbidden and no secret has leaked."""
+    yield release
+    logs = release.logs()
+    print(logs[-6000:])
+    seen = logs + kube.kubectl("get", "models,gpupools,pods,events", "--all-namespaces", "--output", "json")
+    release.clear()
+    assert "forbidden: User" not in seen
+    assert minio["AWS_SECRET_ACCESS_KEY"] not in seen and release.key not in seen

@@ -118,7 +118,7 @@ async fn a_bad_checkpoint_fails_its_own_requests_until_it_is_mended() {
 #[tokio::test]
 async fn a_model_that_cannot_fit_is_refused_with_the_context_that_would() {
     let server = Server::tiny(&["--memory", "2MiB"]).await;
-    server.refuses(CHAT, chat(json!({})), 503, "raise --memory, or set --max-context").await;
+    server.refuses(CHAT, chat(json!({})), 503, "(`deviceMemory` in a GpuPool), or set --max-context").await;
     assert!(server.status().await["models"][0]["error"].is_string());
 }
 

@@ -146,3 +146,17 @@ async fn a_worker_does_not_outlive_a_killed_server() {
     server.child.kill().await.unwrap();
     eventually("the worker to exit", async || server.log_reader.is_finished().then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_worker_that_gets_sigterm_finishes_its_stream_and_takes_no_other() {
+    let (server, _folder) = long_server(&["--workers", "2"]).await;
+    let mut stream = endless(&server).await;
+    let worker = server.worker().await.unwrap();
+    signal(worker, Signal::TERM);
+    server.until_status(|status| status["workers"].as_array().unwrap().len() == 2).await;
+    server.answer(CHAT, &chat(json!({}))).await;
+    first_chunks(&mut stream, 1).await;
+    assert!(test_kill_process(Pid::from_raw(worker as i32).unwrap()).is_ok());
+    drop(stream);
+    eventually("a clean exit", async || server.log().contains("exit status: 0").then_some(())).await;
+}

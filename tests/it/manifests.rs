@@ -3,7 +3,6 @@
 use std::fs;
 use std::path::Path;
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -46,7 +45,7 @@ async fn models_are_added_changed_and_removed_and_a_bad_edit_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_new_source_loses_no_request() {
+async fn a_new_source_loses_no_request_and_a_broken_one_leaves_the_old() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, manifest("m", &fixture("granite"), "maxBatch: 1")).unwrap();
     let other = format!("other={}", fixture("llama").display());
@@ -55,19 +54,51 @@ async fn a_new_source_loses_no_request() {
     let new = server.answer(CHAT, &with(request.clone(), json!({"model": "other"}))).await;
     let old = server.answer(CHAT, &request).await;
 
-    // The first is on the frozen worker and the second in the queue when the source changes.
-    let (worker, revision) = (server.worker().await.unwrap(), server.status().await["models"][0]["revision"].take());
-    signal(worker, Signal::STOP);
-    let change = async {
-        server.until_metric(r#"rouse_requests_waiting{model="m"} 1"#).await;
-        fs::write(&file, manifest("m", &fixture("llama"), "maxBatch: 1")).unwrap();
-        server.until_status(|status| status["models"][0]["revision"] != revision).await;
-        signal(worker, Signal::CONT);
+    // The queue is never empty while the source changes.
+    fs::write(&file, manifest("m", &fixture("llama"), "maxBatch: 1")).unwrap();
+    let ask_until_new = async || {
+        eventually("the new source", async || {
+            let choices = server.answer(CHAT, &request).await["choices"].take();
+            assert!([&old["choices"], &new["choices"]].contains(&&choices));
+            (choices == new["choices"]).then_some(())
+        })
+        .await;
     };
-    let (first, second, ()) = tokio::join!(server.answer(CHAT, &request), server.answer(CHAT, &request), change);
-    let answers = [&first["choices"], &second["choices"]];
+    tokio::join!(ask_until_new(), ask_until_new(), ask_until_new());
+
+    let broken = copy_of("granite");
+    fs::File::options().write(true).open(broken.path().join("model.safetensors")).unwrap().set_len(9000).unwrap();
+    fs::write(&file, manifest("m", broken.path(), "maxBatch: 1")).unwrap();
+    server
+        .until_status(|status| status["models"][0]["update_error"].as_str().is_some_and(|it| it.contains("truncated")))
+        .await;
+    assert_eq!(server.answer(CHAT, &request).await["choices"], new["choices"]);
+}
+
+#[tokio::test]
+async fn models_that_share_an_alias_split_its_conversations_by_weight() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let sharing =
+        |(name, weight)| manifest(name, &fixture("granite"), &format!("aliases: [{{name: chat, weight: {weight}}}]"));
+    fs::write(&file, [("a", 3), ("b", 1), ("c", 0)].map(sharing).concat()).unwrap();
+    let server = Server::start(&["-f", file.path().to_str().unwrap()], &Vec::new()).await;
+    let answerer = async |messages: Value| {
+        let response = server.post(CHAT, chat(json!({"model": "chat", "messages": messages, "max_tokens": 1}))).await;
+        assert_eq!(response.status(), 200);
+        response.headers()["x-rouse-model"].to_str().unwrap().to_owned()
+    };
+    let mut answerers = String::new();
+    for number in 0..100 {
+        let first = json!({"role": "user", "content": number.to_string()});
+        answerers += &answerer(json!([first])).await;
+        if number < 15 {
+            let later = json!([first, {"role": "assistant", "content": "So?"}, {"role": "user", "content": "More."}]);
+            assert!(answerers.ends_with(&answerer(later).await));
+        }
+    }
     assert!(
-        answers.contains(&&new["choices"]) && answers.iter().all(|it| [&old["choices"], &new["choices"]].contains(it))
+        matches!(["a", "b", "c"].map(|name| answerers.matches(name).count()), [62..=88, 12..=38, 0]),
+        "{answerers}"
     );
 }
 

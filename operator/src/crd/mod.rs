@@ -14,7 +14,8 @@ pub use pool::{GpuPool, GpuPoolSpec, GpuPoolStatus};
 /// As YAML documents.
 pub fn crds() -> String {
     let document = |crd| format!("---\n{}", serde_saphyr::to_string(&crd).expect("a CRD is plain data"));
-    [Model::crd(), GpuPool::crd()].map(document).concat()
+    // Kubernetes knows no unsigned format, and every such field has a maximum that fits a signed one.
+    [Model::crd(), GpuPool::crd()].map(document).concat().replace("format: uint32", "format: int32")
 }
 
 /// A condition, short of its times.

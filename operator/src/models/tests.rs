@@ -1,1 +1,63 @@
+use serde_json::{Value, json};
 
+use super::*;
+
+fn model(namespace: &str, name: &str, minute: u32, mut spec: Value) -> Seen {
+    spec.as_object_mut().unwrap().entry("source").or_insert("org/m".into());
+    let metadata =
+        json!({"namespace": namespace, "name": name, "creationTimestamp": format!("2030-01-01T00:{minute:02}:00Z")});
+    let object = json!({"apiVersion": "rouse.dev/v1alpha1", "kind": "Model", "metadata": metadata, "spec": spec});
+    Arc::new(serde_json::from_value(object).unwrap())
+}
+
+fn check(models: Vec<Seen>, before: &[Definition]) -> (Vec<Definition>, Vec<Option<&'static str>>) {
+    let offer = |name: &str, price, namespaces: Option<&str>| Offer {
+        name: name.into(),
+        namespaces: namespaces.map(|it| vec![it.into()]),
+        price,
+        device_bytes: 1,
+    };
+    let offers = [offer("dear", Some(4.0), None), offer("cheap", Some(1.0), None), offer("private", None, Some("one"))];
+    let access =
+        |(namespace, _): &Reference| if namespace == "one" { Ok(Access::default()) } else { Err("absent".into()) };
+    let (definitions, verdicts) = judge(models, &offers, access, before);
+    (definitions, verdicts.iter().map(|verdict| verdict.problem.as_ref().map(|(reason, _)| *reason)).collect())
+}
+
+#[test]
+fn a_model_gets_the_pools_and_secrets_that_its_namespace_may_use() {
+    for (namespace, spec, groups, reason) in [
+        ("one", json!({"secretRef": {"name": "s"}}), "cheap dear private", None),
+        ("two", json!({"secretRef": {"name": "s"}}), "cheap dear", Some("NoSecret")),
+        ("two", json!({"pools": ["private", "dear", "typo", "cheap"]}), "dear cheap", None),
+        ("two", json!({"pools": ["private"]}), "", Some("NoPool")),
+    ] {
+        let (definitions, reasons) = check(vec![model(namespace, "m", 0, spec)], &[]);
+        assert_eq!((definitions[0].groups.join(" ").as_str(), reasons[0]), (groups, reason));
+        assert_eq!(definitions[0].problem.is_some(), reason.is_some());
+    }
+}
+
+#[test]
+fn the_older_model_keeps_a_name_a_host_or_an_alias() {
+    for (namespace, name, reason) in [
+        ("two", "a.b", Some(NAME_TAKEN)),
+        ("one", "a-b", Some(NAME_TAKEN)),
+        ("two", "x", Some(NAME_TAKEN)),
+        ("two", "y", None),
+    ] {
+        let older = model("one", "a.b", 0, json!({"aliases": [{"name": "x"}]}));
+        let (definitions, reasons) = check(vec![model(namespace, name, 1, json!({})), older], &[]);
+        assert_eq!((reasons, definitions[0].spec.aliases.len()), (vec![None, reason], 1), "{name}");
+        assert_eq!(definitions.len(), 1 + usize::from(reason.is_none()));
+    }
+}
+
+#[test]
+fn a_spec_that_cannot_be_read_leaves_the_model_as_it_was() {
+    let (before, _) = check(vec![model("one", "m", 0, json!({"priority": 7}))], &[]);
+    for spec in [json!({"fromTheFuture": 1}), json!({"source": "gs://b/m"})] {
+        let (definitions, reasons) = check(vec![model("one", "m", 0, spec)], &before);
+        assert_eq!((&definitions[0].spec, reasons[0]), (&before[0].spec, Some("Invalid")));
+    }
+}

@@ -1,1 +1,114 @@
+use k8s_openapi::DeepMerge;
+use serde_json::{Value, from_value, json};
 
+use super::*;
+
+fn node(name: &str, gpus: u32, mib: u32, spec: Value) -> Arc<Node> {
+    let metadata = json!({"name": name, "labels": {MEMORY_LABEL: mib.to_string(), "kind": "gpu"}});
+    Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"allocatable": {"nvidia.com/gpu": gpus.to_string()}}})).unwrap())
+}
+
+fn check(spec: Value, nodes: &[Arc<Node>], pods: &[Pod], second: i64) -> Plan {
+    let sight = Sight {
+        pools: vec![GpuPool::new("p", from_value(spec).unwrap())],
+        nodes: nodes.to_vec(),
+        pods: pods.iter().cloned().map(Arc::new).collect(),
+        refusals: BTreeMap::new(),
+        now: Timestamp::from_second(second).unwrap(),
+        epoch: 0,
+    };
+    plan(&Settings::default(), &sight).remove(0)
+}
+
+/// Worker 1, created at second 0.
+fn pod(spec: Value, nodes: &[Arc<Node>], more: Value) -> Pod {
+    let Plan { template, group, .. } = check(spec, nodes, &[], 0);
+    let key = ("p".to_owned(), 1);
+    let mut pod = template.unwrap().pod(&Settings::default(), &Default::default(), &key, group.fleet.device_bytes, &[]);
+    pod.metadata.creation_timestamp = from_value(json!("1970-01-01T00:00:00Z")).unwrap();
+    pod.merge_from(from_value(more).unwrap());
+    pod
+}
+
+fn state(state: Value) -> Value {
+    json!({"spec": {"nodeName": "a"}, "status": {"containerStatuses": [{"name": "worker", "state": state}]}})
+}
+
+#[test]
+fn memory_and_the_limit_come_from_the_nodes_unless_the_spec_has_them() {
+    let nodes = [
+        node("a", 2, 2000, json!({})),
+        node("b", 1, 1000, json!({})),
+        node("c", 4, 3000, json!({"unschedulable": true})),
+    ];
+    for (spec, max_workers, mib, complaint) in [
+        (json!({}), 3, 1000, ""),
+        (json!({"deviceMemory": "1.5Gi", "maxWorkers": 9}), 9, 1536, ""),
+        (json!({"resource": "none", "deviceMemory": "1GiB"}), 2, 1024, ""),
+        (json!({"region": "moon", "deviceMemory": "1Gi"}), 0, 1024, "no node"),
+        (json!({"nodeSelector": {"kind": "other"}, "maxWorkers": 1}), 0, 0, "set its `deviceMemory`"),
+        (json!({"template": {"spec": {"tolerations": [{"kye": "a"}]}}}), 0, 1000, "`template.spec.tolerations[0].kye`"),
+        (json!({"template": {"spec": {"containers": [{"name": "main"}]}}}), 0, 1000, "name it `worker`"),
+    ] {
+        let Group { fleet, stall, is_hopeless, .. } = check(spec, &nodes, &[], 0).group;
+        assert_eq!(
+            (fleet.max_workers, fleet.device_bytes >> 20, is_hopeless),
+            (max_workers, mib, !complaint.is_empty())
+        );
+        assert!(stall.clone().unwrap_or_default().contains(complaint), "{stall:?}");
+    }
+}
+
+#[test]
+fn a_pod_has_the_device_the_memory_and_the_pool_s_template() {
+    let container =
+        json!({"name": "worker", "resources": {"limits": {"cpu": 2}}, "env": [{"name": "A", "value": "b"}]});
+    let template = json!({"metadata": {"labels": {"team": "x"}}, "spec": {"containers": [container], "tolerations": [{"key": "spot"}]}});
+    let pod =
+        json!(pod(json!({"hostMemory": "1Gi", "template": template}), &[node("a", 1, 1000, json!({}))], json!({})));
+    let (spec, container) = (&pod["spec"], &pod["spec"]["containers"][0]);
+    let resources =
+        json!({"limits": {"cpu": "2", "nvidia.com/gpu": "1"}, "requests": {"memory": "1536Mi", "nvidia.com/gpu": "1"}});
+    assert_eq!((&container["resources"], &container["env"][2]["name"]), (&resources, &json!("A")));
+    assert_eq!([&spec["tolerations"][0]["key"], &spec["tolerations"][1]["key"]], ["spot", "nvidia.com/gpu"]);
+    assert_eq!(pod["metadata"]["labels"]["team"], "x");
+}
+
+#[test]
+fn a_worker_retires_as_gently_as_the_cause_allows() {
+    let usual = [node("a", 1, 1000, json!({}))];
+    let running = [pod(json!({}), &usual, state(json!({"running": {}})))];
+    let tainted = json!({"taints": [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]});
+    for (spec, node, retirement) in [
+        (json!({"maxWorkers": 5, "spareWorkers": 1, "pricePerHour": 2}), usual[0].clone(), None),
+        (json!({}), node("a", 0, 1000, json!({})), None),
+        (json!({"template": {"spec": {"nodeSelectr": {}}}}), usual[0].clone(), None),
+        (json!({"hostMemory": "1Gi"}), usual[0].clone(), Some(Retirement::InTurn)),
+        (json!({}), node("a", 1, 1000, tainted), Some(Retirement::OnceReplaced)),
+        (json!({"deviceMemory": "2Gi"}), usual[0].clone(), Some(Retirement::AtOnce)),
+    ] {
+        let group = check(spec, &[node], &running, 0).group;
+        assert_eq!(group.conditions[&1], Condition { retirement, stall: None });
+        assert_eq!(group.fleet.max_workers == 0, retirement == Some(Retirement::OnceReplaced));
+    }
+}
+
+#[test]
+fn a_pod_that_does_not_start_is_waited_for_only_as_long_as_that_may_help() {
+    let nodes = [node("a", 1, 1000, json!({}))];
+    let unplaced =
+        json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": "0/1 nodes. More."}]}});
+    let waiting = |reason: &str| state(json!({"waiting": {"reason": reason}}));
+    for (more, second, stall, is_hopeless, mention) in [
+        (unplaced.clone(), 299, Some(Stall::NoRoom), false, "(0/1 nodes)"),
+        (unplaced, 300, Some(Stall::NoRoom), true, "add a node"),
+        (waiting("ContainerCreating"), 299, None, false, ""),
+        (waiting("ContainerCreating"), 300, Some(Stall::Broken), true, "kubectl describe"),
+        (waiting("ImagePullBackOff"), 0, Some(Stall::Broken), true, "cannot be pulled"),
+        (waiting("CreateContainerConfigError"), 0, Some(Stall::Broken), true, "CreateContainerConfigError"),
+    ] {
+        let group = check(json!({}), &nodes, &[pod(json!({}), &nodes, more)], second).group;
+        assert_eq!((group.conditions[&1].stall, group.is_hopeless), (stall, is_hopeless), "{mention}");
+        assert!(group.stall.unwrap_or_default().contains(mention), "{mention}");
+    }
+}

@@ -58,6 +58,8 @@ pub struct Model {
     /// No further replica is looked for before this.
     pub(super) grow_at: Option<Instant>,
     pub(super) turn: Option<Turn>,
+    /// The slot that it waits for, and until when it looks at no other.
+    pub(super) hold: Option<(usize, Instant)>,
     /// Since when it lacks a replica. It keeps that place in line if a claim comes to nothing.
     pub(super) waiting_since: Option<Instant>,
     pub(super) timer: Option<Instant>,
@@ -90,6 +92,7 @@ impl Model {
             panic_until: None,
             grow_at: None,
             turn: None,
+            hold: None,
             waiting_since: None,
             timer: None,
         }

@@ -21,6 +21,9 @@ const SAMPLE: usize = 24;
 const CACHES: usize = 8;
 /// Models in line that may hold a worker. Those behind them wait to move up.
 const MAX_HOLDS: usize = 8;
+/// A model that holds a worker looks for a better one at every change, but in a large fleet, where
+/// something always changes, only once in this time for each sample of workers.
+const REVIEW_PER_SAMPLE: Duration = Duration::from_millis(20);
 /// Between equal offers the fuller worker wins by up to this, so that the emptier ones can run dry.
 const PACKING_SECONDS: f64 = 0.01;
 
@@ -70,6 +73,7 @@ impl Machine {
 
     pub(super) fn leave_queue(&mut self, id: ModelId) {
         if let Some(turn) = self.models[id.0].turn.take() {
+            self.models[id.0].hold = None;
             self.queue.remove(&turn);
             self.todo.to_publish.insert(id);
             self.todo.room_changed = true;
@@ -81,8 +85,17 @@ impl Machine {
         let (mut held, mut turn) = (Vec::new(), self.queue.first().copied());
         self.homeless.clear();
         while let Some(current @ (_, _, id)) = turn.filter(|_| held.len() < MAX_HOLDS) {
+            turn = self.queue.range(current..).nth(1).copied();
+            let stands = |(slot, until): &(usize, Instant)| *until > self.now && !held.contains(slot);
+            if let Some((slot, until)) = self.models[id.0].hold.filter(stands) {
+                no_later_than(&mut self.retry_at, until);
+                held.push(slot);
+                continue;
+            }
             match self.choose(id, &held, false) {
                 Some(Choice::Wait(offer)) => {
+                    let review_at = self.now + REVIEW_PER_SAMPLE * (self.workers.live.len() / SAMPLE) as u32;
+                    self.models[id.0].hold = Some((offer.slot, offer.ready_at.min(review_at)));
                     no_later_than(&mut self.retry_at, offer.ready_at);
                     held.push(offer.slot);
                 }
@@ -93,7 +106,6 @@ impl Machine {
                 }
                 None => self.homeless.extend((held.is_empty() && self.models[id.0].serving == 0).then_some(id)),
             }
-            turn = self.queue.range(current..).nth(1).copied();
         }
         self.is_contested = !held.is_empty();
     }

@@ -174,7 +174,7 @@ impl Machine {
         }
         self.change_worker(slot, |worker| {
             worker.condition = condition;
-            if life == Life::Found && (condition.stall.is_some() || condition.retirement == Some(Retirement::AtOnce)) {
+            if life == Life::Found && condition.stall.is_some() {
                 worker.life = Life::Starting;
             }
             if known.stall.is_none() {

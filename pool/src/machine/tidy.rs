@@ -16,6 +16,8 @@ const SPREAD: f64 = 1.6;
 const SETTLED: Duration = Duration::from_secs(30);
 /// The emptiest workers that are found impossible to close, before the rest are taken to be so too.
 const MAX_REFUSALS: usize = 3;
+/// Models are gathered within groups of up to this many workers, so that the work grows only as the fleet does.
+const CELL: usize = 128;
 
 /// What a worker could take on.
 #[derive(Clone, Copy)]
@@ -58,7 +60,9 @@ impl Machine {
         if has_spread {
             rooms = rooms.into_iter().map(|room| self.room(room.slot)).collect();
         }
-        self.gather(rooms);
+        rooms
+            .chunks(rooms.len().div_ceil(rooms.len().div_ceil(CELL).max(1)).max(1))
+            .for_each(|cell| self.gather(cell.to_vec()));
     }
 
     fn room(&self, slot: usize) -> Room {

@@ -4,9 +4,12 @@ use std::time::Duration;
 
 use rand::Rng;
 use rand::seq::IteratorRandom;
+use rouse_api::ModelSpec;
 
 use super::{Happening, World};
-use crate::machine::Event;
+use crate::machine::{Condition, Event, Retirement, Stall, WorkerId};
+
+const MAX_STALL: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Faults {
@@ -18,9 +21,13 @@ pub struct Faults {
     pub load_failure_chance: f64,
     /// That a request makes its replica ask for half as much memory again, until it is next idle.
     pub growth_chance: f64,
-    /// The most time between two mishaps: a worker dies, or else the pool restarts.
+    /// That a worker finds no device at first.
+    pub stall_chance: f64,
+    /// The most time between two mishaps: the pool restarts, or else a model gets a new source, or else a
+    /// worker dies or is retired.
     pub max_calm: Duration,
     pub restart_chance: f64,
+    pub update_chance: f64,
     /// Changes what the pool is told, to show that the checks catch a pool that errs.
     pub tamper: fn(&mut Event),
 }
@@ -33,7 +40,9 @@ impl Faults {
         load_failure_chance: 0.0,
         growth_chance: 0.0,
         max_calm: Duration::ZERO,
+        stall_chance: 0.0,
         restart_chance: 0.0,
+        update_chance: 0.0,
         tamper: |_| {},
     };
 }
@@ -63,6 +72,15 @@ impl World<'_> {
         self.is_stormy() && self.rng.random_bool(self.faults.load_failure_chance)
     }
 
+    /// How much later than usual the worker starts.
+    pub(super) fn stall(&mut self, id: WorkerId) -> Duration {
+        if !self.is_stormy() || !self.rng.random_bool(self.faults.stall_chance) {
+            return Duration::ZERO;
+        }
+        self.send(Happening::ToPool(Event::Condition(id, Condition { retirement: None, stall: Some(Stall::NoRoom) })));
+        self.up_to(MAX_STALL)
+    }
+
     pub(super) fn plan_mishap(&mut self) {
         let calm = self.up_to(self.faults.max_calm);
         if self.now + calm < self.faults.until {
@@ -76,8 +94,16 @@ impl World<'_> {
                 let downtime = self.up_to(self.faults.max_calm);
                 self.plan(downtime, Happening::PoolBack);
             }
-        } else if let Some(worker) = self.workers.iter().flatten().choose(&mut self.rng) {
-            self.remove_worker(worker.id);
+        } else if self.rng.random_bool(self.faults.update_chance) {
+            let model = self.rng.random_range(0..self.profiles.len());
+            self.updates[model] += 1;
+            let spec = ModelSpec { source: self.updates[model].to_string(), ..self.profiles[model].spec.clone() };
+            self.due.push_back(Happening::ToPool(Event::Define(Box::new(spec))));
+        } else if let Some(id) = self.workers.iter().flatten().map(|worker| worker.id).choose(&mut self.rng) {
+            match [None, None, Some(Retirement::InTurn), Some(Retirement::AtOnce)][self.rng.random_range(0..4)] {
+                None => self.remove_worker(id),
+                retirement => self.send(Happening::ToPool(Event::Condition(id, Condition { retirement, stall: None }))),
+            }
         }
         self.plan_mishap();
     }

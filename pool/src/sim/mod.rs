@@ -80,6 +80,8 @@ pub struct World<'a> {
     pool: Option<Machine>,
     epoch: u64,
     lanes: Vec<gateway::Lane>,
+    /// How often each model's source has changed.
+    updates: Vec<u64>,
     workers: Vec<Option<worker::Worker>>,
     /// The models on each node's disk.
     cached: BTreeSet<(usize, ModelId)>,
@@ -106,6 +108,7 @@ impl<'a> World<'a> {
             pool: None,
             epoch: 0,
             lanes: profiles.iter().map(|_| gateway::Lane::default()).collect(),
+            updates: vec![0; profiles.len()],
             workers: (0..fleet.max_workers).map(|_| None).collect(),
             cached: BTreeSet::new(),
             due: VecDeque::new(),
@@ -207,8 +210,9 @@ impl<'a> World<'a> {
     fn perform(&mut self, action: Action) -> Result<(), Violation> {
         match action {
             Action::Describe(model) => {
-                let outcome =
-                    if self.load_fails() { Err("no bucket".to_owned()) } else { Ok(self.profiles[model.0].allowance) };
+                let first = self.profiles[model.0].allowance;
+                let latest = Allowance { version: first.version ^ (self.updates[model.0] << 32), ..first };
+                let outcome = if self.load_fails() { Err("no bucket".to_owned()) } else { Ok(latest) };
                 self.send(Happening::ToPool(Event::Described(model, outcome)));
             }
             Action::StartWorker(worker) => self.start_worker(worker)?,

@@ -68,7 +68,8 @@ impl World<'_> {
             device: Device::default(),
         });
         self.outcome.peak_workers = self.outcome.peak_workers.max(self.workers.iter().flatten().count());
-        self.plan(self.fleet.speeds.worker_start, Happening::Ready(id));
+        let delay = self.fleet.speeds.worker_start + self.stall(id);
+        self.plan(delay, Happening::Ready(id));
         Ok(())
     }
 

@@ -36,14 +36,16 @@ fn a_failing_load_is_tried_again_only_for_a_newcomer_and_ever_more_seldom() {
 }
 
 #[test]
-fn a_broken_new_source_leaves_the_old_one_serving() {
+fn files_that_cannot_be_read_are_tried_again_unasked() {
     let mut pool = Pool::new(fleet(1, 1, 1));
-    pool.ask(A, 1);
+    pool.tell(Event::Remove(A));
     pool.descriptions[A.0] = Err("no bucket".into());
-    pool.define(A, |spec| spec.source = "typo".into());
-    pool.at(100.0, "[A]");
-    assert!(matches!(pool.failures(), (2..=10, 0)), "{:?}", pool.failures());
-    assert_eq!(pool.machine.models()[0].failure.as_deref(), Some("no bucket"));
+    pool.define(A, |_| {});
+    pool.until(600.0);
+    assert!(matches!(pool.failures().0, 8..20), "{:?}", pool.failures());
+    pool.descriptions[A.0] = Ok(allowance(1));
+    pool.until(680.0);
+    assert_eq!(pool.machine.models()[0].failure, None);
 }
 
 #[test]

@@ -84,15 +84,9 @@ fn demand_from_a_silent_gateway_expires() {
 }
 
 #[test]
-fn new_files_replace_a_replica_once_it_has_drained_and_a_removed_model_leaves() {
+fn a_removed_model_leaves() {
     let mut pool = Pool::new(fleet(1, 2, 2));
     pool.ask(A, 1);
-    pool.stuck[A.0] = Some(Phase::Draining);
-    pool.resize(A, 2);
-    pool.at(100.0, "[a?]");
-    pool.unstick(A);
-    assert_eq!(pool.machine.replicas(A).map(|(_, replica)| replica.allowance).collect::<Vec<_>>(), [allowance(2)]);
-    pool.is("[A]");
     pool.tell(Event::Remove(A));
     pool.is("");
     pool.define(A, |_| {});

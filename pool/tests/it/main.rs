@@ -4,8 +4,10 @@ mod failures;
 mod lifecycle;
 mod placement;
 mod replay;
+mod roster;
 mod scaling;
 mod simulation;
+mod updates;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -59,6 +61,8 @@ struct Pool {
     descriptions: [Result<Allowance, String>; 4],
     /// The phase that a model gets no further than, or fails in.
     stuck: [Option<Phase>; 4],
+    /// Only replicas of this version are held up, if it is set.
+    stuck_version: Option<u64>,
     usages: [Usage; 4],
     demands: [ModelDemand; 4],
     is_gateway_silent: bool,
@@ -76,6 +80,7 @@ impl Pool {
             workers: BTreeMap::new(),
             descriptions: std::array::from_fn(|_| Ok(allowance(1))),
             stuck: [None; 4],
+            stuck_version: None,
             usages: Default::default(),
             demands: Default::default(),
             is_gateway_silent: false,
@@ -144,10 +149,12 @@ impl Pool {
         state.version += 1;
         state.residents.retain_mut(|resident| {
             let model = self.machine.id_of(&resident.model).unwrap().0;
-            let phase = match (self.stuck[model], resident.tier()) {
+            let is_held_up = self.stuck_version.is_none_or(|version| version == resident.allowance.unwrap().version);
+            let phase = match (self.stuck[model].filter(|_| is_held_up), resident.tier()) {
                 (Some(Phase::Draining), Tier::Parked | Tier::Remote) => Phase::Draining,
                 (_, Tier::Remote) => return false,
                 (Some(phase @ (Phase::Loading | Phase::Failed)), _) => phase,
+                (Some(Phase::Fetching), Tier::Parked) => Phase::Fetching,
                 (_, Tier::Serving) => Phase::Serving,
                 _ => Phase::Parked,
             };

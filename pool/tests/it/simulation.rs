@@ -23,7 +23,9 @@ fn simulate(seed: u64, tamper: fn(&mut Event)) -> Result<Outcome, String> {
         load_failure_chance: rng.random_range(0.0..0.3),
         growth_chance: rng.random_range(0.0..0.1),
         max_calm: max_calm + Duration::from_secs(2),
+        stall_chance: rng.random_range(0.0..0.2),
         restart_chance: 0.3,
+        update_chance: 0.3,
         tamper,
     };
     let fleet = Fleet {

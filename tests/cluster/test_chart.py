@@ -1,0 +1,72 @@
+"""The chart itself."""
+
+import json
+import subprocess
+
+import pytest
+from kube import apply, eventually, get, helm, kubectl
+from release import CHART, NAMESPACE, TEAM, model, names, pods, wait
+from support import ROUSE
+
+EVERYTHING = {
+    "domain": "models.example.com",
+    "tls": {"certManager": {"issuerRef": {"name": "issuer"}}},
+    "ingress": {"enabled": True, "className": "nginx"},
+    "httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}]},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "secretNamespaces": ["default"],
+    "storage": {"serviceAccountAnnotations": {"role": "reader"}, "env": [{"name": "AWS_REGION", "value": "eu-west-1"}]},
+    "operator": {"replicas": 2, "nodeSelector": {"kind": "small"}, "podAnnotations": {"a": "b"}},
+    "pools": {"cpu": None, "h100": {"maxWorkers": 8, "cache": {"hostPath": "/mnt/rouse"}}},
+}
+NOTHING = {part: {"enabled": False} for part in ["tls", "apiKeys", "networkPolicy", "podDisruptionBudget"]}
+FOREIGN_KINDS = {"Certificate", "HTTPRoute", "ServiceMonitor"}
+
+
+def render(values, check=True):
+    return helm("template", "other", CHART, "-n", "default", "-f", "-", input=json.dumps(values), check=check)
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING, NOTHING], ids=["defaults", "everything", "nothing"])
+def test_it_lints_renders_the_same_each_time_and_is_accepted(values):
+    helm("lint", "--strict", CHART, "-f", "-", input=json.dumps(values))
+    text = render(values)
+    assert text == render(values)
+    kinds = {
+        document: document.split("\nkind: ")[1].split()[0] for document in text.split("\n---") if "\nkind: " in document
+    }
+    assert (set(kinds.values()) > FOREIGN_KINDS) == (values == EVERYTHING)
+    native = "\n---".join(document for document, kind in kinds.items() if kind not in FOREIGN_KINDS)
+    kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", input=native)
+
+
+@pytest.mark.parametrize(
+    ("values", "mention"),
+    [
+        ({"gatway": {}}, "gatway"),
+        ({"pools": {"cpu": {"maxWorker": 2}}}, "maxWorker"),
+        ({"pools": {"more": {"resource": "none"}}}, "needs deviceMemory"),
+        ({"ingress": {"enabled": True}}, "set `domain`"),
+    ],
+)
+def test_a_wrong_value_is_named(values, mention):
+    assert mention in render(values, check=False).split("Error")[1]
+
+
+def test_the_committed_crds_are_the_binary_s_and_the_values_schema_has_every_field_of_a_pool(release):
+    assert subprocess.check_output([ROUSE, "crds"], text=True) == (CHART / "files" / "crds.yaml").read_text()
+    crd = get("crd", "gpupools.rouse.dev")["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+    values = json.loads((CHART / "values.schema.json").read_text())["properties"]["pools"]["additionalProperties"]
+    assert values["properties"].keys() == crd["properties"].keys()
+
+
+def test_uninstalling_leaves_no_pod_and_keeps_the_models_for_the_next_install(rouse):
+    apply(model("m"))
+    wait("m")
+    rouse.answer("m")
+    assert pods()
+    rouse.uninstall()
+    eventually("the chart's pool to go", lambda: not get("gpupools")["items"])
+    assert names(get("models", "-n", TEAM)["items"]) == {"m"} and not get("leases", "-n", NAMESPACE)["items"]
+    rouse.helm("install")
+    rouse.answer("m")
