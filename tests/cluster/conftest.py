@@ -52,5 +52,5 @@ def rouse(release, minio):
     print(logs[-6000:])
     seen = logs + kube.kubectl("get", "models,gpupools,pods,events", "--all-namespaces", "--output", "json")
     release.clear()
-    assert "forbidden: User" not in seen
+    assert "leading" in logs and "forbidden: User" not in seen
     assert minio["AWS_SECRET_ACCESS_KEY"] not in seen and release.key not in seen

@@ -143,7 +143,8 @@ class Release:
         return json.loads(kubectl("get", "--raw", path))
 
     def logs(self):
-        return kubectl("logs", "-n", NAMESPACE, "-l", "app.kubernetes.io/name=rouse", "--tail=-1", check=False)
+        every = names(get("pods", "-n", NAMESPACE)["items"])
+        return "".join(kubectl("logs", "-n", NAMESPACE, pod, check=False) for pod in sorted(every, reverse=True))
 
     @contextmanager
     def traffic(self, name, clients=3, pause=0.05, **fields):

@@ -57,7 +57,7 @@ def test_two_models_share_a_pod_and_a_claim_keeps_them_cached(rouse):
             assert rouse.answer(name)[1]["x-rouse-tier"] == tier
         (worker,) = rouse.status()["workers"]
         assert names(pods()) == {worker["pod"]} and {stay["name"] for stay in worker["models"]} == {"tiny", "tiny-2"}
-        assert ('from="remote"' in rouse.logs()) == (tier == "remote")
+        eventually("two loads from there", lambda tier=tier: rouse.logs().count(f'from="{tier}"') == 2, 5)
         eventually("the pod to go", lambda: not pods())
 
 
@@ -82,7 +82,9 @@ def test_pods_request_gpus_and_are_never_more_than_the_node_has(rouse):
         # A third pod is for a node autoscaler to see, and nobody waits for it.
         apply(pool("gpu", resource=kube.GPU, deviceMemory=None, minResidency="500ms", maxWorkers=3))
         with rouse.traffic("a", 1) as a, rouse.traffic("b", 1) as b, rouse.traffic("c", 1) as c:
-            eventually("each to have turns", lambda: min(map(len, [a, b, c])) > 60)
+            eventually("a third pod", lambda: len(pods()) == 3)
+            before = min(map(len, [a, b, c]))
+            eventually("each to have turns", lambda: min(map(len, [a, b, c])) > before + 60)
             assert sorted(pod["status"]["phase"] for pod in pods()) == ["Pending", "Running", "Running"]
             kube.advertise_gpus(3)
             eventually("all to serve", lambda: all(worker["models"] for worker in rouse.status()["workers"]))

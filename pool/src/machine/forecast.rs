@@ -129,6 +129,13 @@ impl Machine {
         chance * self.load_seconds(id, tier)
     }
 
+    /// The seconds that it has lately spent in line. Each turn on a shared device may be nearer than a new
+    /// worker, but once they add up to more, taking turns has been the worse choice.
+    pub(super) fn recent_waiting(&self, id: ModelId) -> f64 {
+        let (seconds, at) = self.models[id.0].waited;
+        seconds * (-(self.now - at).as_secs_f64() / HORIZON.as_secs_f64()).exp()
+    }
+
     /// How long an idle replica is left alone: as long as it would take to bring it back.
     pub(super) fn grace(&self, id: ModelId) -> Duration {
         seconds(self.load_seconds(id, self.fallback(id))).max(MIN_GRACE).min(self.fleet.min_residency)

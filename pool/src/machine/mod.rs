@@ -372,7 +372,9 @@ impl Machine {
         let model = &mut self.models[id.0];
         let was_busy = model.requests > 0;
         model.record_demand(self.now, gateway, demand);
-        self.todo.models.push(id);
+        if model.calm_up_to.is_none_or(|limit| model.requests > limit.get()) {
+            self.todo.models.push(id);
+        }
         let is_awaited = !self.queue.is_empty() || !self.workers.overfull.is_empty();
         if is_awaited && was_busy && model.requests == 0 {
             let time = self.now + self.grace(id);

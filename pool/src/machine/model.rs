@@ -1,9 +1,11 @@
 //! What the pool knows of one model.
 
+use std::num::NonZeroU32;
 use std::time::Instant;
 
 use rouse_api::rpc::{Allowance, ModelDemand, Rates};
 use rouse_api::{ModelName, ModelSpec};
+use smallvec::SmallVec;
 
 use super::GatewayId;
 use super::forecast::Activity;
@@ -19,11 +21,33 @@ pub(super) enum Reading {
     UnderWay,
 }
 
+/// One gateway's demand for a model.
+#[derive(Clone, Copy, Debug)]
+struct Asked {
+    gateway: GatewayId,
+    requests: u32,
+    describing: u32,
+    queued_total: u64,
+    failures_seen: u64,
+}
+
+/// What every request touches comes first, and so lies in few cache lines.
 #[derive(Debug)]
+#[repr(C, align(64))]
 pub struct Model {
-    pub spec: ModelSpec,
+    demand: SmallVec<[Asked; 1]>,
+    pub(super) activity: Activity,
+    pub(super) last_active: Instant,
+    /// Queued or running, at all gateways.
+    pub(super) requests: u32,
+    /// How many of its replicas serve.
+    pub(super) serving: u32,
+    /// While it has no more requests than this, a change in their number decides nothing before its timer.
+    pub(super) calm_up_to: Option<NonZeroU32>,
     /// False once it is removed, and for a name that only a worker has told of.
     pub is_defined: bool,
+
+    pub spec: ModelSpec,
     /// Absent until its files have been read, and again after a failure.
     pub allowance: Option<Allowance>,
     /// Rises each time that its waiters are to be failed.
@@ -42,17 +66,10 @@ pub struct Model {
     pub(super) deaths_while_loading: u32,
 
     pub(super) replicas: Vec<At>,
-    /// How many of them serve.
-    pub(super) serving: u32,
     pub(super) cached_on: Vec<usize>,
     /// Measured, by the tier that the wake began in.
     pub(super) wake_seconds: [Option<f64>; 3],
 
-    demand: Vec<(GatewayId, ModelDemand)>,
-    /// Queued or running, at all gateways.
-    pub(super) requests: u32,
-    pub(super) last_active: Instant,
-    pub(super) activity: Activity,
     /// Until then a burst governs its replicas, and none is taken away.
     pub(super) panic_until: Option<Instant>,
     /// No further replica is looked for before this.
@@ -62,6 +79,8 @@ pub struct Model {
     pub(super) hold: Option<(usize, Instant)>,
     /// Since when it lacks a replica. It keeps that place in line if a claim comes to nothing.
     pub(super) waiting_since: Option<Instant>,
+    /// Its recent seconds in line, as they stood at that time.
+    pub(super) waited: (f64, Instant),
     pub(super) timer: Option<Instant>,
 }
 
@@ -85,7 +104,8 @@ impl Model {
             serving: 0,
             cached_on: Vec::new(),
             wake_seconds: [None; 3],
-            demand: Vec::new(),
+            demand: SmallVec::new(),
+            calm_up_to: None,
             requests: 0,
             last_active: now,
             activity: Activity::new(now),
@@ -94,6 +114,7 @@ impl Model {
             turn: None,
             hold: None,
             waiting_since: None,
+            waited: (0.0, now),
             timer: None,
         }
     }
@@ -120,7 +141,7 @@ impl Model {
     /// `None` forgets the gateway.
     pub(super) fn record_demand(&mut self, now: Instant, gateway: GatewayId, demand: Option<ModelDemand>) {
         self.activity = self.activity(now);
-        let old = self.demand.iter().position(|(other, _)| *other == gateway).map(|at| self.demand.swap_remove(at).1);
+        let old = self.demand.iter().position(|it| it.gateway == gateway).map(|at| self.demand.swap_remove(at));
         let (old_requests, old_total) = old.map_or((0, 0), |old| (old.requests, old.queued_total));
         let (requests, total) = demand.as_ref().map_or((0, old_total), |new| (new.requests, new.queued_total));
         if old_requests > 0 || total != old_total {
@@ -128,13 +149,15 @@ impl Model {
         }
         self.activity.count_arrivals(total.saturating_sub(old_total));
         self.requests = self.requests - old_requests + requests;
-        self.demand.extend(demand.map(|demand| (gateway, demand)));
+        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, .. }) = demand {
+            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen });
+        }
     }
 
     /// Whether anybody waits for a replica, and whether for the description. Demand from before the
     /// last failure belongs to waiters who are about to be told of it.
     pub(super) fn fresh_demand(&self) -> (bool, bool) {
-        let fresh = || self.demand.iter().map(|(_, demand)| demand).filter(|it| it.failures_seen == self.failures);
+        let fresh = || self.demand.iter().filter(|it| it.failures_seen == self.failures);
         (fresh().any(|it| it.requests > 0), fresh().any(|it| it.describing > 0))
     }
 

@@ -73,7 +73,8 @@ impl Machine {
 
     pub(super) fn leave_queue(&mut self, id: ModelId) {
         if let Some(turn) = self.models[id.0].turn.take() {
-            self.models[id.0].hold = None;
+            let waited = self.recent_waiting(id) + (self.now - turn.1).as_secs_f64();
+            (self.models[id.0].hold, self.models[id.0].waited) = (None, (waited, self.now));
             self.queue.remove(&turn);
             self.todo.to_publish.insert(id);
             self.todo.room_changed = true;
@@ -187,7 +188,9 @@ impl Machine {
         let choice = match (best, fresh) {
             (Some(offer), _) if is_easy(&offer) => Some(Choice::Take(offer)),
             (offer, Some(slot))
-                if offer.as_ref().is_none_or(|it| it.from < Tier::Parked || fresh_cost(slot) < it.cost) =>
+                if offer.as_ref().is_none_or(|it| {
+                    it.from < Tier::Parked || fresh_cost(slot) < it.cost + self.recent_waiting(id)
+                }) =>
             {
                 Some(Choice::Fresh(slot))
             }

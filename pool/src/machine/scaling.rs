@@ -25,6 +25,7 @@ const SHRINK_FACTOR: f64 = 0.7;
 
 impl Machine {
     pub(super) fn step_model(&mut self, id: ModelId) {
+        self.models[id.0].calm_up_to = None;
         let model = &self.models[id.0];
         let is_outdated = |replica: &Replica| match model.allowance {
             _ if replica.is_staged => model.update.stage != Stage::Staging(replica.allowance),
@@ -71,6 +72,22 @@ impl Machine {
             }
         }
         self.release_parked(id, active);
+        if active == 1 && desired == 1 {
+            self.note_calm(id);
+        }
+    }
+
+    /// Most requests come to a model that has one replica and needs no other, and cost no more than their count.
+    fn note_calm(&mut self, id: ModelId) {
+        let (now, model) = (self.now, &mut self.models[id.0]);
+        let Scaling { target_concurrency, park_after, release_after, .. } = model.spec.scaling;
+        let idle_time = park_after.min(release_after);
+        let is_steady =
+            model.serving == 1 && model.reading == Reading::Done && model.panic_until.is_none_or(|time| time <= now);
+        if is_steady && idle_time >= SCALING_PERIOD && model.requests <= target_concurrency.get() {
+            model.calm_up_to = Some(target_concurrency);
+            self.remind(id, later(now, idle_time));
+        }
     }
 
     /// Returns whether a request waits for a replica.

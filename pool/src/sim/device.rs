@@ -2,7 +2,7 @@
 //! Then the models with requests take a step each in turn, and every request gets a token a round.
 //! Rounds are counted as a fluid, so a request costs two events however long it is.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::gateway::Waiter;
@@ -21,9 +21,8 @@ pub struct Device {
     rounds: u64,
     at: Duration,
     round_seconds: f64,
-    /// By the round in which they end, and their order.
-    jobs: BTreeMap<(u64, u64), Job>,
-    admitted: u64,
+    /// In order of the round in which they end.
+    jobs: VecDeque<(u64, Job)>,
 }
 
 impl Device {
@@ -41,27 +40,30 @@ impl Device {
         self.advance(now);
         self.at += Duration::from_secs_f64(prefill_seconds);
         self.round_seconds += share;
-        self.admitted += 1;
         // The first token comes with the prompt.
         let rounds = f64::from(job.waiter.request.output_tokens.saturating_sub(1)) * FINE;
-        self.jobs.insert((self.rounds + rounds as u64, self.admitted), job);
+        let last = self.rounds + rounds as u64;
+        self.jobs.insert(
+            self.jobs.iter().rposition(|(other, _)| *other <= last).map_or(0, |before| before + 1),
+            (last, job),
+        );
     }
 
     pub fn next_finish(&self) -> Option<Duration> {
-        let (&(round, _), _) = self.jobs.first_key_value()?;
+        let (round, _) = self.jobs.front()?;
         Some(self.at + Duration::from_secs_f64(round.saturating_sub(self.rounds) as f64 / FINE * self.round_seconds))
     }
 
     /// Ends the request that is due. `share` says by how much each round is then shorter.
     pub fn finish(&mut self, now: Duration, share: impl FnOnce(&Job) -> f64) -> Option<Job> {
         self.advance(now);
-        let (_, job) = self.jobs.pop_first()?;
+        let (_, job) = self.jobs.pop_front()?;
         let shorter = self.round_seconds - share(&job);
         self.round_seconds = if self.jobs.is_empty() { 0.0 } else { shorter };
         Some(job)
     }
 
     pub fn into_jobs(self) -> impl DoubleEndedIterator<Item = Job> {
-        self.jobs.into_values()
+        self.jobs.into_iter().map(|(_, job)| job)
     }
 }

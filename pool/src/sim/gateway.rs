@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rouse_api::FOREVER;
 use rouse_api::rpc::ModelDemand;
+use smallvec::SmallVec;
 
 use super::{GATEWAY, Happening, Request, World};
 use crate::machine::{Event, ModelId, State, WorkerId};
@@ -16,7 +17,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub struct Entry {
     /// A stream keeps its order, so an entry that was overtaken is dropped.
     number: u64,
-    routes: Vec<(WorkerId, u64)>,
+    routes: SmallVec<[(WorkerId, u64); 1]>,
     failures: u64,
 }
 
@@ -40,9 +41,15 @@ impl World<'_> {
         let (model, lane) = (ModelId(request.model), &mut self.lanes[request.model]);
         self.unanswered += 1;
         self.outcome.cold += u64::from(lane.entry.routes.is_empty());
-        lane.waiting.push_back(Waiter { request, queued_at: self.now });
         lane.queued_total += 1;
-        self.dispatch(model);
+        let (waiter, is_first) = (Waiter { request, queued_at: self.now }, lane.waiting.is_empty());
+        match self.free_route(model).filter(|_| is_first) {
+            Some(route) => self.send_to(route, waiter),
+            None => {
+                self.lanes[model.0].waiting.push_back(waiter);
+                self.dispatch(model);
+            }
+        }
         self.send_demand(model);
     }
 
@@ -62,26 +69,34 @@ impl World<'_> {
         self.send_demand(model);
     }
 
-    /// Each waiter goes to the replica with the fewest requests.
+    /// The replica with the fewest requests, if that has room.
+    fn free_route(&self, model: ModelId) -> Option<(WorkerId, u64)> {
+        let routes = self.lanes[model.0].entry.routes.iter();
+        let (requests, route) = routes.filter_map(|route| Some((self.requests_on(*route)?, *route))).min()?;
+        (requests == 0 || requests < self.profiles[model.0].spec.max_batch.get()).then_some(route)
+    }
+
+    fn send_to(&mut self, route: (WorkerId, u64), waiter: Waiter) {
+        self.lanes[waiter.request.model].running += 1;
+        self.outcome.waits.record(self.now - waiter.queued_at);
+        self.generate(route, waiter);
+    }
+
     fn dispatch(&mut self, model: ModelId) {
-        let spec = &self.profiles[model.0].spec;
         while let Some(waiter) = self.lanes[model.0].waiting.front() {
-            let routes = &self.lanes[model.0].entry.routes;
-            let open = routes.iter().filter_map(|route| Some((self.requests_on(*route)?, *route)));
-            let Some((_, route)) = open.clone().min().filter(|(requests, _)| *requests < spec.max_batch.get()) else {
-                let deadline = waiter.queued_at + spec.scaling.max_wait.min(FOREVER);
-                let time = if open.count() < routes.len() { deadline.min(self.now + RETRY_PAUSE) } else { deadline };
+            let Some(route) = self.free_route(model) else {
+                let deadline = waiter.queued_at + self.profiles[model.0].spec.scaling.max_wait.min(FOREVER);
+                let was_refused =
+                    self.lanes[model.0].entry.routes.iter().any(|route| self.requests_on(*route).is_none());
+                let time = if was_refused { deadline.min(self.now + RETRY_PAUSE) } else { deadline };
                 if self.lanes[model.0].due_at.is_none_or(|set| time < set) {
                     self.lanes[model.0].due_at = Some(time);
                     self.plan(time.saturating_sub(self.now), Happening::LaneDue(model));
                 }
                 return;
             };
-            let lane = &mut self.lanes[model.0];
-            let waiter = lane.waiting.pop_front().expect("it was just looked at");
-            lane.running += 1;
-            self.outcome.waits.record(self.now - waiter.queued_at);
-            self.generate(route, waiter);
+            let waiter = self.lanes[model.0].waiting.pop_front().expect("it was just looked at");
+            self.send_to(route, waiter);
         }
     }
 

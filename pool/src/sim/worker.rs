@@ -27,6 +27,7 @@ struct Stay {
     has_grown: bool,
     /// The last request's size.
     tokens: Option<(u32, u32)>,
+    pace: Pace,
 }
 
 pub struct Worker {
@@ -41,10 +42,21 @@ pub struct Worker {
     device: Device,
 }
 
-impl Profile {
+/// A model's speed, kept with its stay so that a request need not look it up.
+#[derive(Clone, Copy)]
+struct Pace {
+    token_seconds: f64,
+    step_seconds: f64,
+}
+
+impl Pace {
+    fn of(profile: &Profile) -> Self {
+        Self { token_seconds: profile.prefill_tokens_per_second.recip(), step_seconds: profile.step_seconds }
+    }
+
     /// What a request adds to each round: a step if it is the only one, and else a token's work.
-    fn share(&self, is_alone: bool) -> f64 {
-        if is_alone { self.step_seconds } else { self.prefill_tokens_per_second.recip() }
+    fn share(self, is_alone: bool) -> f64 {
+        if is_alone { self.step_seconds } else { self.token_seconds }
     }
 }
 
@@ -146,6 +158,7 @@ impl World<'_> {
     }
 
     pub(super) fn take_orders(&mut self, id: WorkerId, number: (u64, u64), orders: &[Order]) -> Result<(), Violation> {
+        let profiles = self.profiles;
         let Some(worker) = self.worker(id).filter(|worker| number > worker.taken) else { return Ok(()) };
         worker.taken = number;
         let mut was_load_called_off = false;
@@ -167,6 +180,7 @@ impl World<'_> {
                     requests: 0,
                     has_grown: false,
                     tokens: None,
+                    pace: Pace::of(&profiles[order.model.0]),
                 });
             }
         }
@@ -206,6 +220,8 @@ impl World<'_> {
                 (stay.reached, stay.phase) = (Tier::Parked, Phase::Parked);
             }
         }
+        // Each request looks for its stay, and most stays are parked.
+        worker.stays.sort_by_key(|stay| !stay.phase.holds_device());
         transfers.into_iter().for_each(|(delay, happening)| self.plan(delay, happening));
         self.report(id);
     }
@@ -235,14 +251,14 @@ impl World<'_> {
 
     pub(super) fn generate(&mut self, (id, placement): (WorkerId, u64), waiter: Waiter) {
         let grows = self.is_stormy() && self.rng.random_bool(self.faults.growth_chance);
-        let (now, request, profile) = (self.now, waiter.request, &self.profiles[waiter.request.model]);
+        let (now, request) = (self.now, waiter.request);
         let worker = self.workers[id.slot].as_mut().expect("the route was just checked");
         let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == placement).expect("so was this");
         stay.requests += 1;
         stay.has_grown |= grows;
         let is_first = stay.tokens.replace((request.input_tokens, request.output_tokens)).is_none();
-        let prefill = f64::from(request.input_tokens) / profile.prefill_tokens_per_second;
-        worker.device.admit(now, Job { waiter, placement }, prefill, profile.share(stay.requests == 1));
+        let prefill = f64::from(request.input_tokens) * stay.pace.token_seconds;
+        worker.device.admit(now, Job { waiter, placement }, prefill, stay.pace.share(stay.requests == 1));
         self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, id.slot))));
         if is_first || grows {
             self.report(id);
@@ -260,7 +276,7 @@ impl World<'_> {
             let stay = stay.expect("a stay outlasts its requests");
             stay.requests -= 1;
             has_news = stay.requests == 0 && (std::mem::take(&mut stay.has_grown) || stay.phase == Phase::Draining);
-            self.profiles[stay.order.model.0].share(stay.requests == 0)
+            stay.pace.share(stay.requests == 0)
         });
         let id = worker.id;
         self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, slot))));

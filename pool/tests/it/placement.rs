@@ -210,3 +210,17 @@ fn models_that_slow_each_other_move_apart_and_stay_so() {
     pool.at(3000.0, "[A C][B]");
     assert_eq!(pool.count(|action| matches!(action, Action::StartWorker(_))), 2);
 }
+
+#[test]
+fn models_that_keep_taking_turns_get_another_worker_though_each_turn_is_nearer() {
+    let slow = Speeds { worker_start: Duration::from_secs(20), ..fleet(1, 1, 1).speeds };
+    let mut pool = Pool::new(Fleet { speeds: slow, ..fleet(2, 1, 1) });
+    pool.visit(A, 1);
+    pool.visit(B, 1);
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.until(15.0);
+    assert_eq!(pool.workers.len(), 1);
+    pool.until(90.0);
+    assert_eq!([A, B].map(|model| pool.machine.tier(model)), [Tier::Serving; 2]);
+}
