@@ -109,6 +109,12 @@ fn is_from_worker(status: &Status) -> bool {
     std::error::Error::source(status).is_none()
 }
 
+/// A request that never came to a worker cannot have brought it down.
+fn is_unreached(status: &Status) -> bool {
+    let mut causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
+    causes.any(|cause| cause.is::<tonic::ConnectError>())
+}
+
 /// The errors that another try would only repeat.
 fn verdict(status: &Status, ticket: &Ticket) -> Option<ApiError> {
     match status.code() {
@@ -156,7 +162,10 @@ fn tokens(
                 Err(status) => status,
             };
             verdict(&status, &ticket).map_or(Ok(()), Err)?;
-            lost.extend((!is_from_worker(&status)).then_some(route.placement));
+            if !is_from_worker(&status) {
+                ticket.shun(route.placement);
+                lost.extend((!is_unreached(&status)).then_some(route.placement));
+            }
             if lost.len() >= MAX_LOST_WORKERS {
                 Err(ApiError::unavailable(&ticket.model, format!("{MAX_LOST_WORKERS} workers ended under this request; see the server's log")))?;
             }

@@ -34,12 +34,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn new(client: Client, settings: Settings, identity: String) -> Result<Self, kube::Error> {
+    /// Waits for the API server. To exit instead would mean the kubelet's ever longer pauses.
+    pub async fn new(client: Client, settings: Settings, identity: String) -> Self {
         let deployments = Api::<Deployment>::namespaced(client.clone(), &settings.namespace);
-        let owner = call(deployments.get(&settings.deployment)).await?.controller_owner_ref(&());
+        let owner = loop {
+            match call(deployments.get(&settings.deployment)).await {
+                Ok(deployment) => break deployment.controller_owner_ref(&()).unwrap_or_default(),
+                Err(error) => tracing::warn!("cannot read its own Deployment: {}", explain(&error)),
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        };
         // Blocking its deletion would take rights over it.
-        let owner = OwnerReference { block_owner_deletion: None, ..owner.unwrap_or_default() };
-        Ok(Self { client, settings, identity, owner })
+        Self { client, settings, identity, owner: OwnerReference { block_owner_deletion: None, ..owner } }
     }
 
     /// In the operator's own namespace.

@@ -63,10 +63,18 @@ pub async fn run(
     admin: TcpListener,
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let cluster = Arc::new(cluster::Cluster::new(Client::try_default().await?, settings, identity).await?);
-    let (mut elector, health) = (Elector::new(cluster.clone()), health::serve(admin));
+    let (client, health) = (Client::try_default().await?, health::serve(admin));
     tokio::pin!(stop, health);
-    let epoch = tokio::select! { epoch = elector.acquire() => epoch, () = &mut stop => return Ok(()), () = &mut health => return Ok(()) };
+    let elected = async {
+        let cluster = Arc::new(cluster::Cluster::new(client, settings, identity).await);
+        let mut elector = Elector::new(cluster.clone());
+        (cluster, elector.acquire().await, elector)
+    };
+    let (cluster, epoch, elector) = tokio::select! {
+        elected = elected => elected,
+        () = &mut stop => return Ok(()),
+        () = &mut health => return Ok(()),
+    };
     tracing::info!(epoch, "leading");
     let outcome = tokio::select! {
         outcome = reconcile::lead(cluster, epoch, listen) => outcome,

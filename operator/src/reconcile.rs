@@ -49,8 +49,15 @@ impl PoolLoop {
         let refusals =
             self.pods.tended.borrow().iter().filter_map(|(key, it)| Some((key.clone(), it.clone()?))).collect();
         let pools = self.pools.store.state().iter().filter_map(|pool| pool.0.clone().ok()).collect();
-        let sight =
-            Sight { pools, nodes: self.nodes.store.state(), pods, refusals, now: Timestamp::now(), epoch: self.epoch };
+        let sight = Sight {
+            pools,
+            nodes: self.nodes.store.state(),
+            pods,
+            refusals,
+            crashes: self.pods.crashes.borrow().clone(),
+            now: Timestamp::now(),
+            epoch: self.epoch,
+        };
         let plans = pools::plan(&self.pods.cluster.settings, &sight);
         let groups = plans.iter().map(|plan| plan.group.clone()).collect();
         let offers = plans.iter().filter_map(|plan| plan.offer.clone()).collect();
@@ -156,6 +163,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         plans: plans.subscribe(),
         announcements: watch::Sender::default(),
         tended: watch::Sender::default(),
+        crashes: watch::Sender::default(),
         former_nodes: Arc::new(Mutex::new(lru::LruCache::unbounded())),
     };
     let pool_loop = PoolLoop {

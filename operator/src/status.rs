@@ -7,7 +7,7 @@ use rouse_pool::Standing;
 
 use crate::Settings;
 use crate::crd::{Finding, ModelStatus};
-use crate::models::{NAME_TAKEN, Verdict};
+use crate::models::{ALIASES_ACCEPTED, NAME_TAKEN, Verdict};
 
 fn ready(verdict: &Verdict, entry: &ModelEntry, standing: &Standing) -> Finding {
     let not = |reason, cause: &str| Finding::new("Ready", false, reason, cause);
@@ -68,10 +68,9 @@ pub fn render(
     }
     let aliases = verdict.alias_refusals.as_ref().map(|refusals| {
         let reason = if refusals.is_empty() { "Accepted" } else { "AliasTaken" };
-        Finding::new("AliasesAccepted", refusals.is_empty(), reason, refusals.join(". "))
+        Finding::new(ALIASES_ACCEPTED, refusals.is_empty(), reason, refusals.join(". "))
     });
     let findings = [ready(verdict, entry, standing), awake(entry, standing), up_to_date(verdict, entry, standing)];
-    let is_reading = entry.description.is_none() && entry.failure.is_none();
     Some(ModelStatus {
         observed_generation,
         conditions: findings.into_iter().chain(aliases).map(stamp).collect(),
@@ -82,6 +81,6 @@ pub fn render(
         pool: Some(standing.group.clone()).filter(|name| !name.is_empty()),
         url: Some(settings.url_of(&entry.name)),
         revision: entry.description.as_ref().map(|it| it.revision.clone()),
-        pinned: standing.pinned.as_ref().map(Into::into).or_else(|| before.pinned.clone().filter(|_| is_reading)),
+        pinned: standing.pinned.as_ref().map(Into::into),
     })
 }

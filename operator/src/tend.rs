@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -37,6 +38,8 @@ pub struct Pods {
     pub announcements: Announcements,
     /// Every worker that has a task, and why the API server will not create its pod.
     pub tended: watch::Sender<BTreeMap<Key, Option<Obstacle>>>,
+    /// By pool: why its latest worker ended before it had answered, and when.
+    pub crashes: watch::Sender<BTreeMap<String, (String, Timestamp)>>,
     pub former_nodes: Arc<Mutex<lru::LruCache<String, String>>>,
 }
 
@@ -45,7 +48,7 @@ impl Launcher for Pods {
         let (pods, key) = (self.clone(), (link.group.clone(), link.number));
         let name = pod::name(&self.cluster.settings, &key);
         self.tended.send_modify(|tended| drop(tended.insert(key.clone(), None)));
-        let worker = Worker { pods, link, key, name: name.clone() };
+        let worker = Worker { pods, link, key, name: name.clone(), has_answered: AtomicBool::new(false) };
         Start { pid: 0, pod: name, life: worker.tend().boxed() }
     }
 }
@@ -71,6 +74,7 @@ struct Worker {
     link: Link,
     key: Key,
     name: String,
+    has_answered: AtomicBool,
 }
 
 impl Worker {
@@ -82,6 +86,11 @@ impl Worker {
                 false => return String::new(),
             },
         };
+        if !was_stopped && !self.link.is_found && !self.has_answered.load(Ordering::Relaxed) {
+            self.pods
+                .crashes
+                .send_modify(|all| drop(all.insert(self.key.0.clone(), (cause.clone(), Timestamp::now()))));
+        }
         if let Some(node) = self.pods.node_of(&self.name) {
             let mut nodes = self.pods.former_nodes.lock().unwrap_or_else(PoisonError::into_inner);
             nodes.put(self.name.clone(), node);
@@ -150,7 +159,7 @@ impl Worker {
                             self.note(None);
                             return pod.uid();
                         }
-                        Err(error) => refusal(&error, began),
+                        Err(error) => Some(refusal(&error, began)),
                     }
                 }
             };
@@ -179,8 +188,12 @@ impl Worker {
         let (address, mut silent_since) = (format!("http://{}", SocketAddr::new(ip, WORKER_PORT)), Instant::now());
         loop {
             let mut has_answered = false;
-            let cause =
-                self.link.converse(&address, || has_answered = true).await.err().map(|error| error_chain(&*error));
+            let greet = || {
+                has_answered = true;
+                self.has_answered.store(true, Ordering::Relaxed);
+                self.pods.crashes.send_modify(|all| drop(all.remove(&self.key.0)));
+            };
+            let cause = self.link.converse(&address, greet).await.err().map(|error| error_chain(&*error));
             if has_answered {
                 silent_since = Instant::now();
             } else if silent_since.elapsed() > SILENCE_TIMEOUT {
@@ -191,20 +204,15 @@ impl Worker {
     }
 }
 
-fn refusal(error: &kube::Error, began: Timestamp) -> Option<Obstacle> {
+fn refusal(error: &kube::Error, began: Timestamp) -> Obstacle {
     let said = explain(error);
     tracing::warn!("cannot create a worker's pod: {said}");
-    if said.contains("exceeded quota") {
-        return Some(Obstacle {
-            stall: Stall::NoRoom,
-            cause: format!("a pod is refused ({said}); raise the quota"),
-            since: Some(began),
-        });
-    }
-    let cause = format!("a pod is refused ({said}); change the pool's spec, or what the namespace allows");
-    [400, 403, 422].iter().any(|code| has_status(error, *code)).then_some(Obstacle {
-        stall: Stall::Broken,
-        cause,
-        since: None,
-    })
+    let (stall, remedy, since) = if said.contains("exceeded quota") {
+        (Stall::NoRoom, "raise the quota", Some(began))
+    } else if [400, 403, 422].iter().any(|code| has_status(error, *code)) {
+        (Stall::Broken, "change the pool's spec, or what the namespace allows", None)
+    } else {
+        (Stall::Broken, "check the API server and its admission webhooks", Some(began))
+    };
+    Obstacle { stall, cause: format!("a pod is refused ({said}); {remedy}"), since }
 }

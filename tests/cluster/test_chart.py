@@ -15,7 +15,7 @@ EVERYTHING = {
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}]},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "secretNamespaces": ["default"],
-    "storage": {"serviceAccountAnnotations": {"role": "reader"}, "env": [{"name": "AWS_REGION", "value": "eu-west-1"}]},
+    "storage": {"serviceAccountAnnotations": {"role": "reader"}, "env": [{"name": "HF_HOME", "value": "/tmp/a"}]},
     "operator": {"replicas": 2, "nodeSelector": {"kind": "small"}, "podAnnotations": {"a": "b"}},
     "pools": {"cpu": None, "h100": {"maxWorkers": 8, "cache": {"hostPath": "/mnt/rouse"}}},
 }
@@ -24,7 +24,7 @@ FOREIGN_KINDS = {"Certificate", "HTTPRoute", "ServiceMonitor"}
 
 
 def render(values, check=True):
-    return helm("template", "other", CHART, "-n", "default", "-f", "-", input=json.dumps(values), check=check)
+    return helm("template", "1.other", CHART, "-n", "default", "-f", "-", input=json.dumps(values), check=check)
 
 
 @pytest.mark.parametrize("values", [{}, EVERYTHING, NOTHING], ids=["defaults", "everything", "nothing"])
@@ -37,7 +37,9 @@ def test_it_lints_renders_the_same_each_time_and_is_accepted(values):
     }
     assert (set(kinds.values()) > FOREIGN_KINDS) == (values == EVERYTHING)
     native = "\n---".join(document for document, kind in kinds.items() if kind not in FOREIGN_KINDS)
-    kubectl("apply", "--dry-run=server", "--validate=strict", "-f", "-", input=native)
+    kubectl(
+        "apply", "--server-side", "--force-conflicts", "--dry-run=server", "--validate=strict", "-f", "-", input=native
+    )
 
 
 @pytest.mark.parametrize(
@@ -46,6 +48,8 @@ def test_it_lints_renders_the_same_each_time_and_is_accepted(values):
         ({"gatway": {}}, "gatway"),
         ({"pools": {"cpu": {"maxWorker": 2}}}, "maxWorker"),
         ({"pools": {"more": {"resource": "none"}}}, "needs deviceMemory"),
+        ({"pools": {"cpu": {"minWorkers": 3, "maxWorkers": 1}}}, "raise maxWorkers"),
+        ({"pools": {"cpu": {"cache": {"claimName": "a", "hostPath": "/b"}}}}, "not both"),
         ({"ingress": {"enabled": True}}, "set `domain`"),
     ],
 )

@@ -69,9 +69,11 @@ def test_a_source_is_changed_and_a_broken_one_leaves_the_old_even_to_a_new_opera
         more(texts)
         assert status("m")["revision"] == revision
 
-        apply(model("m", "tiny-2", pools=["cpu"]))
+        apply(model("m", "absent", pools=["cpu"]))
         eventually("it to move", lambda: status("m")["pool"] == "cpu")
         more(texts)
+        apply(model("m", "tiny-2", pools=["cpu"]))
+        wait("m", "UpToDate")
     assert len(set(texts)) == 2
     assert "UpdateFailed" in kubectl("events", "-n", TEAM, "--for", "model/m")
 

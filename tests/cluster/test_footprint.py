@@ -5,7 +5,7 @@ import re
 import time
 
 from kube import eventually, get, kubectl
-from release import NAMESPACE, TEAM, model, names, pods
+from release import NAMESPACE, TEAM, model, names, pods, pool
 
 MODELS = 500
 # The longest of the operator's periods is a minute.
@@ -35,7 +35,9 @@ def test_many_models_become_ready_in_little_memory_and_then_cause_no_writes(rous
         return [row.split()[1] for row in rows] == ["True"] * MODELS
 
     began, before = time.monotonic(), writes()
-    manifests = [model(f"m{number}", "granite") for number in range(MODELS)]
+    # Their pool comes last, as it may from a tool that applies a whole folder.
+    manifests = [model(f"m{number}", "granite", pools=["late"]) for number in range(MODELS)]
+    manifests.append(pool("late", deviceMemory="2Gi"))
     kubectl("create", "-f", "-", input=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}))
     eventually("all to be ready", are_ready, 60 - (time.monotonic() - began))
     print(f"{MODELS} models were ready after {time.monotonic() - began:.1f} s")

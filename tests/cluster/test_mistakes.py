@@ -48,6 +48,13 @@ def test_a_source_s_faults_are_named_and_mending_them_is_enough(rouse, minio):
         wait(name)
         rouse.answer(name)
 
+    # Having failed once must not keep a busy model from moving.
+    with rouse.traffic("late"):
+        apply(model("late", secretRef={"name": "late"}, pools=["cpu"]))
+        eventually("one pool", lambda: status("late")["pool"] == "cpu", 30)
+        apply(model("late", secretRef={"name": "late"}, pools=["typo"]))
+        eventually("the other", lambda: status("late")["pool"] == "typo", 30)
+
     apply(model("late", namespace="default"))
     assert f"namespace `{TEAM}`" in because("late", "Ready", "NameTaken", namespace="default")
     kubectl("delete", "model", "-n", "default", "late")
@@ -71,6 +78,7 @@ def test_a_pool_s_faults_are_named_and_the_next_pool_is_tried(rouse):
         assert mention in rouse.refusal(name)
         assert mention in because(name, "Ready", "Failed" if name == "crash" else "NoWorker")
     assert get("gpupool", "pending")["status"]["conditions"][0]["reason"] == "PodStalled"
+    assert get("gpupool", "crash")["status"]["conditions"][0]["reason"] == "WorkerCrashed"
     assert "WaitingForWorker" in kubectl("events", "-n", TEAM, "--for", "model/pending")
 
     apply(pool("slow", nodeSelector=nowhere, maxWorkers=1, pendingTimeout="3s"))

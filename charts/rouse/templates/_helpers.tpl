@@ -1,6 +1,8 @@
 {{/* What the names of the release's objects begin with. */}}
 {{- define "rouse.name" -}}
-{{- (contains "rouse" .Release.Name | ternary .Release.Name (printf "%s-rouse" .Release.Name)) | trunc 40 | trimSuffix "-" }}
+{{- $name := replace "." "-" .Release.Name }}
+{{- $isApt := and (contains "rouse" $name) (regexMatch "^[a-z]" $name) }}
+{{- $isApt | ternary $name (printf "rouse-%s" $name) | trunc 40 | trimAll "-" }}
 {{- end }}
 
 {{/* These three take (list $ COMPONENT). */}}
@@ -49,8 +51,13 @@ securityContext: {{ toJson .Values.securityContext }}
 
 {{/* The environment of those who read sources, as items of a list. */}}
 {{- define "rouse.storageEnv" -}}
-- {name: ROUSE_LOG, value: {{ quote .Values.logLevel }}}
-- {name: HF_HOME, value: /tmp/hub}
+{{- $own := dict "ROUSE_LOG" .Values.logLevel "HF_HOME" "/tmp/hub" }}
+{{- range .Values.storage.env }}
+{{- $own = omit $own .name }}
+{{- end }}
+{{- range $name, $value := $own }}
+- {name: {{ $name }}, value: {{ quote $value }}}
+{{- end }}
 {{- range .Values.storage.env }}
 - {{ toJson . }}
 {{- end }}

@@ -15,6 +15,12 @@ hasDomain: {{ not (empty .Values.domain) }}
 {{- if and (eq ($spec.resource | default "") "none") (not $spec.deviceMemory) }}
 {{- fail (printf "pools.%s has no device, so it needs deviceMemory" $pool) }}
 {{- end }}
+{{- if and $spec.maxWorkers (gt (max $spec.minWorkers $spec.spareWorkers) (int64 $spec.maxWorkers)) }}
+{{- fail (printf "pools.%s has minWorkers or spareWorkers above maxWorkers; raise maxWorkers" $pool) }}
+{{- end }}
+{{- if and ($spec.cache).claimName ($spec.cache).hostPath }}
+{{- fail (printf "pools.%s.cache may have claimName or hostPath, not both" $pool) }}
+{{- end }}
 {{- end }}
 {{- end }}
 pools: {{ toJson $pools }}

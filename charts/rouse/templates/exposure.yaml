@@ -63,5 +63,17 @@ spec:
   secretName: {{ include "rouse.tlsSecret" . | quote }}
   issuerRef: {{ toJson .Values.tls.certManager.issuerRef }}
   {{- /* A public authority signs no name inside the cluster. */}}
-  dnsNames: {{ concat ($hosts | default (list (include "rouse.serviceHost" .))) .Values.tls.extraNames | toJson }}
+  {{- $names := $hosts | default (list (include "rouse.serviceHost" .)) }}
+  {{- $addresses := list }}
+  {{- range .Values.tls.extraNames }}
+  {{- if regexMatch "^[0-9.]+$|:" . }}
+  {{- $addresses = append $addresses . }}
+  {{- else }}
+  {{- $names = append $names . }}
+  {{- end }}
+  {{- end }}
+  dnsNames: {{ toJson $names }}
+  {{- with $addresses }}
+  ipAddresses: {{ toJson . }}
+  {{- end }}
 {{- end }}

@@ -23,6 +23,8 @@ pub struct Waiter {
     pub revision: String,
     /// A hash of its tenant and the start of its prompt.
     pub affinity: u64,
+    /// The placements that it could not reach, or lost. It goes to them only if there is no other.
+    pub shunned: Vec<u64>,
     /// The replica, and since when it serves. `None` if the model's files have changed meanwhile.
     pub answer: Answer<Option<(Route, Instant)>>,
 }
@@ -66,7 +68,7 @@ impl Lane {
                 first.remove().answer.send(Ok(None)).ok();
                 continue;
             }
-            let Some(route) = choose(routes, &self.running, first.get().affinity) else { return };
+            let Some(route) = choose(routes, &self.running, first.get()) else { return };
             self.running.insert(*first.key(), route.placement);
             first.remove().answer.send(Ok(Some((route.clone(), self.serving_since[&route.placement])))).ok();
         }
@@ -111,14 +113,15 @@ impl Lane {
 }
 
 /// Each prefix ranks the replicas in its own way, so one that comes or goes moves few prefixes.
-fn choose<'a>(routes: &'a [Route], running: &HashMap<u64, u64>, affinity: u64) -> Option<&'a Route> {
+fn choose<'a>(routes: &'a [Route], running: &HashMap<u64, u64>, waiter: &Waiter) -> Option<&'a Route> {
     let used = |route: &Route| running.values().filter(|placement| **placement == route.placement).count();
-    let open: Vec<_> =
-        routes.iter().map(|it| (used(it), it)).filter(|(used, it)| *used < it.capacity as usize).collect();
+    let is_shunned = |route: &Route| waiter.shunned.contains(&route.placement);
+    let usable = routes.iter().filter(|route| !is_shunned(route) || routes.iter().all(is_shunned));
+    let open: Vec<_> = usable.map(|it| (used(it), it)).filter(|(used, it)| *used < it.capacity as usize).collect();
     let least = open.iter().map(|(used, _)| *used).min()?;
     let rank = |route: &&Route| {
         let mut hasher = DefaultHasher::new();
-        (affinity, route.placement).hash(&mut hasher);
+        (waiter.affinity, route.placement).hash(&mut hasher);
         hasher.finish()
     };
     open.into_iter().filter(|(used, _)| *used <= least + AFFINITY_SLACK).map(|(_, route)| route).max_by_key(rank)

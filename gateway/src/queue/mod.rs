@@ -113,7 +113,16 @@ impl Queues {
         let max_wait = Duration::from_millis(model.max_wait_ms).min(FOREVER);
         let (model, deadline) = (model.name.clone(), Instant::now() + max_wait);
         let (number, timing) = (inner.tickets_issued, Timing::default());
-        Ticket { queues: self.clone(), model, number, max_wait, deadline, was_queued: false, timing }
+        Ticket {
+            queues: self.clone(),
+            model,
+            number,
+            max_wait,
+            deadline,
+            was_queued: false,
+            shunned: Vec::new(),
+            timing,
+        }
     }
 
     /// The connection that all requests to a worker share.
@@ -135,6 +144,7 @@ pub struct Ticket {
     pub max_wait: Duration,
     deadline: Instant,
     was_queued: bool,
+    shunned: Vec<u64>,
     pub timing: Timing,
 }
 
@@ -161,7 +171,10 @@ impl Ticket {
                 return Err(self.timed_out("is not taking requests"));
             }
             lane.running.remove(&self.number);
-            lane.waiting.insert(self.number, Waiter { revision: revision.to_owned(), affinity, answer });
+            lane.waiting.insert(
+                self.number,
+                Waiter { revision: revision.to_owned(), affinity, shunned: self.shunned.clone(), answer },
+            );
             (lane.queued_total, lane.was_asked) = (lane.queued_total + 1, true);
             Ok(())
         })??;
@@ -180,6 +193,13 @@ impl Ticket {
             Ok(())
         } else {
             Err(self.timed_out("has a tokenizer that the pool does not supply"))
+        }
+    }
+
+    /// The pool may take a while to learn that a worker has died with its node.
+    pub fn shun(&mut self, placement: u64) {
+        if !self.shunned.contains(&placement) {
+            self.shunned.push(placement);
         }
     }
 

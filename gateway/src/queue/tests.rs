@@ -119,3 +119,16 @@ async fn a_prefix_keeps_to_one_replica_until_that_has_more_than_its_share() {
     let held = [send(0).await, send(0).await, send(0).await, send(0).await];
     assert_eq!(held.each_ref().map(|(placement, _)| *placement == homes[0]), [true, true, true, false]);
 }
+
+#[tokio::test]
+async fn a_replica_that_did_not_answer_is_tried_again_only_if_there_is_no_other() {
+    let (queues, mut two) = (asleep(), catalogue(8, 0));
+    two.models[0].routes.push(Route { placement: 1, capacity: 8, ..Route::default() });
+    queues.apply(two);
+    let (mut ticket, mut tried) = (queues.ticket(&queues.find("m").unwrap()), Vec::new());
+    for _ in 0..3 {
+        tried.push(ticket.route("", 0).await.unwrap().unwrap().placement);
+        ticket.shun(*tried.last().unwrap());
+    }
+    assert!(tried[0] != tried[1] && tried[0] == tried[2], "{tried:?}");
+}

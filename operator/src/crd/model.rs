@@ -99,6 +99,6 @@ impl ModelStatus {
         let PinnedFields { source, exact_source, max_context, max_batch } = self.pinned.clone()?;
         let positive = |number: i64| NonZeroU32::new(number.try_into().ok()?);
         let (max_context, max_batch) = (max_context.and_then(positive), positive(max_batch)?);
-        Some(Pinned { group: self.pool.clone()?, source, exact_source, max_context, max_batch })
+        Some(Pinned { group: self.pool.clone().unwrap_or_default(), source, exact_source, max_context, max_batch })
     }
 }

@@ -32,6 +32,7 @@ pub struct Verdict {
     pub alias_refusals: Option<Vec<String>>,
 }
 
+pub const ALIASES_ACCEPTED: &str = "AliasesAccepted";
 pub const NAME_TAKEN: &str = "NameTaken";
 
 pub fn secret_of(model: &Seen) -> Option<Reference> {
@@ -99,7 +100,7 @@ fn define(
     (Definition { spec, access, groups, pinned, ..Definition::default() }, problem)
 }
 
-/// Of two claims to a name or a host, the older wins. So it does against another namespace's alias.
+/// Of two claims to a name or a host, the older wins. So does another namespace's alias, if it was there first.
 pub fn judge(
     mut models: Vec<Seen>,
     offers: &[Offer],
@@ -108,10 +109,13 @@ pub fn judge(
 ) -> (Vec<Definition>, Vec<Verdict>) {
     let known: HashMap<&str, &Definition> = before.iter().map(|it| (it.spec.name.as_str(), it)).collect();
     models.retain(|model| model.meta().deletion_timestamp.is_none());
+    let has_name = |model: &Seen| {
+        known.get(model.name_any().as_str()).is_some_and(|it| it.spec.namespace == model.namespace())
+            || model.0.as_ref().is_ok_and(|it| it.status.as_ref().is_some_and(|status| status.url.is_some()))
+    };
     // Times have whole seconds, and within one the model that has its name keeps it.
     models.sort_by_cached_key(|model| {
-        let has_name = known.get(model.name_any().as_str()).is_some_and(|it| it.spec.namespace == model.namespace());
-        (model.creation_timestamp().map(|time| time.0), !has_name, model.namespace(), model.name_any())
+        (model.creation_timestamp().map(|time| time.0), !has_name(model), model.namespace(), model.name_any())
     });
     let (mut hosts, mut aliases) = (HashMap::new(), HashMap::new());
     let (mut definitions, mut verdicts, mut places) = (Vec::new(), Vec::new(), HashMap::new());
@@ -126,7 +130,8 @@ pub fn judge(
             alias_refusals: None,
         };
         let host = ModelName::host_label(&name).unwrap_or_else(|| name.clone());
-        let rival = hosts.get(&host).or(aliases.get(&name).filter(|(other, _)| *other != namespace));
+        let rival =
+            hosts.get(&host).or(aliases.get(&name).filter(|(other, _)| *other != namespace && !has_name(model)));
         match (rival, name.parse::<ModelName>()) {
             (Some((namespace, name)), _) => {
                 let cause = format!(
@@ -155,7 +160,15 @@ pub fn judge(
 
     let specs = |definitions: &[Definition]| definitions.iter().map(|it| it.spec.clone()).collect::<Vec<_>>();
     let mut settled = specs(&definitions);
-    for (name, refusal) in settle_aliases(&mut settled, &specs(before)) {
+    // A new operator learns from the status who has had an alias.
+    let has_aliases = |spec: &&ModelSpec| {
+        let Verdict { status, generation, .. } = &verdicts[places[&spec.name]];
+        let mut conditions = status.iter().flat_map(|status| &status.conditions);
+        conditions
+            .any(|it| it.type_ == ALIASES_ACCEPTED && it.status == "True" && it.observed_generation == *generation)
+    };
+    let holders: Vec<ModelSpec> = settled.iter().filter(has_aliases).cloned().chain(specs(before)).collect();
+    for (name, refusal) in settle_aliases(&mut settled, &holders) {
         verdicts[places[&name]].alias_refusals.get_or_insert_default().push(refusal);
     }
     definitions.iter_mut().zip(settled).for_each(|(definition, spec)| definition.spec = spec);

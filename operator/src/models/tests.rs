@@ -61,3 +61,12 @@ fn a_spec_that_cannot_be_read_leaves_the_model_as_it_was() {
         assert_eq!((&definitions[0].spec, reasons[0]), (&before[0].spec, Some("Invalid")));
     }
 }
+
+#[test]
+fn an_alias_that_an_older_model_adds_later_takes_no_name() {
+    let theirs = model("two", "chat", 1, json!({}));
+    let (before, _) = check(vec![model("one", "old", 0, json!({})), theirs.clone()], &[]);
+    let (definitions, reasons) =
+        check(vec![model("one", "old", 0, json!({"aliases": [{"name": "chat"}]})), theirs], &before);
+    assert_eq!((reasons, definitions[0].spec.aliases.len()), (vec![None, None], 0));
+}

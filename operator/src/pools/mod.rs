@@ -25,6 +25,8 @@ const REMOVAL_TAINTS: [&str; 5] = [
     "cloud.google.com/impending-node-termination",
     "node.kubernetes.io/out-of-service",
 ];
+/// A crash counts until a worker has answered, or for this long.
+const CRASH_MEMORY: Duration = Duration::from_secs(600);
 /// What is assumed until it has been measured.
 const POD_START: Duration = Duration::from_secs(3);
 const PCIE_BYTES_PER_SECOND: f64 = 22e9;
@@ -36,6 +38,8 @@ pub struct Sight {
     pub pods: Vec<Arc<Pod>>,
     /// Of the pods that the API server will not create.
     pub refusals: BTreeMap<Key, Obstacle>,
+    /// By pool: why its latest worker ended before it had answered, and when.
+    pub crashes: BTreeMap<String, (String, Timestamp)>,
     pub now: Timestamp,
     pub epoch: u64,
 }
@@ -92,10 +96,11 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
         || sight.nodes.iter().filter(|node| labels.iter().all(|(key, value)| node.labels().get(key) == Some(value)));
 
     let labelled = nodes().filter_map(|node| node.labels().get(MEMORY_LABEL)?.parse::<u32>().ok()).min();
-    let known = spec.device_memory.as_ref().map(|size| size.bytes()).or(labelled.map(|mib| u64::from(mib) << 20));
-    let remembered =
-        before.device_bytes.map(i64::unsigned_abs).or(pods.values().map(|pod| pod::device_bytes(pod)).min());
-    let device_bytes = known.or(remembered).unwrap_or_default();
+    let of_pods = pods.values().map(|pod| pod::device_bytes(pod)).min();
+    // Workers cannot grow, and a smaller node that leaves is no reason to end them all.
+    let learned = labelled.map(|mib| u64::from(mib) << 20).into_iter().chain(of_pods).min();
+    let known = spec.device_memory.as_ref().map(|size| size.bytes()).or(learned);
+    let device_bytes = known.or(before.device_bytes.map(i64::unsigned_abs)).unwrap_or_default();
     let template = match pool {
         None => Err("it has been deleted".to_owned()),
         Some(_) if device_bytes == 0 => {
@@ -122,14 +127,15 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
                 template.as_ref().is_ok_and(|template| !template.has_made(pod)).then_some(Retirement::InTurn)
             };
         let obstacle = pod::obstacle(pod, sight.now, timeout);
-        // Nothing is placed until the workers that were found have been heard of, and this one holds nothing.
-        let is_found_starting = number >> 32 < sight.epoch && pod::ip(pod).is_none();
-        let stall = obstacle.as_ref().map(|it| it.stall).or(is_found_starting.then_some(Stall::NoRoom));
-        conditions.insert(number, Condition { retirement, stall });
+        // Nothing is placed until the workers that were found have been heard of, and this one may never be.
+        let is_unable = pod::ip(pod).is_none() || pod.metadata.deletion_timestamp.is_some();
+        let stall =
+            obstacle.as_ref().map(|it| it.stall).or((number >> 32 < sight.epoch && is_unable).then_some(Stall::NoRoom));
+        conditions.insert(number, Condition { retirement, stall, is_on_leaving_node: is_on_leaving_node(pod) });
         obstacles.extend(obstacle.filter(|_| retirement.is_none()));
     }
     for ((_, number), refusal) in sight.refusals.iter().filter(|(key, _)| key.0 == name) {
-        conditions.insert(*number, Condition { retirement: None, stall: Some(refusal.stall) });
+        conditions.insert(*number, Condition { stall: Some(refusal.stall), ..Condition::default() });
         obstacles.push(refusal.clone());
     }
     let hopeless = |cause| Obstacle { stall: Stall::Broken, cause, since: None };
@@ -156,8 +162,16 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
         min_residency: spec.min_residency.0.min(rouse_api::FOREVER),
         speeds: Speeds { host, worker_start: POD_START, ..Speeds::OF_A_CPU },
     };
+    let crash =
+        sight.crashes.get(&name).filter(|(_, time)| sight.now.duration_since(*time).unsigned_abs() < CRASH_MEMORY);
     let finding = match &obstacle {
         Some(obstacle) => Finding::new("Ready", false, reason, &obstacle.cause),
+        None if let Some((cause, _)) = crash => Finding::new(
+            "Ready",
+            false,
+            "WorkerCrashed",
+            format!("a worker ended as it started ({cause}); see the operator's log"),
+        ),
         None if spec.device().is_some() => {
             Finding::new("Ready", true, "Available", "its workers hold a device, but this version computes on the CPU")
         }

@@ -14,6 +14,7 @@ fn check(spec: Value, nodes: &[Arc<Node>], pods: &[Pod], second: i64) -> Plan {
         nodes: nodes.to_vec(),
         pods: pods.iter().cloned().map(Arc::new).collect(),
         refusals: BTreeMap::new(),
+        crashes: BTreeMap::new(),
         now: Timestamp::from_second(second).unwrap(),
         epoch: 0,
     };
@@ -82,14 +83,16 @@ fn a_worker_retires_as_gently_as_the_cause_allows() {
     for (spec, node, retirement) in [
         (json!({"maxWorkers": 5, "spareWorkers": 1, "pricePerHour": 2}), usual[0].clone(), None),
         (json!({}), node("a", 0, 1000, json!({})), None),
+        (json!({}), node("a", 1, 2000, json!({})), None),
         (json!({"template": {"spec": {"nodeSelectr": {}}}}), usual[0].clone(), None),
         (json!({"hostMemory": "1Gi"}), usual[0].clone(), Some(Retirement::InTurn)),
         (json!({}), node("a", 1, 1000, tainted), Some(Retirement::OnceReplaced)),
         (json!({"deviceMemory": "2Gi"}), usual[0].clone(), Some(Retirement::AtOnce)),
     ] {
         let group = check(spec, &[node], &running, 0).group;
-        assert_eq!(group.conditions[&1], Condition { retirement, stall: None });
-        assert_eq!(group.fleet.max_workers == 0, retirement == Some(Retirement::OnceReplaced));
+        let is_on_leaving_node = retirement == Some(Retirement::OnceReplaced);
+        assert_eq!(group.conditions[&1], Condition { retirement, stall: None, is_on_leaving_node });
+        assert_eq!(group.fleet.max_workers == 0, is_on_leaving_node);
     }
 }
 

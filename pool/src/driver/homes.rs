@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rouse_api::rpc::{Allowance, Tier};
-use rouse_api::{ModelName, ModelSpec};
+use rouse_api::ModelName;
+use rouse_api::rpc::{Allowance, ModelDemand, Tier};
 use tokio::task::AbortHandle;
 
 use super::reading::Version;
 use super::{Driver, NOWHERE};
-use crate::Definition;
-use crate::machine::{Event, Model, ModelId};
+use crate::machine::{Event, GatewayId, Model, ModelId};
+use crate::{Definition, Pinned};
 
 /// A model in one group's machine.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,8 +22,11 @@ pub struct Seat {
 }
 
 pub struct Tracked {
-    /// Its `pinned` is taken once that version has been read, and until then stands in for the spec.
     pub definition: Definition,
+    /// The version that last served. A machine that has no version of the model begins with this one.
+    pub pinned: Option<Pinned>,
+    /// Added to its home's count of failures, so that the count which gateways see outlasts a move.
+    pub failure_shift: u64,
     /// Where gateways are sent, and where the model is moving.
     pub home: Seat,
     pub next_home: Option<Seat>,
@@ -46,17 +49,6 @@ impl Tracked {
     }
 }
 
-impl Definition {
-    fn effective_spec(&self) -> ModelSpec {
-        let mut spec = self.spec.clone();
-        if let Some(pinned) = &self.pinned {
-            (spec.source, spec.max_context, spec.max_batch) =
-                (pinned.source.clone(), pinned.max_context, pinned.max_batch);
-        }
-        spec
-    }
-}
-
 impl Driver {
     pub(super) fn model_at(&self, seat: Seat) -> &Model {
         &self.units[seat.unit].machine.models()[seat.id.0]
@@ -66,7 +58,7 @@ impl Driver {
         let names: BTreeSet<&ModelName> = definitions.iter().map(|it| &it.spec.name).collect();
         let removed: Vec<_> = self.models.extract_if(.., |name, _| !names.contains(name)).collect();
         removed.into_iter().for_each(|(_, tracked)| self.remove(tracked));
-        for mut definition in definitions {
+        for definition in definitions {
             let name = definition.spec.name.clone();
             // A name that passes to another namespace takes nothing along.
             if self.models.get(&name).is_some_and(|it| it.definition.spec.namespace != definition.spec.namespace) {
@@ -76,7 +68,6 @@ impl Driver {
                 self.add(definition);
                 continue;
             };
-            definition.pinned.clone_from(&tracked.definition.pinned);
             let old = std::mem::replace(&mut tracked.definition, definition);
             let Definition { spec, access, problem, .. } = &tracked.definition;
             if old.access != *access && problem.is_none() {
@@ -93,10 +84,12 @@ impl Driver {
     }
 
     fn add(&mut self, definition: Definition) {
-        let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group));
+        let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group)).filter(|unit| *unit != NOWHERE);
         let (name, unit) = (definition.spec.name.clone(), pinned.unwrap_or_else(|| self.best_unit(&definition, None)));
         let tracked = Tracked {
             home: Seat { unit, id: self.units[unit].machine.id_for(&name) },
+            pinned: definition.pinned.clone(),
+            failure_shift: 0,
             definition,
             next_home: None,
             versions: BTreeMap::new(),
@@ -114,17 +107,30 @@ impl Driver {
     }
 
     /// Tells its machines of its spec, and of the demand that they may have missed.
-    pub(super) fn define(&mut self, name: &ModelName) {
-        let (seats, spec) = (self.models[name].seats(), self.models[name].definition.effective_spec());
-        for seat in seats {
-            self.events.push_back((seat.unit, Event::Define(Box::new(spec.clone()))));
-            for (gateway, demand) in self.demands.iter().filter(|_| !self.model_at(seat).is_defined).collect::<Vec<_>>()
-            {
+    fn define(&mut self, name: &ModelName) {
+        for seat in self.models[name].seats() {
+            let tracked = &self.models[name];
+            let mut events = vec![(seat.unit, Event::Define(Box::new(tracked.definition.spec.clone())))];
+            for (gateway, demand) in self.demands.iter().filter(|_| !self.model_at(seat).is_defined) {
                 let own = demand.models.iter().filter(|it| it.model == name.as_str());
-                self.events.extend(own.map(|it| (seat.unit, Event::Demand(*gateway, seat.id, it.clone()))));
+                events.extend(own.map(|it| self.demand_at(tracked, seat, *gateway, it)));
             }
+            self.events.extend(events);
             self.tell(seat.unit, Event::Tick);
         }
+    }
+
+    /// Gateways hear only of the failures at a model's home, so elsewhere all their demand is fresh.
+    pub(super) fn demand_at(
+        &self,
+        tracked: &Tracked,
+        seat: Seat,
+        gateway: GatewayId,
+        demand: &ModelDemand,
+    ) -> (usize, Event) {
+        let at_home = demand.failures_seen.wrapping_sub(tracked.failure_shift);
+        let failures_seen = if seat == tracked.home { at_home } else { self.model_at(seat).failures };
+        (seat.unit, Event::Demand(gateway, seat.id, ModelDemand { failures_seen, ..demand.clone() }))
     }
 
     fn allowed(&self, definition: &Definition) -> impl Iterator<Item = usize> {
@@ -152,11 +158,17 @@ impl Driver {
         let fits = |unit: usize| self.units[unit].group.fleet.device_bytes >= needed_bytes.unwrap_or_default();
         let may_stay = self.allowed(definition).any(|it| it == seat.unit) && (fits(seat.unit) || !fits(best));
         let is_rooted = model.is_busy() || unit.machine.replicas(seat.id).next().is_some();
-        let is_unknown = definition.pinned.is_some() || !unit.machine.has_taken_over();
+        let is_first_reading = needed_bytes.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
+        let is_unknown = is_first_reading || !unit.machine.has_taken_over();
         if is_unknown || may_stay && is_rooted && !self.is_stranded(seat) { seat.unit } else { best }
     }
 
     pub(super) fn settle_homes(&mut self) {
+        for tracked in self.models.values_mut() {
+            let unit = &self.units[tracked.home.unit];
+            let proven = tracked.version(unit.machine.models()[tracked.home.id.0].proven());
+            tracked.pinned = proven.map(|it| it.pinned(&unit.group.name)).or(tracked.pinned.take());
+        }
         let is_restless = |it: &Tracked| {
             it.next_home.is_some()
                 || it.versions.len() > 1
@@ -189,7 +201,9 @@ impl Driver {
             }
             let is_serving = |seat: Seat| self.units[seat.unit].machine.tier(seat.id) == Tier::Serving;
             if is_serving(next) || !is_serving(home) || wanted == NOWHERE {
+                let difference = self.model_at(home).failures.wrapping_sub(self.model_at(next).failures);
                 let tracked = self.tracked(name);
+                tracked.failure_shift = tracked.failure_shift.wrapping_add(difference);
                 (tracked.home, tracked.next_home) = (next, None);
                 self.leave(name, home);
             }

@@ -124,8 +124,14 @@ impl Pool {
                         messages.try_recv().into_iter().for_each(|message| driver.receive(message));
                     }
                 }
-                Some(Ok((task, reading))) = driver.readers.join_next_with_id() => driver.take_reading(task, reading),
-                Some(Ok((key, cause))) = driver.lives.join_next() => driver.take_exit(key, cause),
+                // One that was aborted ends with an error, which must not leave this branch out of the round.
+                Some(ended) = driver.readers.join_next_with_id() => {
+                    ended.into_iter().for_each(|(task, reading)| driver.take_reading(task, reading));
+                }
+                Some(ended) = driver.lives.join_next() => {
+                    let (key, cause) = ended.expect("a worker's task neither panics nor is aborted");
+                    driver.take_exit(key, cause);
+                }
                 Ok(()) = driver.pool.models.changed() => driver.take_setup(true),
                 Ok(()) = driver.pool.groups.changed() => driver.take_setup(false),
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
@@ -242,11 +248,11 @@ impl Driver {
                 self.tell_all(&Event::GatewayGone(gateway));
             }
             Message::Demand(gateway, Some(demand)) => {
-                for it in &demand.models {
-                    for seat in self.models.get(it.model.as_str()).into_iter().flat_map(Tracked::seats) {
-                        self.events.push_back((seat.unit, Event::Demand(gateway, seat.id, it.clone())));
-                    }
-                }
+                let known = demand.models.iter().filter_map(|it| Some((self.models.get(it.model.as_str())?, it)));
+                let events = known.flat_map(|(tracked, it)| tracked.seats().map(move |seat| (tracked, seat, it)));
+                let events: Vec<_> =
+                    events.map(|(tracked, seat, it)| self.demand_at(tracked, seat, gateway, it)).collect();
+                self.events.extend(events);
                 self.demands.insert(gateway, demand);
                 self.tell_all(&Event::Heartbeat(gateway));
             }

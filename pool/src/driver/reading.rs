@@ -1,13 +1,14 @@
 //! Has a model's files read, and tells its machine the outcome.
 
-use rouse_api::ModelName;
 use rouse_api::rpc::Access;
+use rouse_api::{ModelName, ModelSpec};
+use rouse_checkpoint::Error;
 use tokio::task::Id;
 
 use super::Driver;
-use crate::Definition;
-use crate::describe::Described;
+use crate::describe::{Described, Library};
 use crate::machine::{Event, ModelId};
+use crate::{Definition, Pinned};
 
 /// All that it takes to load one version of a model, and to prepare requests for it.
 pub struct Version {
@@ -21,19 +22,62 @@ pub struct Reading {
     outcome: Result<Version, String>,
 }
 
+impl Version {
+    pub fn pinned(&self, group: &str) -> Pinned {
+        let Described { spec: ModelSpec { source, max_context, max_batch, .. }, revision, .. } = &self.described;
+        let (group, source, exact_source) = (group.to_owned(), source.clone(), revision.source.clone());
+        Pinned { group, source, max_context: *max_context, max_batch: *max_batch, exact_source }
+    }
+}
+
+impl Pinned {
+    fn spec(&self, latest: &ModelSpec) -> ModelSpec {
+        ModelSpec {
+            source: self.source.clone(),
+            max_context: self.max_context,
+            max_batch: self.max_batch,
+            ..latest.clone()
+        }
+    }
+}
+
+/// The pinned version if that can be had and fits, and else the spec's.
+async fn read(
+    library: &Library,
+    spec: ModelSpec,
+    pinned: Option<Pinned>,
+    access: &Access,
+    device_bytes: u64,
+) -> Result<Described, Error> {
+    if let Some(pinned) = pinned {
+        match library.describe(pinned.spec(&spec), &pinned.exact_source, access).await {
+            Ok(described) if described.plan.total_bytes() <= device_bytes => return Ok(described),
+            // A passing fault is no reason to follow a branch that has moved.
+            Err(error @ Error::Unreachable { .. }) if pinned.source == spec.source => return Err(error),
+            _ => {}
+        }
+    }
+    library.describe(spec.clone(), &spec.source, access).await
+}
+
 impl Driver {
     pub(super) fn start_reading(&mut self, unit: usize, id: ModelId) {
-        let (spec, library) = (self.units[unit].machine.models()[id.0].spec.clone(), self.library.clone());
+        let (model, device_bytes) =
+            (&self.units[unit].machine.models()[id.0], self.units[unit].group.fleet.device_bytes);
+        let (spec, library) = (model.spec.clone(), self.library.clone());
         let Some(tracked) = self.models.get_mut(&spec.name) else { return };
-        let Definition { access, problem, pinned, .. } = tracked.definition.clone();
-        let source = pinned.map_or_else(|| spec.source.clone(), |pinned| pinned.exact_source);
+        let Definition { access, problem, .. } = tracked.definition.clone();
+        // If the spec's own files have failed to load, its branch may have been mended since.
+        let is_of_use =
+            |it: &Pinned| model.allowance.is_none() && !(model.has_failed_to_load && it.source == spec.source);
+        let pinned = tracked.pinned.clone().filter(is_of_use);
         let task = self.readers.spawn(async move {
             let name = spec.name.clone();
             let outcome = match problem {
                 Some(problem) => Err(problem),
-                None => {
-                    library.describe(spec, &source, &access).await.map_err(|error| access.redact(error.to_string()))
-                }
+                None => read(&library, spec, pinned, &access, device_bytes)
+                    .await
+                    .map_err(|it| access.redact(it.to_string())),
             };
             Reading { name, unit, outcome: outcome.map(|described| Version { described, access }) }
         });
@@ -43,9 +87,10 @@ impl Driver {
     pub(super) fn take_reading(&mut self, task: Id, Reading { name, unit, outcome }: Reading) {
         let is_latest = |tracked: &&mut super::Tracked| tracked.readings.get(&unit).is_some_and(|it| it.id() == task);
         let Some(tracked) = self.models.get_mut(&name).filter(is_latest) else { return };
+        tracked.readings.remove(&unit);
         (self.must_scan, self.must_publish) = (true, true);
-        let pinned = tracked.definition.pinned.take();
-        if let Ok(version) = &outcome {
+        let is_former = outcome.as_ref().is_ok_and(|it| !it.described.spec.loads_as(&tracked.definition.spec));
+        if let Some(version) = outcome.as_ref().ok().filter(|_| !is_former || tracked.needed_bytes.is_none()) {
             tracked.needed_bytes = Some(version.described.plan.total_bytes());
         }
         // The plan may show that it belongs elsewhere, and then this group has nothing to refuse.
@@ -69,16 +114,9 @@ impl Driver {
             tracked.versions.insert(allowance.version, version);
             Ok(allowance)
         });
-        match (outcome, pinned) {
-            // What an earlier pool served is gone, so the spec is all that there is.
-            (Err(_), Some(_)) => {
-                self.define(&name);
-                self.tell(unit, Event::Retry(seat.id));
-            }
-            (outcome, pinned) => {
-                self.tell(unit, Event::Described(seat.id, outcome));
-                pinned.into_iter().for_each(|_| self.define(&name));
-            }
+        self.tell(unit, Event::Described(seat.id, outcome));
+        if is_former {
+            self.tell(unit, Event::Update(seat.id));
         }
     }
 }

@@ -7,7 +7,7 @@ use rouse_api::rpc::{Catalogue, ModelEntry, Route, Stay, WorkerEntry};
 
 use super::{Driver, Tracked, Unit};
 use crate::machine::{Replica, State, Worker};
-use crate::{Pinned, Snapshot, Standing};
+use crate::{Snapshot, Standing};
 
 fn state(replica: &Replica) -> &'static str {
     match replica.state {
@@ -59,7 +59,7 @@ impl Driver {
             max_wait_ms: model.spec.scaling.max_wait.as_millis().try_into().unwrap_or(u64::MAX),
             description: tracked.version(model.allowance).map(|it| it.described.description.clone()),
             routes: machine.replicas(id).filter(|(_, it)| it.state == State::Serving).filter_map(route).collect(),
-            failures: model.failures,
+            failures: model.failures.wrapping_add(tracked.failure_shift),
             failure: model.failure.clone(),
             load_failures: model.load_failures,
             backoff_seconds: model.backoff().as_secs_f32(),
@@ -77,18 +77,11 @@ impl Driver {
 
     fn standing(&self, tracked: &Tracked) -> Standing {
         let (model, Unit { machine, group }) = (self.model_at(tracked.home), &self.units[tracked.home.unit]);
-        let pinned = tracked.version(model.proven()).map(|it| &it.described).map(|it| Pinned {
-            group: group.name.clone(),
-            source: it.spec.source.clone(),
-            max_context: it.spec.max_context,
-            max_batch: it.spec.max_batch,
-            exact_source: it.revision.source.clone(),
-        });
         let replicas = || machine.replicas(tracked.home.id).map(|(_, replica)| replica);
         Standing {
             stamp: tracked.definition.stamp.clone(),
             group: group.name.clone(),
-            pinned,
+            pinned: tracked.pinned.clone(),
             predicted_bytes: tracked.needed_bytes,
             is_too_large: group.fleet.device_bytes > 0 && tracked.needed_bytes > Some(group.fleet.device_bytes),
             is_updating: model.update.is_under_way() || tracked.next_home.is_some(),

@@ -73,6 +73,8 @@ pub enum Event {
     Remove(ModelId),
     /// What has failed for the model may work now.
     Retry(ModelId),
+    /// What it was described with is of an earlier spec.
+    Update(ModelId),
     /// Its waiters are to be failed, for a cause that lies outside the pool.
     Fail(ModelId, String),
     /// New limits. Workers of another size must have been told to retire at once.
@@ -144,6 +146,7 @@ pub struct Machine {
     tidy_at: Option<Instant>,
     /// No spare is started before this, after a worker has died young.
     spares_at: Option<Instant>,
+    young_deaths_in_a_row: u32,
     todo: Todo,
     actions: Vec<Action>,
 }
@@ -193,6 +196,7 @@ impl Machine {
             retry_at: None,
             tidy_at: None,
             spares_at: None,
+            young_deaths_in_a_row: 0,
             todo: Todo::default(),
             actions: Vec::new(),
         };
@@ -286,6 +290,7 @@ impl Machine {
                 self.change(id, Model::forget);
             }
             Event::Retry(id) => self.retry(id),
+            Event::Update(id) => self.read_anew(id),
             Event::Fail(id, cause) => self.fail(id, cause, false),
             Event::Fleet(fleet) => self.record_fleet(fleet),
             Event::Condition(id, condition) => self.record_condition(id, condition),

@@ -56,7 +56,7 @@ pub struct Model {
     /// The cause of the last failure, until the model next serves.
     pub failure: Option<String>,
     /// Whether that was a load, so that only another can show the cause to be gone.
-    pub(super) has_failed_to_load: bool,
+    pub has_failed_to_load: bool,
     pub update: Update,
     pub rates: Option<Rates>,
     pub(super) reading: Reading,
@@ -122,7 +122,7 @@ impl Model {
     /// If it is defined again, gateways must not take its old failures for new ones.
     pub(super) fn forget(&mut self) {
         (self.is_defined, self.allowance, self.update) = (false, None, Update::default());
-        (self.failures, self.failure) = (0, None);
+        (self.failures, self.failure, self.has_failed_to_load) = (0, None, false);
     }
 
     pub fn is_busy(&self) -> bool {

@@ -15,7 +15,7 @@ pub const MAX_LOAD_ATTEMPTS: u32 = 3;
 /// The pause after a failure doubles from the first of these to the second.
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
-/// So that workers which cannot start are not started in a loop.
+/// So that workers which cannot start are not started in a loop. It doubles, up to about five minutes.
 const SPARE_BACKOFF: Duration = Duration::from_secs(5);
 const DEATH_REMEDY: &str = "see the log, and check that the machine has the memory that its workers are promised";
 
@@ -107,6 +107,7 @@ impl Machine {
             self.change_worker(slot, |worker| (worker.life, worker.condition.stall) = (Life::Ready, None));
             self.todo.workers.push(slot);
             self.todo.room_changed = true;
+            self.young_deaths_in_a_row = 0;
             if stall.is_some() {
                 self.offer_to_all();
             } else if life == Life::Starting {
@@ -115,7 +116,10 @@ impl Machine {
             state.residents.iter().for_each(|resident| self.adopt(slot, resident));
         }
         if state.is_ending {
-            self.record_condition(id, Condition { retirement: Some(Retirement::AtOnce), stall: None });
+            self.record_condition(
+                id,
+                Condition { retirement: Some(Retirement::AtOnce), ..self.workers[slot].condition },
+            );
         }
         // A report says nothing of a replica whose latest order it has not seen.
         let worker = &self.workers[slot];
@@ -214,7 +218,8 @@ impl Machine {
             }
         }
         if life == Life::Starting {
-            self.spares_at = Some(self.now + SPARE_BACKOFF);
+            self.spares_at = Some(self.now + SPARE_BACKOFF * (1 << self.young_deaths_in_a_row.min(6)));
+            self.young_deaths_in_a_row += 1;
         }
         self.workers.remove(slot);
         self.todo.room_changed = true;

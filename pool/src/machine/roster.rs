@@ -3,12 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use rouse_api::FOREVER;
+
 use super::model::Reading;
 use super::worker::{At, Life, Worker};
 use super::{Action, Fleet, Machine, ModelId, State, WorkerId, no_later_than, tidy};
 
 /// A worker that cannot start is kept this long after it was last of use, so that a node may be added for it.
 const STALL_PATIENCE: Duration = Duration::from_secs(60);
+/// One that is broken is replaced at this age however much it is wanted, since the fault may be its node's.
+const BROKEN_PATIENCE: Duration = Duration::from_secs(900);
 /// How often a replica that must move looks for a place.
 const MOVE_PERIOD: Duration = Duration::from_secs(1);
 
@@ -17,7 +21,7 @@ const MOVE_PERIOD: Duration = Duration::from_secs(1);
 pub enum Retirement {
     /// One worker at a time. If there is no other place, its models drain and wait for its successor.
     InTurn,
-    /// If there is no other place, its models go on serving. It no longer counts against the limit.
+    /// If there is no other place, its models go on serving.
     OnceReplaced,
     /// Its models drain without waiting for anything.
     AtOnce,
@@ -36,6 +40,8 @@ pub enum Stall {
 pub struct Condition {
     pub retirement: Option<Retirement>,
     pub stall: Option<Stall>,
+    /// Its device is going too, so it does not count against the limit.
+    pub is_on_leaving_node: bool,
 }
 
 /// The workers by slot, with indexes that spare a search of them all.
@@ -82,7 +88,7 @@ impl Workers {
     }
 
     fn cordoned(&self) -> usize {
-        self.troubled().filter(|it| it.condition.retirement == Some(Retirement::OnceReplaced)).count()
+        self.troubled().filter(|it| it.condition.is_on_leaving_node).count()
     }
 
     /// Against [`Fleet::max_workers`].
@@ -173,6 +179,7 @@ impl Machine {
             return;
         }
         self.change_worker(slot, |worker| {
+            worker.has_turn &= known.retirement != Some(Retirement::InTurn) || condition.retirement.is_some();
             worker.condition = condition;
             if life == Life::Found && condition.stall.is_some() {
                 worker.life = Life::Starting;
@@ -227,15 +234,20 @@ impl Machine {
             let is_outdated = worker.condition.stall.is_some() && worker.condition.retirement.is_some();
             if worker.replicas.is_empty() && (worker.is_retiring() || is_outdated) {
                 self.stop_worker(slot);
+            } else if worker.has_turn && self.workers.has_stall(Stall::Broken) {
+                // Its successor would do no better, so it takes models again.
+                self.change_worker(slot, |worker| worker.has_turn = false);
+                self.todo.room_changed = true;
             } else if worker.is_retiring() {
                 let held: Vec<At> =
                     worker.replicas.iter().filter(|it| !it.is_leaving()).map(|it| worker.at(it)).collect();
                 held.into_iter().for_each(|at| self.move_out(at));
-            } else if worker.condition.stall.is_some() {
+            } else if let Some(stall) = worker.condition.stall {
+                let limit = worker.started + if stall == Stall::Broken { BROKEN_PATIENCE } else { FOREVER };
                 if !self.queue.is_empty() || self.lacks_spares() {
                     self.want_stalled();
                 }
-                match self.workers[slot].wanted_at + STALL_PATIENCE {
+                match limit.min(self.workers[slot].wanted_at + STALL_PATIENCE) {
                     end if end <= self.now => self.stop_worker(slot),
                     end => no_later_than(&mut self.retry_at, end.min(self.now + STALL_PATIENCE / 2)),
                 }
@@ -255,7 +267,7 @@ impl Machine {
         let may_load = model.reading == Reading::Done && model.allowance == Some(replica.allowance);
         if may_load && let Some(new) = self.place_gently(id) {
             self.edit(new).replaces = Some(at);
-        } else if may_load && retirement != Some(Retirement::OnceReplaced) && !self.workers.has_stall(Stall::Broken) {
+        } else if may_load && retirement != Some(Retirement::OnceReplaced) {
             self.dismiss(at);
         } else {
             no_later_than(&mut self.retry_at, self.now + MOVE_PERIOD);
@@ -269,13 +281,16 @@ impl Machine {
         if !is_over_limit && !self.workers.troubled().any(|it| is_due(&it)) {
             return;
         }
-        let is_changing = |it: &Worker| match it.condition {
-            Condition { retirement: Some(Retirement::OnceReplaced), .. } => false,
-            Condition { stall: Some(stall), .. } => stall == Stall::Broken && !is_over_limit,
-            _ => it.life != Life::Ready || it.is_retiring(),
+        let is_changing = |it: &Worker| {
+            !it.condition.is_on_leaving_node
+                && it.condition.stall.is_none()
+                && (it.life != Life::Ready || it.is_retiring())
         };
         let is_waking = |id: &ModelId| self.replicas(*id).any(|(_, it)| it.is_active() && it.state != State::Serving);
-        if self.workers().any(is_changing) || self.workers.displaced.iter().any(is_waking) {
+        if self.workers.has_stall(Stall::Broken)
+            || self.workers().any(is_changing)
+            || self.workers.displaced.iter().any(is_waking)
+        {
             return;
         }
         let able = self.workers().filter(|it| it.life != Life::Stopping && !it.is_retiring());

@@ -77,7 +77,10 @@ impl World<'_> {
         if !self.is_stormy() || !self.rng.random_bool(self.faults.stall_chance) {
             return Duration::ZERO;
         }
-        self.send(Happening::ToPool(Event::Condition(id, Condition { retirement: None, stall: Some(Stall::NoRoom) })));
+        self.send(Happening::ToPool(Event::Condition(
+            id,
+            Condition { stall: Some(Stall::NoRoom), ..Condition::default() },
+        )));
         self.up_to(MAX_STALL)
     }
 
@@ -102,7 +105,9 @@ impl World<'_> {
         } else if let Some(id) = self.workers.iter().flatten().map(|worker| worker.id).choose(&mut self.rng) {
             match [None, None, Some(Retirement::InTurn), Some(Retirement::AtOnce)][self.rng.random_range(0..4)] {
                 None => self.remove_worker(id),
-                retirement => self.send(Happening::ToPool(Event::Condition(id, Condition { retirement, stall: None }))),
+                retirement => {
+                    self.send(Happening::ToPool(Event::Condition(id, Condition { retirement, ..Condition::default() })))
+                }
             }
         }
         self.plan_mishap();

@@ -70,4 +70,7 @@ fn a_spare_that_cannot_start_is_not_started_in_a_loop() {
     pool.kill_worker();
     pool.at(4.9, "");
     pool.at(5.0, "[]");
+    pool.kill_worker();
+    pool.at(14.9, "");
+    pool.at(15.0, "[]");
 }

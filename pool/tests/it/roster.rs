@@ -10,13 +10,14 @@ impl Pool {
     }
 
     fn retire(&mut self, id: WorkerId, retirement: Option<Retirement>) {
-        self.tell(Event::Condition(id, Condition { retirement, stall: None }));
+        let is_on_leaving_node = retirement == Some(Retirement::OnceReplaced);
+        self.tell(Event::Condition(id, Condition { retirement, stall: None, is_on_leaving_node }));
     }
 
     /// The newest worker finds no device.
     fn stall(&mut self, stall: Stall) -> WorkerId {
         let id = self.ids().into_iter().max_by_key(|id| id.number).unwrap();
-        self.tell(Event::Condition(id, Condition { retirement: None, stall: Some(stall) }));
+        self.tell(Event::Condition(id, Condition { stall: Some(stall), ..Condition::default() }));
         id
     }
 
@@ -67,9 +68,9 @@ fn the_old_worker_gives_way_to_a_successor_that_cannot_start_only_if_that_helps(
         pool.workers_come_up = false;
         pool.retire(pool.ids()[0], Some(retirement));
         let new = pool.stall(stall);
-        pool.at(300.0, layout);
+        pool.at(50.0, layout);
         pool.come_up(new);
-        pool.at(302.0, "[A]");
+        pool.at(52.0, "[A]");
         assert_eq!(pool.ids(), [new]);
     }
 }
@@ -131,4 +132,36 @@ fn the_least_workers_stay_and_are_used() {
     pool.visit(A, 1);
     pool.is("[A]");
     pool.at(700.0, "[]");
+}
+
+#[test]
+fn an_outdated_worker_stays_in_use_while_its_successor_is_broken() {
+    let mut pool = Pool::new(fleet(2, 2, 0));
+    pool.ask(A, 1);
+    pool.workers_come_up = false;
+    pool.retire(pool.ids()[0], Some(Retirement::InTurn));
+    pool.stall(Stall::Broken);
+    pool.ask(B, 1);
+    pool.is("[A B][]");
+}
+
+#[test]
+fn a_worker_that_is_evicted_from_a_leaving_node_does_not_hold_up_its_successor() {
+    let mut pool = Pool::new(fleet(1, 1, 0));
+    pool.ask(A, 1);
+    pool.stuck[A.0] = Some(Phase::Draining);
+    let evicted = Condition { retirement: Some(Retirement::AtOnce), stall: None, is_on_leaving_node: true };
+    pool.tell(Event::Condition(pool.ids()[0], evicted));
+    pool.is("[a?][A]");
+}
+
+#[test]
+fn a_broken_worker_is_replaced_in_the_end_though_it_is_wanted() {
+    let mut pool = Pool::new(fleet(1, 1, 0));
+    pool.workers_come_up = false;
+    pool.ask(A, 1);
+    pool.stall(Stall::Broken);
+    pool.workers_come_up = true;
+    pool.at(899.0, "[]");
+    pool.at(900.0, "[A]");
 }
