@@ -281,10 +281,11 @@ impl Machine {
         if !is_over_limit && !self.workers.troubled().any(|it| is_due(&it)) {
             return;
         }
-        let is_changing = |it: &Worker| {
-            !it.condition.is_on_leaving_node
-                && it.condition.stall.is_none()
-                && (it.life != Life::Ready || it.is_retiring())
+        let is_changing = |it: &Worker| match it.life {
+            _ if it.condition.is_on_leaving_node => false,
+            Life::Found | Life::Stopping => true,
+            Life::Starting => it.condition.stall.is_none(),
+            Life::Ready => it.is_retiring(),
         };
         let is_waking = |id: &ModelId| self.replicas(*id).any(|(_, it)| it.is_active() && it.state != State::Serving);
         if self.workers.has_stall(Stall::Broken)

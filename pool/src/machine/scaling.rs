@@ -50,11 +50,7 @@ impl Machine {
         }
         let is_wanted = self.read_if_due(id);
 
-        // A replica that is to take over from another is not one more.
-        let counts = |it: &Replica| {
-            it.is_active() && it.replaces.and_then(|old| self.find(old)).is_none_or(|old| !old.is_active())
-        };
-        let active = self.replicas(id).filter(|(_, replica)| counts(replica)).count() as u32;
+        let active = self.replicas(id).filter(|(_, replica)| self.counts(replica)).count() as u32;
         let (needed, desired) = self.desired(id, is_wanted, active);
         let model = &mut self.models[id.0];
         if model.serving >= needed {
@@ -75,6 +71,11 @@ impl Machine {
         if active == 1 && desired == 1 {
             self.note_calm(id);
         }
+    }
+
+    /// A replica that is to take over from another is not one more.
+    fn counts(&self, replica: &Replica) -> bool {
+        replica.is_active() && replica.replaces.and_then(|old| self.find(old)).is_none_or(|old| !old.is_active())
     }
 
     /// Most requests come to a model that has one replica and needs no other, and cost no more than their count.
@@ -177,7 +178,7 @@ impl Machine {
         let has_enough = self.models[id.0].serving > desired;
         let surplus =
             self.replicas(id).filter(|(_, it)| it.claim.is_some() || has_enough && it.state == State::Serving);
-        let least_used = surplus.min_by_key(|(worker, it)| {
+        let least_used = surplus.filter(|(_, it)| self.counts(it)).min_by_key(|(worker, it)| {
             (it.claim.is_none(), it.usage.map_or(0, |usage| usage.requests), worker.replicas.len())
         });
         if let Some(at) = least_used.map(|(worker, replica)| worker.at(replica)) {
