@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{Error as _, IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::fields::{ModelFields, from_text};
 use crate::{ModelName, ModelSpec};
@@ -26,22 +26,57 @@ enum ApiVersion {
     V1Alpha1,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 enum Kind {
     Model,
+    GpuPool,
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Manifest {
-    #[serde(rename = "apiVersion")]
-    _version: ApiVersion,
-    #[serde(rename = "kind")]
-    _kind: Kind,
-    metadata: Metadata,
-    spec: ModelFields,
-    #[serde(rename = "status")]
-    _status: Option<IgnoredAny>,
+#[serde(field_identifier, rename_all = "camelCase")]
+enum Field {
+    ApiVersion,
+    Kind,
+    Metadata,
+    Spec,
+    Status,
+}
+
+/// `None` for a `GpuPool`, which means nothing outside a cluster. Serde's own tagged enums would lose the
+/// line of a mistake.
+struct Manifest(Option<(Metadata, ModelFields)>);
+
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(None))
+    }
+}
+
+impl<'de> Visitor<'de> for Manifest {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a manifest with apiVersion, kind, metadata and spec")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
+        let (mut version, mut kind, mut metadata, mut spec) = (None::<ApiVersion>, None, None, None);
+        while let Some(field) = map.next_key()? {
+            match field {
+                Field::ApiVersion => version = Some(map.next_value()?),
+                Field::Kind => kind = Some(map.next_value()?),
+                Field::Metadata => metadata = Some(map.next_value()?),
+                Field::Spec if kind != Some(Kind::GpuPool) => spec = Some(map.next_value()?),
+                Field::Spec | Field::Status => map.next_value().map(|IgnoredAny| ())?,
+            }
+        }
+        let missing = |field| move || A::Error::missing_field(field);
+        version.ok_or_else(missing("apiVersion"))?;
+        Ok(Self(match kind.ok_or_else(missing("kind"))? {
+            Kind::Model => Some((metadata.ok_or_else(missing("metadata"))?, spec.ok_or_else(missing("spec"))?)),
+            Kind::GpuPool => None,
+        }))
+    }
 }
 
 /// With the fields that `kubectl get` writes, which mean nothing outside a cluster.
@@ -75,10 +110,10 @@ pub fn read_manifests(content: &[u8], defaults: &ModelSpec) -> Result<Vec<ModelS
     }
     let manifests: Vec<Manifest> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| ManifestError::Malformed(error.to_string()))?;
-    let spec = |Manifest { metadata: Metadata { name, namespace, .. }, spec, .. }| {
+    let spec = |(Metadata { name, namespace, .. }, spec): (_, ModelFields)| {
         spec.to_spec(name.clone(), namespace, defaults).map_err(|cause| ManifestError::Invalid { model: name, cause })
     };
-    manifests.into_iter().map(spec).collect()
+    manifests.into_iter().filter_map(|manifest| manifest.0).map(spec).collect()
 }
 
 #[cfg(test)]
@@ -125,7 +160,13 @@ mod tests {
                 max_wait: Duration::from_millis(500),
             },
         };
-        for text in [format!("\u{feff}{text}"), text.replace('\n', "\r\n"), format!("---\n# none\n---\n{text}---\n")] {
+        let pool = "apiVersion: rouse.dev/v1alpha1\nkind: GpuPool\nmetadata: {name: l4}\nspec: {maxWorkers: 2}\n---\n";
+        for text in [
+            format!("{pool}{text}"),
+            format!("\u{feff}{text}"),
+            text.replace('\n', "\r\n"),
+            format!("---\n# none\n---\n{text}---\n"),
+        ] {
             assert_eq!(read(&text).unwrap(), std::slice::from_ref(&want));
         }
         assert_eq!(read(&vec![manifest(""); 3000].join("---\n")).unwrap().len(), 3000);

@@ -1,10 +1,13 @@
 """Waking, parking, scaling and sharing."""
 
 import json
+import os
+from pathlib import Path
 
 import kube
+from hub import run_hub
 from kube import apply, eventually, get, kubectl
-from release import DOMAIN, NAMESPACE, PORT, TEAM, because, make_claim, model, names, pods, pool, status, wait
+from release import DOMAIN, NAMESPACE, PORT, TEAM, because, make_claim, model, names, pods, pool, secret, status, wait
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {
@@ -95,6 +98,18 @@ def test_pods_request_gpus_and_are_never_more_than_the_node_has(rouse):
     finally:
         kube.advertise_gpus(0)
         kubectl("label", "nodes", "--all", f"{label}-")
+
+
+def test_a_hub_model_is_served_with_the_token_of_its_secret(rouse):
+    token = "hf_not_for_logs"
+    with run_hub(os.environ["ROUSE_HOST_ADDRESS"], Path(__file__).parents[1] / "fixtures" / "granite", token) as hub:
+        apply(secret("hub", {"HF_ENDPOINT": hub, "HF_TOKEN": f"{token}\n"}))
+        apply(model("m") | {"spec": {"source": "org/tiny", "secretRef": {"name": "hub"}}})
+        wait("m")
+        # The name that `kubectl port-forward` gives the gateway.
+        assert rouse.connect("localhost").complete("m")[0] == 200
+    assert status("m")["pinned"]["exactSource"] == f"hf://org/tiny@{'c' * 40}"
+    assert token not in rouse.logs()
 
 
 def test_a_new_key_is_made_with_one_command(rouse):

@@ -110,7 +110,10 @@ impl Driver {
     fn define(&mut self, name: &ModelName) {
         for seat in self.models[name].seats() {
             let tracked = &self.models[name];
-            let mut events = vec![(seat.unit, Event::Define(Box::new(tracked.definition.spec.clone())))];
+            let mut spec = Box::new(tracked.definition.spec.clone());
+            // Its requests are answered elsewhere, so they would come and go before a replica had started.
+            spec.scaling.min_replicas = spec.scaling.min_replicas.max((seat != tracked.home).into());
+            let mut events = vec![(seat.unit, Event::Define(spec))];
             for (gateway, demand) in self.demands.iter().filter(|_| !self.model_at(seat).is_defined) {
                 let own = demand.models.iter().filter(|it| it.model == name.as_str());
                 events.extend(own.map(|it| self.demand_at(tracked, seat, *gateway, it)));
@@ -196,9 +199,7 @@ impl Driver {
         }
         if wanted != home.unit {
             let next = Seat { unit: wanted, id: self.units[wanted].machine.id_for(name) };
-            if self.tracked(name).next_home.replace(next).is_none() {
-                self.define(name);
-            }
+            let is_new = self.tracked(name).next_home.replace(next).is_none();
             let is_serving = |seat: Seat| self.units[seat.unit].machine.tier(seat.id) == Tier::Serving;
             if is_serving(next) || !is_serving(home) || wanted == NOWHERE {
                 let difference = self.model_at(home).failures.wrapping_sub(self.model_at(next).failures);
@@ -206,6 +207,9 @@ impl Driver {
                 tracked.failure_shift = tracked.failure_shift.wrapping_add(difference);
                 (tracked.home, tracked.next_home) = (next, None);
                 self.leave(name, home);
+                self.define(name);
+            } else if is_new {
+                self.define(name);
             }
         }
         let home = self.models[name].home;

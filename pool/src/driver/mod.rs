@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tonic::transport::server::Connected;
 
 use crate::describe::Library;
-use crate::machine::{Action, Event, Fleet, GatewayId, Machine, Speeds, WorkerId};
+use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retirement, Speeds, WorkerId};
 use crate::service::Service;
 use crate::{Announcements, Definition, Group, Launcher, Snapshot};
 use homes::Tracked;
@@ -52,7 +52,7 @@ pub struct Found {
 }
 
 pub struct Pool {
-    /// Both as they are now, and after each change. A group must stay listed while it has workers.
+    /// Both as they are now, and after each change. The groups of `found` must be among the first.
     pub models: watch::Receiver<Vec<Definition>>,
     pub groups: watch::Receiver<Vec<Group>>,
     /// Above that of every pool before it.
@@ -214,8 +214,10 @@ impl Driver {
         let definitions = have_models_changed.then(|| self.pool.models.borrow_and_update().clone());
         let groups = self.pool.groups.borrow_and_update().clone();
         let removed = self.units.iter().skip(1).filter(|unit| groups.iter().all(|it| it.name != unit.group.name));
-        let closed = |Unit { group, .. }: &Unit| Group {
+        let gone = Condition { retirement: Some(Retirement::AtOnce), ..Condition::default() };
+        let closed = |Unit { group, machine }: &Unit| Group {
             fleet: Fleet { min_workers: 0, max_workers: 0, ..group.fleet },
+            conditions: machine.workers().map(|worker| (worker.id.number, gone)).collect(),
             ..group.clone()
         };
         for group in removed.map(closed).collect::<Vec<_>>().into_iter().chain(groups) {

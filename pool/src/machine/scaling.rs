@@ -8,7 +8,7 @@ use rouse_api::rpc::Tier;
 use super::forecast::STABLE_WINDOW;
 use super::model::Reading;
 use super::update::Stage;
-use super::worker::At;
+use super::worker::{At, Life, Worker};
 use super::{Action, Machine, ModelId, Replica, State, later};
 
 /// A request waits out a pause this short. In a longer one it is failed at once, with the last cause.
@@ -173,11 +173,14 @@ impl Machine {
     }
 
     /// Takes one replica away: one that has not started if there is any, and else the least used.
-    /// Loading is not idling, so a load is never called off.
+    /// Loading is not idling, so a load is never called off. Nor is the start of a worker for a model's
+    /// only replica: a client that gives up before then would never see it wake, however often it tried.
     fn shrink(&mut self, id: ModelId, desired: u32) {
         let has_enough = self.models[id.0].serving > desired;
-        let surplus =
-            self.replicas(id).filter(|(_, it)| it.claim.is_some() || has_enough && it.state == State::Serving);
+        let is_first_wake = |worker: &Worker| worker.life == Life::Starting && self.models[id.0].serving == 0;
+        let surplus = self.replicas(id).filter(|(worker, it)| {
+            it.claim.is_some() && !is_first_wake(worker) || has_enough && it.state == State::Serving
+        });
         let least_used = surplus.filter(|(_, it)| self.counts(it)).min_by_key(|(worker, it)| {
             (it.claim.is_none(), it.usage.map_or(0, |usage| usage.requests), worker.replicas.len())
         });

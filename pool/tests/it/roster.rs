@@ -165,3 +165,15 @@ fn a_broken_worker_is_replaced_in_the_end_though_it_is_wanted() {
     pool.at(899.0, "[]");
     pool.at(900.0, "[A]");
 }
+
+#[test]
+fn a_wake_outlasts_the_request_that_began_it() {
+    let mut pool = Pool::new(fleet(1, 1, 0));
+    pool.workers_come_up = false;
+    pool.ask(A, 1);
+    pool.ask(A, 0);
+    pool.at(100.0, "[]");
+    pool.come_up(pool.ids()[0]);
+    pool.at(159.0, "[A]");
+    pool.at(160.0, "");
+}
