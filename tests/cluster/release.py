@@ -114,10 +114,21 @@ class Release:
             metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
             kube.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         kube.apply(secret("s3", aws))
-        self.notes = self.helm("install")
-        self.address, self.key = kube.node_address(), self.secret("rouse-first-key", "key")
+        self.address = kube.node_address()
+        self.notes, self.key = self.install(), self.secret("rouse-first-key", "key")
         self.trust = ssl.create_default_context(cadata=self.secret("rouse-tls", "ca.crt"))
         self.trust.verify_flags |= ssl.VERIFY_X509_STRICT
+
+    def install(self):
+        def is_open():
+            with socket.socket() as probe:
+                probe.settimeout(1)
+                return probe.connect_ex((self.address, PORT)) == 0
+
+        notes = self.helm("install")
+        # Helm waits for the pods, but not for kube-proxy to hear of them.
+        eventually("the node's port to open", is_open, 30)
+        return notes
 
     def helm(self, verb, *flags):
         return helm(verb, "rouse", CHART, "-n", NAMESPACE, "--wait", "-f", "-", *flags, input=json.dumps(VALUES))

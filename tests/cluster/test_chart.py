@@ -71,6 +71,7 @@ def test_uninstalling_leaves_no_pod_and_keeps_the_models_for_the_next_install(ro
     assert pods()
     rouse.uninstall()
     eventually("the chart's pool to go", lambda: not get("gpupools")["items"])
-    assert names(get("models", "-n", TEAM)["items"]) == {"m"} and not get("leases", "-n", NAMESPACE)["items"]
-    rouse.helm("install")
+    assert names(get("models", "-n", TEAM)["items"]) == {"m"}
+    eventually("the Lease to go", lambda: not get("leases", "-n", NAMESPACE)["items"])
+    rouse.install()
     rouse.answer("m")

@@ -10,24 +10,56 @@ def more(texts, count=20):
     eventually("more answers", lambda: len(texts) > before + count)
 
 
+def lease():
+    return get("lease", "-n", NAMESPACE, "rouse-operator")
+
+
 def epoch():
-    return get("lease", "-n", NAMESPACE, "rouse-operator")["metadata"]["annotations"]["rouse.dev/epoch"]
+    return lease()["metadata"]["annotations"]["rouse.dev/epoch"]
 
 
-def kill_operator():
-    """With SIGKILL, so that it cannot hand over its Lease."""
-    (pod,), before = names(pods("operator")), epoch()
-    target = {"name": "kill", "image": kube.IMAGE, "imagePullPolicy": "Never", "securityContext": {"runAsUser": 0}}
+def signal_operator(pod, signal):
+    """From a pod that sees the node's processes, since nothing inside a container can kill its first one."""
     find = f"grep -lsa -- '--identit[y]={pod}' /proc/[0-9]*/cmdline | cut -d/ -f3"
-    spec = {
-        "hostPID": True,
-        "restartPolicy": "Never",
-        "containers": [target | {"command": ["bash", "-c", f"kill -9 $({find})"]}],
-    }
+    container = {"name": "kill", "image": kube.IMAGE, "imagePullPolicy": "Never", "securityContext": {"runAsUser": 0}}
+    container["command"] = ["bash", "-c", f"kill -{signal} $({find})"]
+    spec = {"hostPID": True, "restartPolicy": "Never", "containers": [container]}
     apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "kill", "namespace": "default"}, "spec": spec})
     kubectl("wait", "-n", "default", "pod/kill", "--for=jsonpath={.status.phase}=Succeeded")
     kubectl("delete", "-n", "default", "pod/kill")
+
+
+def depose(signal):
+    """Returns the old leader once there is a new one. It has had no chance to hand over its Lease."""
+    pod, before = lease()["spec"]["holderIdentity"], epoch()
+    signal_operator(pod, signal)
     eventually("a new leader", lambda: epoch() != before)
+    return pod
+
+
+def test_a_standby_takes_over_from_a_leader_that_hangs_and_that_one_then_steps_down(rouse):
+    def scale(count):
+        kubectl("scale", "-n", NAMESPACE, "deploy/rouse-operator", f"--replicas={count}")
+        kubectl("rollout", "status", "-n", NAMESPACE, "deploy/rouse-operator")
+        eventually("that many pods", lambda: len(pods("operator")) == count)
+
+    apply(model("m"), model("napper", "tiny-2", scaling={"parkAfter": "1ms", "releaseAfter": "1h"}))
+    wait("m")
+    wait("napper")
+    scale(2)
+    with rouse.traffic("m") as texts, rouse.traffic("napper", 1) as naps:
+        more(naps)
+        workers, answered = names(pods()), len(texts)
+        old = depose("STOP")
+        assert lease()["spec"]["holderIdentity"] != old and len(texts) > answered + 100
+        signal_operator(old, "CONT")
+        restarts = ["get", "pod", "-n", NAMESPACE, old, "-o", "jsonpath={.status.containerStatuses[0].restartCount}"]
+        eventually("it to step down", lambda: kubectl(*restarts) != "0")
+        more(naps)
+        kubectl("delete", "pod", "-n", NAMESPACE, old)
+        scale(1)
+        more(naps)
+    assert names(pods()) == workers
 
 
 def test_the_operator_is_killed_and_the_gateways_are_rolled(rouse):
@@ -37,7 +69,7 @@ def test_the_operator_is_killed_and_the_gateways_are_rolled(rouse):
     with rouse.traffic("m") as texts, rouse.traffic("napper", 1) as naps:
         more(texts)
         workers, gateways = names(pods()), names(pods("gateway"))
-        kill_operator()
+        depose("KILL")
         assert pods("operator")[0]["status"]["containerStatuses"][0]["lastState"]["terminated"]["exitCode"] == 137
         more(naps)
         kubectl("rollout", "restart", "-n", NAMESPACE, "deploy/rouse-gateway")

@@ -15,7 +15,7 @@ QUESTION = {
     "tools": [{"type": "function", "function": {"name": "get_weather", "parameters": PARAMETERS}}],
     "temperature": 0,
 }
-BRIEF = {"parkAfter": "2s", "releaseAfter": "6s"}
+BRIEF = {"parkAfter": "2s", "releaseAfter": "10s"}
 
 
 def test_a_request_wakes_the_real_model_which_then_parks_and_gives_up_its_pod(rouse):
