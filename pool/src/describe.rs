@@ -22,12 +22,12 @@ pub struct Described {
     pub description: Description,
     pub revision: Revision,
     pub plan: MemoryPlan,
-    /// These keep its tokenizer and templates in the [`Library`].
+    /// These keep its tokenizer and templates among the [`Assets`].
     _tokenizer: Arc<OnceCell<Asset>>,
     _templates: Vec<Arc<Bytes>>,
 }
 
-/// A content's hash, and what keeps it in the library.
+/// A content's hash, and what keeps it among the assets.
 type Asset = (String, Arc<Bytes>);
 
 /// Values that last as long as somebody else holds them.
@@ -48,14 +48,14 @@ impl<T> Shared<T> {
 }
 
 /// Tokenizers and templates. Fine-tunes of one base share theirs, which is then fetched and checked once.
-pub struct Library {
+pub struct Assets {
     by_hash: Shared<Bytes>,
     tokenizers: Shared<OnceCell<Asset>>,
     readings: Semaphore,
     tokenizer_readings: Semaphore,
 }
 
-impl Library {
+impl Assets {
     pub fn new() -> Self {
         Self {
             by_hash: Shared(Mutex::default()),

@@ -16,7 +16,7 @@ use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Snapshot;
-use crate::describe::Library;
+use crate::describe::Assets;
 use crate::driver::Message;
 use crate::machine::GatewayId;
 
@@ -30,7 +30,7 @@ pub type Announcements = watch::Sender<VecDeque<Announcement>>;
 pub struct Service {
     pub inbox: mpsc::Sender<Message>,
     pub snapshots: watch::Receiver<Option<Arc<Snapshot>>>,
-    pub library: Arc<Library>,
+    pub assets: Arc<Assets>,
     pub announcements: Announcements,
     pub gateways_attached: AtomicU64,
 }
@@ -66,7 +66,7 @@ impl pool_server::Pool for Service {
     }
 
     async fn get_asset(&self, request: Request<AssetRequest>) -> Result<Response<Asset>, Status> {
-        let content = self.library.asset(&request.into_inner().hash);
+        let content = self.assets.asset(&request.into_inner().hash);
         Ok(Response::new(Asset {
             content: content.ok_or_else(|| Status::not_found("the model's files have changed"))?,
         }))

@@ -22,6 +22,7 @@ const MAX_STOP_BYTES: usize = 256;
 const MAX_ALTERNATIVES: u32 = 20;
 /// A completion's prompt grows with each turn, so only this much of it tells conversations apart.
 const OPENING_BYTES: usize = 4096;
+const OPENING_TOKENS: usize = 512;
 /// OpenAI's default for completions. A chat reply may fill the context.
 const COMPLETION_TOKENS: u32 = 16;
 
@@ -73,10 +74,9 @@ impl Body {
             self.0.get("messages").and_then(Value::as_array).and_then(|all| all.iter().find(|it| it["role"] == "user"));
         let opening = first.map(|message| &message["content"]).or(self.0.get("prompt")).unwrap_or(&Value::Null);
         // Whether a text is written plainly or in parts may change from turn to turn.
-        let text = opening
-            .as_str()
-            .or_else(|| opening[0]["text"].as_str())
-            .map_or_else(|| opening.to_string().into(), Cow::from);
+        let start = || opening.as_array().map(|parts| json!(parts[..parts.len().min(OPENING_TOKENS)]).to_string());
+        let text = opening.as_str().or_else(|| opening[0]["text"].as_str()).map(Cow::from);
+        let text = text.or_else(|| start().map(Cow::from)).unwrap_or_default();
         let user = self.0.get("user").and_then(Value::as_str).unwrap_or_default();
         let mut hasher = blake3::Hasher::new();
         for part in [tenant, user, &text] {

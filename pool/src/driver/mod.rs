@@ -20,7 +20,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tonic::transport::server::Connected;
 
-use crate::describe::Library;
+use crate::describe::Assets;
 use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retirement, Speeds, WorkerId};
 use crate::service::Service;
 use crate::{Announcements, Definition, Group, Launcher, Snapshot};
@@ -78,7 +78,7 @@ struct Driver {
     workers: BTreeMap<WorkerKey, Hired>,
     demands: BTreeMap<GatewayId, Demand>,
     events: VecDeque<(usize, Event)>,
-    library: Arc<Library>,
+    assets: Arc<Assets>,
     readers: JoinSet<Reading>,
     lives: JoinSet<(WorkerKey, String)>,
     must_scan: bool,
@@ -93,17 +93,17 @@ impl Pool {
         connections: impl Stream<Item = std::io::Result<C>> + Send + 'static,
         stop: impl Future<Output = ()>,
     ) {
-        let ((inbox, mut messages), library) = (mpsc::channel(MAX_MESSAGES), Arc::new(Library::new()));
+        let ((inbox, mut messages), assets) = (mpsc::channel(MAX_MESSAGES), Arc::new(Assets::new()));
         let service = Service {
             inbox: inbox.clone(),
             snapshots: self.snapshots.subscribe(),
-            library: library.clone(),
+            assets: assets.clone(),
             announcements: self.announcements.clone(),
             gateways_attached: 0.into(),
         };
         let mut services = JoinSet::new();
         services.spawn(service.serve(connections));
-        let mut driver = Driver::new(self, library, inbox);
+        let mut driver = Driver::new(self, assets, inbox);
         let mut silent_until = Some(Instant::now() + TAKE_OVER_TIMEOUT);
 
         tokio::pin!(stop);
@@ -146,7 +146,7 @@ impl Pool {
 }
 
 impl Driver {
-    fn new(pool: Pool, library: Arc<Library>, inbox: mpsc::Sender<Message>) -> Self {
+    fn new(pool: Pool, assets: Arc<Assets>, inbox: mpsc::Sender<Message>) -> Self {
         let mut driver = Self {
             pool,
             units: Vec::new(),
@@ -154,7 +154,7 @@ impl Driver {
             workers: BTreeMap::new(),
             demands: BTreeMap::new(),
             events: VecDeque::new(),
-            library,
+            assets,
             readers: JoinSet::new(),
             lives: JoinSet::new(),
             must_scan: false,

@@ -6,7 +6,7 @@ use rouse_checkpoint::Error;
 use tokio::task::Id;
 
 use super::Driver;
-use crate::describe::{Described, Library};
+use crate::describe::{Assets, Described};
 use crate::machine::{Event, ModelId};
 use crate::{Definition, Pinned};
 
@@ -43,28 +43,28 @@ impl Pinned {
 
 /// The pinned version if that can be had and fits, and else the spec's.
 async fn read(
-    library: &Library,
+    assets: &Assets,
     spec: ModelSpec,
     pinned: Option<Pinned>,
     access: &Access,
     device_bytes: u64,
 ) -> Result<Described, Error> {
     if let Some(pinned) = pinned {
-        match library.describe(pinned.spec(&spec), &pinned.exact_source, access).await {
+        match assets.describe(pinned.spec(&spec), &pinned.exact_source, access).await {
             Ok(described) if described.plan.total_bytes() <= device_bytes => return Ok(described),
             // A passing fault is no reason to follow a branch that has moved.
             Err(error @ Error::Unreachable { .. }) if pinned.source == spec.source => return Err(error),
             _ => {}
         }
     }
-    library.describe(spec.clone(), &spec.source, access).await
+    assets.describe(spec.clone(), &spec.source, access).await
 }
 
 impl Driver {
     pub(super) fn start_reading(&mut self, unit: usize, id: ModelId) {
         let (model, device_bytes) =
             (&self.units[unit].machine.models()[id.0], self.units[unit].group.fleet.device_bytes);
-        let (spec, library) = (model.spec.clone(), self.library.clone());
+        let (spec, assets) = (model.spec.clone(), self.assets.clone());
         let Some(tracked) = self.models.get_mut(&spec.name) else { return };
         let Definition { access, problem, .. } = tracked.definition.clone();
         // If the spec's own files have failed to load, its branch may have been mended since.
@@ -75,9 +75,9 @@ impl Driver {
             let name = spec.name.clone();
             let outcome = match problem {
                 Some(problem) => Err(problem),
-                None => read(&library, spec, pinned, &access, device_bytes)
-                    .await
-                    .map_err(|it| access.redact(it.to_string())),
+                None => {
+                    read(&assets, spec, pinned, &access, device_bytes).await.map_err(|it| access.redact(it.to_string()))
+                }
             };
             Reading { name, unit, outcome: outcome.map(|described| Version { described, access }) }
         });
