@@ -4,11 +4,13 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use rouse_api::Device;
+use rouse_checkpoint::reserved_bytes;
 use rouse_pool::machine::Speeds;
 
 const MIB: u64 = 1 << 20;
 /// What pinned copies reach on sixteen lanes, in bytes per second.
-const PCIE_4: f64 = 22e9;
+pub const PCIE_4: f64 = 22e9;
 const PCIE_5: f64 = 45e9;
 
 #[derive(Clone)]
@@ -32,6 +34,13 @@ pub fn known() -> impl Iterator<Item = Gpu> {
     ]
     .into_iter()
     .map(|(name, mib, host_speed)| Gpu { name: name.to_owned(), bytes: mib * MIB, host_speed })
+}
+
+impl Gpu {
+    /// What a worker leaves to its models.
+    pub fn usable_bytes(&self) -> u64 {
+        self.bytes.saturating_sub(reserved_bytes(Device::Cuda))
+    }
 }
 
 impl FromStr for Gpu {

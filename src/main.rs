@@ -13,6 +13,8 @@ macro_rules! say {
 }
 
 mod bench;
+mod device;
+mod doctor;
 mod follow;
 mod gateway;
 mod gpu;
@@ -53,6 +55,8 @@ enum Command {
     Push(push::Push),
     /// Measure any OpenAI-compatible server under load
     Bench(bench::Bench),
+    /// Report on the GPUs and CUDA, check the kernels, and measure them
+    Doctor(doctor::Doctor),
     /// Manage API keys
     #[command(subcommand)]
     Keys(keys::Keys),
@@ -75,6 +79,7 @@ impl Command {
             Self::Replay(command) => command.run().await,
             Self::Push(command) => command.run().await,
             Self::Bench(command) => command.run().await,
+            Self::Doctor(command) => command.run().await,
             Self::Keys(command) => command.run().await,
             Self::Crds => {
                 say!("{}", rouse_operator::crds().trim_end());

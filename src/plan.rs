@@ -2,10 +2,12 @@
 
 use std::num::NonZeroU32;
 
+use rouse_api::Device;
 use rouse_api::rpc::Tier;
-use rouse_checkpoint::{MemoryPlan, Source, Survey};
+use rouse_checkpoint::{MemoryPlan, Plans, Source, Survey, reserved_bytes};
 use serde_json::{Value, json};
 
+use crate::device::Wish;
 use crate::gpu::{self, Gpu, WakeSpeeds};
 use crate::models::batch;
 use crate::table::{seconds, size, speed, table};
@@ -26,6 +28,10 @@ pub struct Plan {
     /// Only this GPU: a name such as H100, or a size such as 48GiB. If the model does not fit it, the exit status is 1
     #[arg(long)]
     gpu: Option<Gpu>,
+
+    /// Whose memory plan to give; the GPUs' lines always follow cuda's [default: cuda with --gpu, and else auto]
+    #[arg(long, env = "ROUSE_DEVICE")]
+    device: Option<Wish>,
 
     /// Print JSON instead of tables
     #[arg(long)]
@@ -78,7 +84,12 @@ impl Fit {
 impl Plan {
     pub async fn run(self) -> anyhow::Result<()> {
         let Survey { config, stored_bytes } = Survey::of(&self.source).await?;
-        let plan = MemoryPlan::new(&config, self.context.map(NonZeroU32::get), self.max_batch.get());
+        let plans = Plans::new(&config, self.context.map(NonZeroU32::get), self.max_batch.get());
+        let device = match (self.device, &self.gpu) {
+            (Some(Wish::Cuda), _) | (None, Some(_)) => Device::Cuda,
+            (wish, _) => wish.unwrap_or(Wish::Auto).choose()?.device(),
+        };
+        let (plan, on_gpu) = (plans.on(device), plans.on(Device::Cuda));
         if self.context.is_some_and(|asked| asked.get() > plan.context()) {
             tracing::warn!("the checkpoint's context is only {} tokens", plan.context());
         }
@@ -90,17 +101,19 @@ impl Plan {
                 cold(Tier::Cached, plan.weights_bytes),
                 cold(Tier::Remote, stored_bytes.unwrap_or(plan.weights_bytes)),
             ];
-            let max_context = plan.fit("", gpu.bytes).ok().map(|allowance| allowance.max_context);
-            Fit { max_context, kv_tokens: plan.room_tokens(gpu.bytes), wakes, gpu }
+            let max_context = on_gpu.fit("", gpu.usable_bytes()).ok().map(|allowance| allowance.max_context);
+            Fit { max_context, kv_tokens: on_gpu.room_tokens(gpu.usable_bytes()), wakes, gpu }
         };
         let fits: Vec<Fit> = self.gpu.clone().map_or_else(|| gpu::known().map(fit).collect(), |gpu| vec![fit(gpu)]);
         if self.json {
             let report = json!({
+                "device": device,
                 "weights_bytes": plan.weights_bytes,
                 "workspace_bytes": plan.workspace_bytes,
                 "kv_bytes_per_token": plan.kv_bytes_per_token,
                 "kv_floor_tokens": plan.floor_tokens(),
                 "total_bytes": plan.total_bytes(),
+                "worker_bytes": reserved_bytes(device),
                 "parked_bytes": plan.parked_bytes(),
                 "download_bytes": stored_bytes,
                 "context": plan.context(),
@@ -108,24 +121,24 @@ impl Plan {
             });
             say!("{report:#}");
         } else {
-            self.print(&plan, stored_bytes.is_some(), &fits);
+            self.print(plan, device, stored_bytes.is_some(), &fits);
         }
         if let (Some(gpu), [Fit { max_context: None, kv_tokens, .. }]) = (&self.gpu, &fits[..]) {
             let remedy = if *kv_tokens > 0 { format!(", or a context of {kv_tokens}") } else { String::new() };
-            let (needed, has) = (size(plan.total_bytes()), size(gpu.bytes));
-            anyhow::bail!("the model needs {needed} but the GPU has {has}; choose a larger one{remedy}");
+            let (needed, has) = (size(on_gpu.total_bytes()), size(gpu.usable_bytes()));
+            anyhow::bail!("the model needs {needed} but the GPU has {has} for models; choose a larger one{remedy}");
         }
         Ok(())
     }
 
-    fn print(&self, plan: &MemoryPlan, has_headers: bool, fits: &[Fit]) {
+    fn print(&self, plan: &MemoryPlan, device: Device, has_headers: bool, fits: &[Fit]) {
         let (floor, per_token) = (plan.floor_tokens(), plan.kv_bytes_per_token);
         let origin = if has_headers { "checked against the tensor headers" } else { "from the config alone" };
         let parts = [
             ("weights", plan.weights_bytes, format!("as BF16, {origin}")),
             ("workspace", plan.workspace_bytes, format!("for {} requests at once", self.max_batch)),
             ("KV floor", floor * per_token, format!("{floor} tokens of {}", size(per_token))),
-            ("total", plan.total_bytes(), "of device memory, while it serves".to_owned()),
+            ("total", plan.total_bytes(), format!("of device memory, while it serves on {}", device.name())),
             ("parked", plan.parked_bytes(), "of host memory, with hot prefixes".to_owned()),
         ];
         say!("{}\n", table(&[], parts.map(|(name, bytes, note)| vec![name.to_owned(), size(bytes), note])));
@@ -135,6 +148,7 @@ impl Plan {
         let (disk, source, start) =
             (speed(speeds.disk), speed(speeds.source), seconds(speeds.worker_start.as_secs_f64()));
         say!("Wakes are estimates: at the GPU's PCIe speed, {disk} from disk and {source} from the source.");
-        say!("Those from cached and remote include {start} to start a worker. The driver's own memory is not counted.");
+        say!("Those from cached and remote include {start} to start a worker.");
+        say!("A worker keeps {} of its GPU for the context, libraries and graphs.", size(reserved_bytes(Device::Cuda)));
     }
 }

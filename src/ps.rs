@@ -50,6 +50,7 @@ fn worker_row(worker: &Value) -> Vec<String> {
     vec![
         text(&worker["id"]),
         or_dash(worker["pid"].as_u64().map(|pid| pid.to_string())),
+        or_dash(worker["device"].as_str().map(str::to_owned)),
         share(&worker["memory"]),
         share(&worker["host_memory"]),
         stays.join(", "),
@@ -77,11 +78,19 @@ impl Ps {
         if workers.is_empty() {
             say!("No worker is running.");
         } else {
-            say!("{}", table(&["WORKER", "PID", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row)));
+            say!(
+                "{}",
+                table(&["WORKER", "PID", "DEVICE", "MEMORY", "HOST MEMORY", "MODELS"], workers.iter().map(worker_row))
+            );
         }
         for model in models {
             for error in ["error", "update_error"].into_iter().filter_map(|field| model[field].as_str()) {
                 say!("\n{}: {error}", text(&model["name"]));
+            }
+        }
+        for worker in workers {
+            for warning in worker["warnings"].as_array().into_iter().flatten() {
+                say!("\n{}: {}", text(&worker["id"]), text(warning));
             }
         }
         Ok(())

@@ -2,21 +2,26 @@
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU16, NonZeroU64};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
+use rouse_api::Device;
+use rouse_checkpoint::reserved_bytes;
 use rouse_gateway::Gateway;
 use rouse_pool::machine::{Fleet, Speeds};
 use rouse_pool::{Group, Pool, Processes};
+use rouse_runtime::Memory;
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
 use tokio_stream::wrappers::UnixListenerStream;
 
+use crate::device::{Choice, WorkerSettings};
 use crate::gateway::Api;
+use crate::gpu::PCIE_4;
 use crate::models::Models;
 use crate::signals::Signals;
-use crate::worker::Device;
 
 /// The name of its one group of workers.
 const GROUP: &str = "local";
@@ -31,12 +36,12 @@ pub struct Serve {
     #[command(flatten)]
     api: Api,
 
-    /// The most worker processes
-    #[arg(long, value_name = "N", default_value = "1")]
-    workers: NonZeroU16,
+    /// The most worker processes [default: one for each GPU, or 1]
+    #[arg(long, value_name = "N")]
+    workers: Option<NonZeroU16>,
 
-    /// Each worker's memory for the weights, workspace and KV of the models that serve [default: half of the
-    /// machine's, divided by --workers]
+    /// Each worker's device memory, for the weights, workspace and KV of the models that serve. On a GPU, 1.75GiB
+    /// of it is the worker's own [default: its share of the smallest GPU, or of half of the machine's]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
 
@@ -48,7 +53,7 @@ pub struct Serve {
     policy: Policy,
 
     #[command(flatten)]
-    device: Device,
+    settings: WorkerSettings,
 }
 
 // `replay` takes these too.
@@ -99,15 +104,39 @@ fn total_memory() -> anyhow::Result<u64> {
 }
 
 impl Serve {
+    fn fleet(&self, choice: &Choice) -> anyhow::Result<Fleet> {
+        let (gpus, reserved) = (choice.gpus.len(), reserved_bytes(choice.device()));
+        let workers = self.workers.map_or(gpus.max(1), |count| count.get().into());
+        let share = |part: u64| anyhow::Ok(total_memory()? / part / workers as u64);
+        let of_gpu = choice.gpus.iter().map(|gpu| gpu.memory_bytes / workers.div_ceil(gpus) as u64).min();
+        let memory = self.memory.map(|size| size.as_u64()).or(of_gpu).map_or_else(|| share(2), Ok)?;
+        if let Some(most) = of_gpu {
+            let [given, most, reserved] = [memory, most, reserved].map(ByteSize);
+            ensure!(
+                given > reserved,
+                "a GPU's worker needs {reserved} itself, and has {given}; raise --memory or lower --workers"
+            );
+            // What the driver holds back is not among the memory that it reports.
+            ensure!(
+                given <= most + ByteSize(reserved.as_u64() / 2),
+                "--memory is {given}, but a worker's share of a GPU is {most}; lower it"
+            );
+        }
+        let host_bytes = self.host_memory.map_or_else(|| share(4), |size| Ok(size.as_u64()))?;
+        let speeds = if choice.device() == Device::Cuda {
+            Speeds { host: PCIE_4, ..Speeds::OF_A_CPU }
+        } else {
+            Speeds::OF_A_CPU
+        };
+        self.policy.fleet(workers, memory - reserved, host_bytes, speeds)
+    }
+
     pub async fn run(self) -> anyhow::Result<()> {
+        let choice = self.settings.common.device.choose()?;
+        let (device, fleet) = (choice.device(), self.fleet(&choice)?);
         let models = self.models.follow(GROUP).await?;
         let names: Vec<String> = models.borrow().iter().map(|it| it.spec.name.to_string()).collect();
-        let workers = self.workers.get();
-        let size = |given: Option<ByteSize>, part: u64| {
-            given.map_or_else(|| Ok(total_memory()? / part / u64::from(workers)), |it| anyhow::Ok(it.as_u64()))
-        };
-        let fleet =
-            self.policy.fleet(workers.into(), size(self.memory, 2)?, size(self.host_memory, 4)?, Speeds::OF_A_CPU)?;
+        tracing::info!("computing on {}", choice.reason);
         let (listener, front) = self.api.open().await?;
         let mut signals = Signals::new()?;
 
@@ -120,12 +149,15 @@ impl Serve {
             .context("set TMPDIR to a writable folder")?;
         let pool_socket = sockets.path().join("pool");
         let pool_listener = UnixListener::bind(&pool_socket).context("set TMPDIR to a folder with a short path")?;
+        let memory = Memory { device_bytes: fleet.device_bytes, host_bytes: fleet.host_bytes };
         let launcher = Processes {
             program: std::env::current_exe()?,
-            arguments: self.device.worker_arguments(workers.into(), fleet.device_bytes),
+            arguments: self.settings.arguments(device, fleet.max_workers, memory),
+            places: choice.gpus.iter().map(|gpu| Arc::new(vec![format!("--gpu={}", gpu.ordinal).into()])).collect(),
             sockets: sockets.path().to_owned(),
         };
-        let group = Group { name: GROUP.into(), fleet, conditions: BTreeMap::new(), stall: None, is_hopeless: false };
+        let group =
+            Group { name: GROUP.into(), device, fleet, conditions: BTreeMap::new(), stall: None, is_hopeless: false };
         let pool = Pool {
             models,
             groups: watch::channel(vec![group]).1,
@@ -133,7 +165,7 @@ impl Serve {
             epoch: 0,
             found: Vec::new(),
             launcher: Box::new(launcher),
-            cache: Some(self.device.cache()),
+            cache: Some(self.settings.cache()),
             snapshots: watch::Sender::default(),
             announcements: watch::Sender::default(),
         };

@@ -1,9 +1,8 @@
 //! `rouse worker`: one device, commanded by a pool.
 
-use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -11,66 +10,19 @@ use bytesize::ByteSize;
 use rouse_api::WORKER_PORT;
 use rouse_api::rpc::Announcement;
 use rouse_api::rpc::pool_client::PoolClient;
-use rouse_checkpoint::Cache;
-use rouse_cpu::{Cpu, Kernels};
+use rouse_backend::Backend;
+use rouse_cuda::Cuda;
+use rouse_runtime::Memory;
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::server::TcpIncoming;
 
+use crate::device::{Wish, WorkerSettings};
 use crate::signals::Signals;
 
 /// An operator that is not the leader refuses, so it may take several tries to reach the one that is.
 const ANNOUNCE_ATTEMPTS: u32 = 40;
 const ANNOUNCE_PAUSE: Duration = Duration::from_millis(50);
-
-#[derive(clap::Args)]
-pub struct Device {
-    /// Threads that compute, in each worker [default: the CPUs that this process may use, divided among the workers]
-    #[arg(long, env = "ROUSE_THREADS", value_name = "N")]
-    threads: Option<NonZeroUsize>,
-
-    /// CPU kernels: auto, avx512-bf16, avx512, avx2 or portable
-    #[arg(long, env = "ROUSE_KERNELS", value_name = "SET", default_value = "auto")]
-    kernels: Kernels,
-
-    /// Where packed weights are kept [default: rouse/weights in $XDG_CACHE_HOME or ~/.cache]
-    #[arg(long, value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
-
-    /// Beyond this, the weights least recently used are deleted from the cache
-    #[arg(long, value_name = "SIZE", default_value = "50GiB")]
-    cache_size: ByteSize,
-}
-
-impl Device {
-    fn threads(&self, workers: usize) -> NonZeroUsize {
-        let share = || NonZeroUsize::new(std::thread::available_parallelism().ok()?.get() / workers);
-        self.threads.or_else(share).unwrap_or(NonZeroUsize::MIN)
-    }
-
-    pub fn cache(&self) -> Cache {
-        let standard = || {
-            let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-            named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")).join("rouse/weights")
-        };
-        Cache { folder: self.cache_dir.clone().unwrap_or_else(standard), max_bytes: self.cache_size.as_u64() }
-    }
-
-    /// The command line of one of `workers` with these settings.
-    pub fn worker_arguments(&self, workers: usize, memory: u64) -> Vec<OsString> {
-        let Cache { folder, max_bytes } = self.cache();
-        let settings = [
-            ("--threads=", self.threads(workers).to_string().into()),
-            ("--kernels=", self.kernels.name().into()),
-            ("--memory=", memory.to_string().into()),
-            ("--cache-size=", max_bytes.to_string().into()),
-            ("--cache-dir=", folder.into_os_string()),
-        ];
-        let flags =
-            settings.map(|(flag, value): (&str, OsString)| [flag.into(), value].into_iter().collect::<OsString>());
-        ["worker".into()].into_iter().chain(flags).collect()
-    }
-}
 
 #[derive(clap::Args)]
 #[group(requires_all = ["listen", "pool", "pod_uid"])]
@@ -119,16 +71,42 @@ pub struct Worker {
     #[arg(long, value_name = "SIZE")]
     memory: ByteSize,
 
+    /// For parked models
+    #[arg(long, value_name = "SIZE", default_value = "0")]
+    host_memory: ByteSize,
+
+    /// Which GPU, counted from 0 [default: the first that can be used]
+    #[arg(long, value_name = "N")]
+    gpu: Option<usize>,
+
     #[command(flatten)]
-    device: Device,
+    settings: WorkerSettings,
 }
 
 impl Worker {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (mut signals, kernels, threads) = (Signals::new()?, self.device.kernels, self.device.threads(1));
-        let worker =
-            rouse_runtime::Worker::new(Cpu::new(kernels, threads)?, self.memory.as_u64(), self.device.cache())?;
-        tracing::info!(pid = std::process::id(), device = "cpu", kernels = kernels.name(), threads, "worker started");
+        let settings = &self.settings.common;
+        let choice = settings.device.choose()?;
+        if settings.device == Wish::Auto {
+            tracing::info!("computing on {}", choice.reason);
+        }
+        match choice.gpus.first() {
+            Some(first) => {
+                let cuda = Cuda::open(self.gpu.unwrap_or(first.ordinal), &settings.kernel_folder())?;
+                self.serve(cuda).await
+            }
+            None => {
+                let cpu = settings.cpu()?;
+                self.serve(cpu).await
+            }
+        }
+    }
+
+    async fn serve(self, backend: impl Backend) -> anyhow::Result<()> {
+        let (mut signals, device) = (Signals::new()?, backend.report().name);
+        let memory = Memory { device_bytes: self.memory.as_u64(), host_bytes: self.host_memory.as_u64() };
+        let worker = rouse_runtime::Worker::new(Arc::new(backend), memory, self.settings.cache())?;
+        tracing::info!(pid = std::process::id(), device, gpu = self.gpu, "worker started");
         if let Some(pod) = self.pod {
             let address = SocketAddr::new(pod.listen, WORKER_PORT);
             let connections = TcpIncoming::bind(address).with_context(|| format!("cannot listen on {address}"))?;

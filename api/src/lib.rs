@@ -2,6 +2,7 @@
 //! services between gateway, pool and worker.
 
 mod aliases;
+mod device;
 pub mod fields;
 pub mod keys;
 mod manifest;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use tonic::transport::Endpoint;
 
 pub use aliases::settle_aliases;
+pub use device::Device;
 pub use manifest::{ManifestError, read_manifests};
 pub use name::{InvalidName, ModelName};
 pub use spec::{MAX_BATCH, ModelSpec, Scaling};

@@ -26,7 +26,7 @@ pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::Error;
 pub use layout::{LayerLayout, Layout, MatrixId, Projection, VectorId, Weight};
-pub use plan::{BLOCK_TOKENS, HOT_PREFIX_TOKENS, MemoryPlan, STEP_TOKENS};
+pub use plan::{BLOCK_TOKENS, HOT_PREFIX_TOKENS, MemoryPlan, Plans, reserved_bytes};
 pub use progress::progress_bar;
 pub use push::push;
 pub use settings::Settings;

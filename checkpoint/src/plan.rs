@@ -1,29 +1,49 @@
 //! What a model needs of a device's memory, from its config alone.
 
-use rouse_api::MAX_BATCH;
 use rouse_api::rpc::Allowance;
+use rouse_api::{Device, MAX_BATCH};
 
 use crate::{Config, Error, Layout, Weight};
 
 /// Tokens in one block of KV, which is the unit of allocation and of prefix sharing.
 pub const BLOCK_TOKENS: usize = 16;
-/// The most tokens in one forward pass, which sizes the workspace.
-pub const STEP_TOKENS: usize = 512;
+/// The most tokens in one forward pass, which sizes the workspace. A GPU's products need many rows to fill it.
+const CPU_STEP_TOKENS: usize = 512;
+const CUDA_STEP_TOKENS: usize = 2048;
 /// A model is given room for one context or this many tokens, whichever is less, or it is refused.
 const KV_FLOOR_TOKENS: u64 = 8192;
 /// The most cached KV that a model keeps in host memory while it is parked.
 pub const HOT_PREFIX_TOKENS: usize = 2048;
 
-const _: () = assert!(MAX_BATCH as usize <= STEP_TOKENS, "a step has room for a token of each request");
+const _: () = assert!(MAX_BATCH as usize <= CPU_STEP_TOKENS, "a step has room for a token of each request");
 
 const BF16_BYTES: u64 = 2;
 const F32_BYTES: u64 = 4;
+const MIB: u64 = 1 << 20;
+
+/// A GPU maps each of a model's 16 allocations in pages of 2 MiB, and its KV in pieces of 32 MiB.
+const CUDA_ROUNDING_BYTES: u64 = 64 * MIB;
+/// Of the memory that `nvidia-smi` shows: what the driver holds back, and a context.
+const CUDA_CONTEXT_BYTES: u64 = 1280 * MIB;
+/// cuBLASLt's code and workspace, and attention's partial results.
+const CUDA_LIBRARY_BYTES: u64 = 256 * MIB;
+/// The graphs of all of a worker's models, which outlast parking.
+const CUDA_GRAPH_BYTES: u64 = 256 * MIB;
+
+/// What a worker needs of a device's memory for itself, whatever it serves. Plans share the rest.
+pub fn reserved_bytes(device: Device) -> u64 {
+    match device {
+        Device::Cpu => 0,
+        Device::Cuda => CUDA_CONTEXT_BYTES + CUDA_LIBRARY_BYTES + CUDA_GRAPH_BYTES,
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemoryPlan {
     pub weights_bytes: u64,
     pub workspace_bytes: u64,
     pub kv_bytes_per_token: u64,
+    pub step_tokens: usize,
     context: u32,
     max_batch: u32,
 }
@@ -33,20 +53,35 @@ fn whole_blocks(tokens: u64) -> u64 {
 }
 
 impl MemoryPlan {
-    pub fn new(config: &Config, max_context: Option<u32>, max_batch: u32) -> Self {
+    pub fn new(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
         let layout = Layout::of(config);
         let elements = |weights: &[Weight]| weights.iter().map(|w| (w.rows() * w.columns) as u64).sum::<u64>();
-        let queries = config.heads * config.head_dim;
-        // The residual stream, its norm and a branch; QKV and attention; gate, up and their product;
-        // and one more copy of the widest input, as a projection reads it.
-        let widest_input = config.intermediate.max(config.hidden).max(queries);
-        let per_token = 3 * config.hidden + config.qkv_width() + queries + 3 * config.intermediate + widest_input;
-        let per_sequence = config.vocab_size + config.hidden;
+        let context = max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context));
+        let [hidden, intermediate, queries, qkv, vocabulary] =
+            [config.hidden, config.intermediate, config.heads * config.head_dim, config.qkv_width(), config.vocab_size]
+                .map(|width| width as u64);
+        // Besides the residual stream: its norm and a branch; QKV and attention; gate, up and their product.
+        let activations = 2 * hidden + qkv + queries + 3 * intermediate;
+        let (step_tokens, per_token, per_sequence, rounding) = match device {
+            Device::Cpu => {
+                // A projection copies its input into the order in which it reads it.
+                let widest_input = intermediate.max(hidden).max(queries);
+                let per_token = (hidden + activations + widest_input) * F32_BYTES;
+                (CPU_STEP_TOKENS, per_token, (vocabulary + hidden) * F32_BYTES, 0)
+            }
+            Device::Cuda => {
+                // Logits and the sampler's copy of them, a mask, and a block table.
+                let table = u64::from(context).div_ceil(BLOCK_TOKENS as u64) * 4;
+                let per_sequence = hidden * BF16_BYTES + 2 * vocabulary * F32_BYTES + vocabulary / 8 + table;
+                (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, CUDA_ROUNDING_BYTES)
+            }
+        };
         Self {
             weights_bytes: elements(&layout.matrices) * BF16_BYTES + elements(&layout.vectors) * F32_BYTES,
-            workspace_bytes: (STEP_TOKENS * per_token + max_batch as usize * per_sequence) as u64 * F32_BYTES,
+            workspace_bytes: step_tokens as u64 * per_token + u64::from(max_batch) * per_sequence + rounding,
             kv_bytes_per_token: (config.layers() * 2 * config.kv_heads * config.head_dim) as u64 * BF16_BYTES,
-            context: max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context)),
+            step_tokens,
+            context,
             max_batch,
         }
     }
@@ -94,7 +129,7 @@ impl MemoryPlan {
             });
         }
         let (max_context, max_batch) = (room.min(self.context.into()) as u32, self.max_batch);
-        let hash = blake3::hash(format!("{revision} {max_context} {max_batch}").as_bytes());
+        let hash = blake3::hash(format!("{revision} {max_context} {max_batch} {}", self.step_tokens).as_bytes());
         Ok(Allowance {
             version: u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]),
             max_context,
@@ -103,5 +138,26 @@ impl MemoryPlan {
             host_bytes: self.parked_bytes(),
             weights_bytes: self.weights_bytes,
         })
+    }
+}
+
+/// A model's plan on each kind of device, since a pool may have workers of both.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plans {
+    cpu: MemoryPlan,
+    cuda: MemoryPlan,
+}
+
+impl Plans {
+    pub fn new(config: &Config, max_context: Option<u32>, max_batch: u32) -> Self {
+        let plan = |device| MemoryPlan::new(config, device, max_context, max_batch);
+        Self { cpu: plan(Device::Cpu), cuda: plan(Device::Cuda) }
+    }
+
+    pub fn on(&self, device: Device) -> &MemoryPlan {
+        match device {
+            Device::Cpu => &self.cpu,
+            Device::Cuda => &self.cuda,
+        }
     }
 }

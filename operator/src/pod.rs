@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{ContainerState, Pod, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use rouse_api::Device;
 use rouse_pool::machine::Stall;
 use serde_json::{Value, json};
 
@@ -23,6 +24,8 @@ const DEVICE_BYTES: &str = "rouse.dev/device-bytes";
 const CONTAINER: &str = "worker";
 /// For the worker's own code, vocabularies and grammars.
 const OVERHEAD_BYTES: u64 = 512 << 20;
+/// For the driver, cuBLASLt and the buffers that carry weights to a GPU.
+const CUDA_HOST_BYTES: u64 = 1 << 30;
 
 /// A worker, by its pool and number.
 pub type Key = (String, u64);
@@ -77,11 +80,14 @@ fn read_template(mut given: Value) -> Result<PodTemplateSpec, String> {
 impl Template {
     /// The chart's, then what follows from the spec, and then the pool's own.
     pub fn new(settings: &Settings, spec: &GpuPoolSpec, device_bytes: u64) -> Result<Self, String> {
-        let in_host_memory = if spec.device().is_some() { 0 } else { device_bytes };
+        let in_host_memory = match spec.device() {
+            Device::Cpu => device_bytes,
+            Device::Cuda => CUDA_HOST_BYTES,
+        };
         let memory = (in_host_memory + spec.host_memory.bytes() + OVERHEAD_BYTES).div_ceil(1 << 20);
         let mut resources = json!({"requests": {"memory": format!("{memory}Mi")}});
         let mut tolerations = Value::Null;
-        if let Some(device) = spec.device() {
+        if let Some(device) = spec.resource() {
             (resources["requests"][device], resources["limits"][device]) = ("1".into(), "1".into());
             tolerations = json!([{"key": device, "operator": "Exists", "effect": "NoSchedule"}]);
         }
@@ -98,7 +104,9 @@ impl Template {
                 "--listen=$(POD_IP)",
                 "--pod-uid=$(POD_UID)",
                 format!("--pool={}", settings.pool_url),
+                format!("--device={}", spec.device().name()),
                 format!("--memory={device_bytes}"),
+                format!("--host-memory={}", spec.host_memory.bytes()),
                 "--cache-dir=/cache",
                 format!("--cache-size={}", spec.cache.size.bytes()),
             ],

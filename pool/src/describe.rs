@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use bytes::Bytes;
 use rouse_api::ModelSpec;
 use rouse_api::rpc::{Access, Description, Revision};
-use rouse_checkpoint::{Checkpoint, Error, MemoryPlan, Settings, Vocabulary};
+use rouse_checkpoint::{Checkpoint, Error, Plans, Settings, Vocabulary};
 use tokio::sync::{OnceCell, Semaphore};
 
 /// Each has connections of its own to its store.
@@ -18,10 +18,10 @@ const PARALLEL_TOKENIZERS: usize = 2;
 pub struct Described {
     /// What it was read for.
     pub spec: ModelSpec,
-    /// Its `max_context` is left to the device.
+    /// Its `max_context` and `predicted_bytes` are left to the device.
     pub description: Description,
     pub revision: Revision,
-    pub plan: MemoryPlan,
+    pub plans: Plans,
     /// These keep its tokenizer and templates among the [`Assets`].
     _tokenizer: Arc<OnceCell<Asset>>,
     _templates: Vec<Arc<Bytes>>,
@@ -88,7 +88,7 @@ impl Assets {
         let _turn = self.readings.acquire().await;
         let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
         let config = checkpoint.config().await?;
-        let plan = MemoryPlan::new(&config, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
+        let plans = Plans::new(&config, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
 
         let identity = format!("{} {}", config.vocab_size, checkpoint.tokenizer_identity()?);
         let shared = self.tokenizers.get_or_insert(identity, OnceCell::new());
@@ -104,9 +104,9 @@ impl Assets {
         };
         let description = Description {
             revision: checkpoint.revision().id.clone(),
-            max_context: plan.context(),
+            max_context: 0,
             vocab_size: config.vocab_size as u32,
-            predicted_bytes: plan.total_bytes(),
+            predicted_bytes: 0,
             tokenizer: tokenizer.clone(),
             chat_template: settings.chat_template.map(&mut keep),
             tool_template: settings.tool_template.map(&mut keep),
@@ -114,6 +114,6 @@ impl Assets {
             sampling: Some(settings.sampling),
         };
         let revision = checkpoint.revision().clone();
-        Ok(Described { spec, description, revision, plan, _tokenizer: shared, _templates: templates })
+        Ok(Described { spec, description, revision, plans, _tokenizer: shared, _templates: templates })
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use rouse_api::rpc::worker_client::WorkerClient;
-use rouse_api::rpc::{Orders, WatchRequest};
+use rouse_api::rpc::{DescribeRequest, Orders, WatchRequest};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
@@ -60,8 +60,9 @@ impl Link {
         let mut client = WorkerClient::new(rouse_api::endpoint(address)?.connect().await?);
         let mut reports =
             timeout(GREETING_TIMEOUT, client.watch(WatchRequest { epoch: self.epoch })).await??.into_inner();
+        let device = timeout(GREETING_TIMEOUT, client.describe(DescribeRequest {})).await??.into_inner();
         on_greeting();
-        self.inbox.send(Message::Listening(self.key, address.to_owned())).await.ok();
+        self.inbox.send(Message::Listening(self.key, address.to_owned(), device)).await.ok();
         let ((group, id), mut orders) = (self.key, self.orders.clone());
         let report = async {
             while let Some(state) = reports.message().await? {

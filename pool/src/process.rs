@@ -6,6 +6,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -16,8 +17,8 @@ use tokio::time::timeout;
 
 use crate::{Launcher, Link, Start};
 
-/// A worker loads nothing before it listens, so this does not depend on any model.
-const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A worker loads no model before it listens, but a GPU's first compiles and checks its kernels.
+const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// A worker that has not exited this long after it was told to is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,6 +28,8 @@ pub struct Processes {
     pub arguments: Vec<OsString>,
     /// A private folder for the workers' sockets.
     pub sockets: PathBuf,
+    /// Further arguments, such as which GPU to use. A worker gets those that the fewest living workers have.
+    pub places: Vec<Arc<Vec<OsString>>>,
 }
 
 impl Launcher for Processes {
@@ -34,7 +37,13 @@ impl Launcher for Processes {
         let socket = self.sockets.join(format!("worker-{}", link.number));
         let address = format!("unix://{}", socket.display());
         let mut command = Command::new(&self.program);
-        command.args(&self.arguments).arg("--socket").arg(&socket).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let place = self.places.iter().min_by_key(|place| Arc::strong_count(place)).cloned().unwrap_or_default();
+        command
+            .args(self.arguments.iter().chain(&*place))
+            .arg("--socket")
+            .arg(&socket)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         // In a group of its own, it does not get the terminal's Ctrl-C while requests still drain.
         let child = command.process_group(0).kill_on_drop(true).spawn();
 
@@ -52,6 +61,7 @@ impl Launcher for Processes {
                 }
                 Err(error) => format!("it cannot be started: {error}"),
             };
+            drop(place);
             tracing::info!(pid, cause, "worker ended");
             tokio::fs::remove_file(socket).await.ok();
             cause

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use rouse_api::ModelSpec;
 use rouse_api::rpc::{Access, Catalogue};
+use rouse_api::{Device, ModelSpec};
+use rouse_checkpoint::Plans;
 
 use crate::machine::{Condition, Fleet};
 
@@ -39,6 +40,7 @@ pub struct Pinned {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub name: String,
+    pub device: Device,
     pub fleet: Fleet,
     /// By the workers' numbers.
     pub conditions: BTreeMap<u64, Condition>,
@@ -46,6 +48,13 @@ pub struct Group {
     pub stall: Option<String>,
     /// Whether models that need a new worker are to stop waiting for it.
     pub is_hopeless: bool,
+}
+
+impl Group {
+    /// A model that has no plans yet may fit anywhere.
+    pub(crate) fn fits(&self, plans: Option<&Plans>) -> bool {
+        plans.is_none_or(|plans| plans.on(self.device).total_bytes() <= self.fleet.device_bytes)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,12 +1,24 @@
 //! The dense decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
 
-use rouse_backend::{Allocation, AttentionShape, Backend, Batch, Norm, Result, Sample, SampleSpec};
-use rouse_checkpoint::{Config, Layout, Projection, STEP_TOKENS, VectorId};
+use std::ops::RangeInclusive;
+
+use rouse_backend::{
+    Allocation, AttentionShape, Backend, Batch, Norm, Precision, Result, Sample, SampleSpec, StepLimits,
+};
+use rouse_checkpoint::{Config, Layout, Projection, VectorId};
 
 /// In the order of a [`Layout`]'s lists.
 pub struct Weights<B: Backend> {
     pub matrices: Vec<B::Matrix>,
     pub vectors: Vec<B::Vector>,
+}
+
+/// What a decoder has room for.
+pub struct Sizes {
+    pub step_tokens: usize,
+    pub max_batch: usize,
+    pub max_context: usize,
+    pub blocks: RangeInclusive<usize>,
 }
 
 pub struct Decoder<B: Backend> {
@@ -29,11 +41,11 @@ pub struct Decoder<B: Backend> {
 impl<B: Backend> Decoder<B> {
     pub fn new(
         backend: &B,
+        addresses: &B::Addresses,
         config: Config,
         layout: Layout,
         weights: Weights<B>,
-        blocks: usize,
-        max_batch: usize,
+        Sizes { step_tokens, max_batch, max_context, blocks }: Sizes,
     ) -> Result<Self> {
         let shape = AttentionShape {
             layers: config.layers(),
@@ -44,19 +56,26 @@ impl<B: Backend> Decoder<B> {
             rope_frequencies: config.rope_frequencies.clone(),
         };
         let widest_input = layout.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or_default();
-        let buffer = |width| backend.buffer(STEP_TOKENS, width);
+        let limits = StepLimits {
+            rows: step_tokens,
+            sequences: max_batch,
+            context: max_context,
+            widest_input,
+            vocabulary: config.vocab_size,
+        };
+        let buffer = |width| backend.buffer(addresses, [step_tokens, width], Precision::Half);
         Ok(Self {
-            kv: backend.kv(&shape, blocks)?,
-            step: backend.step(&shape, STEP_TOKENS, widest_input)?,
-            residual: buffer(config.hidden)?,
+            kv: backend.kv(addresses, &shape, blocks)?,
+            step: backend.step(addresses, &shape, limits)?,
+            residual: backend.buffer(addresses, [step_tokens, config.hidden], Precision::Full)?,
             normed: buffer(config.hidden)?,
             branch: buffer(config.hidden)?,
             qkv: buffer(config.qkv_width())?,
             attended: buffer(config.heads * config.head_dim)?,
             gate_up: buffer(2 * config.intermediate)?,
             gated: buffer(config.intermediate)?,
-            last_rows: backend.buffer(max_batch, config.hidden)?,
-            logits: backend.buffer(max_batch, config.vocab_size)?,
+            last_rows: backend.buffer(addresses, [max_batch, config.hidden], Precision::Half)?,
+            logits: backend.buffer(addresses, [max_batch, config.vocab_size], Precision::Full)?,
             config,
             layout,
             weights,
@@ -92,25 +111,36 @@ impl<B: Backend> Decoder<B> {
         let scale = config.residual_scale;
 
         backend.stage(step, batch)?;
-        backend.embed(step, &weights.matrices[layout.embedding.0], config.embedding_scale, residual)?;
-        for (index, layer) in layout.layers.iter().enumerate() {
-            backend.add_norm(residual, (index > 0).then_some((branch, scale)), norm(layer.attention_norm), normed)?;
-            project(step, normed, layer.qkv, qkv)?;
-            backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, index)?;
-            backend.attend(step, qkv, kv, index, config.windows[index], attended)?;
-            project(step, attended, layer.output, branch)?;
+        backend.pass(step, |step| {
+            backend.embed(step, &weights.matrices[layout.embedding.0], config.embedding_scale, residual)?;
+            for (index, layer) in layout.layers.iter().enumerate() {
+                backend.add_norm(
+                    residual,
+                    (index > 0).then_some((branch, scale)),
+                    norm(layer.attention_norm),
+                    normed,
+                )?;
+                project(step, normed, layer.qkv, qkv)?;
+                backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, index)?;
+                backend.attend(step, qkv, kv, index, config.windows[index], attended)?;
+                project(step, attended, layer.output, branch)?;
 
-            backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
-            project(step, normed, layer.gate_up, gate_up)?;
-            backend.gate(gate_up, gated)?;
-            project(step, gated, layer.down, branch)?;
-        }
-        backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
-        backend.gather(step, normed, &mut self.last_rows)?;
-        project(step, &self.last_rows, layout.head, &mut self.logits)
+                backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
+                project(step, normed, layer.gate_up, gate_up)?;
+                backend.gate(gate_up, gated)?;
+                project(step, gated, layer.down, branch)?;
+            }
+            backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
+            backend.gather(step, normed, &mut self.last_rows)?;
+            project(step, &self.last_rows, layout.head, &mut self.logits)
+        })
     }
 
-    pub fn sample(&mut self, backend: &B, specs: &[SampleSpec<'_>]) -> Result<Vec<Option<Sample>>> {
-        backend.sample(&mut self.logits, self.config.logit_scale, specs)
+    pub fn sample(&mut self, backend: &B, specs: &[SampleSpec<'_>]) -> Result<()> {
+        backend.sample(&mut self.step, &mut self.logits, self.config.logit_scale, specs)
+    }
+
+    pub fn picks(&mut self, backend: &B) -> Result<Vec<Option<Sample>>> {
+        backend.picks(&mut self.step)
     }
 }

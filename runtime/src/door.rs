@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rouse_api::rpc::{Allowance, GenerateRequest};
+use rouse_backend::MAX_ALTERNATIVES;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
 
@@ -59,6 +60,8 @@ impl Door {
             .any(|token| *token as usize >= self.vocab_size)
         {
             "a token lies outside the model's vocabulary"
+        } else if request.logprobs.is_some_and(|count| count as usize > MAX_ALTERNATIVES) {
+            "the request asks for too many alternatives"
         } else {
             return Ok(());
         };

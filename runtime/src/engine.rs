@@ -43,7 +43,7 @@ impl<B: Backend> Clone for Engine<B> {
 }
 
 impl<B: Backend> Engine<B> {
-    /// `ended` is cancelled when the thread ends, however it does.
+    /// `ended` is cancelled when the thread ends, however it does. A fault of the device ends it.
     pub fn spawn(backend: Arc<B>, device_bytes: u64, ended: CancellationToken) -> std::io::Result<Self> {
         let (sender, commands) = mpsc::channel();
         std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
@@ -128,6 +128,9 @@ impl<B: Backend> Device<'_, B> {
             let measures = is_quiet || patience.is_zero() && measured_at.elapsed() > MEASURE_PERIOD;
             let (mut has_stepped, mut has_requests) = (false, false);
             for (replica, usage) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
+                if self.backend.fault().is_some() {
+                    break;
+                }
                 has_stepped |= replica.step(self.backend);
                 has_requests |= replica.scheduler.requests() > 0;
                 if measures {
@@ -135,6 +138,9 @@ impl<B: Backend> Device<'_, B> {
                 }
                 let latest = replica.usage();
                 usage.send_if_modified(|reported| std::mem::replace(reported, latest) != latest);
+            }
+            if self.backend.fault().is_some() {
+                return;
             }
             if measures || !patience.is_zero() {
                 measured_at = Instant::now();
@@ -177,7 +183,10 @@ impl<B: Backend> Device<'_, B> {
         let mut replicas: Vec<_> = self.tenants.iter_mut().filter_map(|it| Some(&mut it.serving.as_mut()?.0)).collect();
         let claims: Vec<_> = replicas.iter().map(|replica| replica.claim()).collect();
         let shares = share(self.bytes - planned, &claims, &arrivals);
-        for (replica, blocks) in replicas.iter_mut().zip(shares.blocks) {
+        let mut changes: Vec<_> = replicas.iter_mut().zip(shares.blocks).collect();
+        // Memory must have been given back before it is taken.
+        changes.sort_by_key(|(replica, blocks)| *blocks > replica.scheduler.kv().capacity());
+        for (replica, blocks) in changes {
             replica.resize(self.backend, blocks, shares.arrived < arrivals.len());
         }
         for grant in self.tenants.iter_mut().filter_map(|tenant| tenant.grant.take()).take(shares.arrived) {

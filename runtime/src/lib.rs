@@ -11,9 +11,11 @@ mod engine;
 mod grammars;
 #[allow(unsafe_code)]
 mod heap;
+mod held;
 mod kv;
 mod load;
 mod meter;
+mod pins;
 mod replica;
 mod scheduler;
 mod sequence;
@@ -22,7 +24,7 @@ mod share;
 mod stay;
 
 pub use heap::limit_arenas;
-pub use service::Worker;
+pub use service::{Memory, Worker};
 
 const _: () =
     assert!(rouse_backend::BLOCK_TOKENS == rouse_checkpoint::BLOCK_TOKENS, "the plan counts the back end's blocks");

@@ -1,18 +1,21 @@
 //! One serving model on the engine's thread: a decoder and the scheduler that feeds it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, Usage};
-use rouse_backend::{BLOCK_TOKENS, Backend, DeviceError, Result};
+use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Packing, Result, SampleSpec};
 use rouse_checkpoint::{HOT_PREFIX_TOKENS, Layout, MemoryPlan};
 use tonic::Status;
 
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, Sizes};
 use crate::kv::{KvCache, Prefixes};
-use crate::load::{Image, Packed};
+use crate::load::{Image, Packed, Uploaded};
 use crate::meter::Meter;
 use crate::scheduler::Scheduler;
 use crate::share::Claim;
+
+/// After the device has refused it more KV, a replica makes do with what it has for this long.
+const SHORTAGE_PAUSE: Duration = Duration::from_secs(5);
 
 /// What a replica leaves behind when it is parked, and takes up again when it wakes.
 #[derive(Default)]
@@ -33,22 +36,38 @@ pub struct Replica<B: Backend> {
     measured_bytes: u64,
     /// With only what never changes filled in.
     claim: Claim,
+    short_since: Option<Instant>,
+    /// The step whose picks have not come back yet.
+    launched: Option<Batch>,
 }
 
 impl<B: Backend> Replica<B> {
     /// `device_bytes` is all that the worker may use.
-    pub fn new(backend: &B, model: &Packed, allowance: &Allowance, device_bytes: u64, kept: Keepsake) -> Result<Self> {
+    pub fn new(
+        backend: &B,
+        model: &Packed,
+        uploaded: Uploaded<B>,
+        allowance: &Allowance,
+        device_bytes: u64,
+        kept: Keepsake,
+    ) -> Result<Self> {
         let (config, layout) = (model.config.clone(), Layout::of(&model.config));
-        let plan = MemoryPlan::new(&config, Some(allowance.max_context), allowance.max_batch);
+        let plan = MemoryPlan::new(&config, B::DEVICE, Some(allowance.max_context), allowance.max_batch);
         let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS;
         let (floor, limit) = (blocks(plan.floor_tokens()), blocks(plan.usable_tokens(device_bytes)));
         if plan.total_bytes() > allowance.device_bytes || limit * BLOCK_TOKENS < allowance.max_context as usize {
             return Err(DeviceError("the pool's memory plan is not this worker's; give both the same --memory".into()));
         }
-        let (weights, max_batch) = (Image::upload(backend, &layout, &model.weights)?, allowance.max_batch as usize);
-        let decoder = Decoder::new(backend, config, layout, weights, limit, max_batch)?;
+        let weights = Image::weights(backend, &layout, &Packing { host: &model.weights, store: &uploaded.store })?;
+        let (step_tokens, max_batch) = (plan.step_tokens, allowance.max_batch as usize);
+        let sizes =
+            Sizes { step_tokens, max_batch, max_context: allowance.max_context as usize, blocks: floor..=limit };
+        let decoder = Decoder::new(backend, &uploaded.addresses, config, layout, weights, sizes)?;
+        backend.await_uploads(&uploaded.store)?;
         Ok(Self {
-            scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), max_batch),
+            scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), max_batch, step_tokens),
+            short_since: None,
+            launched: None,
             measured_bytes: decoder.measured_bytes(),
             decoder,
             meter: kept.meter,
@@ -66,22 +85,26 @@ impl<B: Backend> Replica<B> {
     }
 
     pub fn claim(&self) -> Claim {
-        self.scheduler.claim(self.claim)
+        let is_short = self.short_since.is_some_and(|since| since.elapsed() < SHORTAGE_PAUSE);
+        let limit = if is_short { self.scheduler.kv().capacity() } else { self.claim.limit };
+        self.scheduler.claim(Claim { limit, ..self.claim })
     }
 
     /// Gives it this many blocks of KV. While a neighbour `is_waking`, no request starts that is longer
     /// than the floor, so that those which hold the room run out.
-    pub fn resize(&mut self, backend: &B, blocks: usize, is_waking: bool) {
-        let shrinks = blocks < self.scheduler.kv().capacity();
+    pub fn resize(&mut self, backend: &B, mut blocks: usize, is_waking: bool) {
+        let (current, kv) = (self.scheduler.kv().capacity(), self.decoder.kv_mut());
+        if blocks > current
+            && let Err(error) = backend.resize_kv(kv, blocks)
+        {
+            tracing::warn!("a model's KV cannot grow, so its requests take turns: {error}");
+            (blocks, self.short_since) = (current, Some(Instant::now()));
+        }
         let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks });
-        if shrinks {
-            let kv = self.decoder.kv_mut();
-            let moved = moves.into_iter().try_for_each(|(from, to)| {
-                let content = backend.read_block(kv, from)?;
-                backend.write_block(kv, to, &content)
-            });
-            if let Err(error) = moved.and_then(|()| backend.trim_kv(kv, blocks)) {
-                self.fail(&error);
+        if blocks < current {
+            let moved = moves.into_iter().try_for_each(|(from, to)| backend.copy_block(kv, from, to));
+            if let Err(error) = moved.and_then(|()| backend.resize_kv(kv, blocks)) {
+                self.fail(backend, &error);
             }
         }
     }
@@ -89,29 +112,47 @@ impl<B: Backend> Replica<B> {
     /// Returns whether there was anything to compute.
     pub fn step(&mut self, backend: &B) -> bool {
         let started = Instant::now();
-        let batch = self.scheduler.plan(backend.budget(), started);
-        if batch.tokens().is_empty() {
+        let batch = Some(self.scheduler.plan(backend.budget(), started)).filter(|batch| !batch.tokens().is_empty());
+        if batch.is_none() && self.launched.is_none() {
             return false;
         }
-        let restored = self.scheduler.take_restores().into_iter().try_for_each(|(key, block)| {
-            backend.write_block(self.decoder.kv_mut(), block, self.prefixes.content(&key))
-        });
-        let samples = restored.and_then(|()| self.decoder.forward(backend, &batch)).and_then(|()| {
-            // On a device that queues its work, masks are filled while it computes.
-            let specs: Vec<_> =
-                self.scheduler.sampling().map(|sequence| sequence.sample_spec(&self.nothing_allowed)).collect();
-            self.decoder.sample(backend, &specs)
-        });
-        match samples {
-            Ok(samples) => self.scheduler.complete(samples, &self.end_tokens, &mut self.meter),
-            Err(error) => self.fail(&error),
+        if let Err(error) = self.advance(backend, batch, started) {
+            self.fail(backend, &error);
         }
-        self.meter.step(&batch, started.elapsed());
         true
     }
 
-    fn fail(&mut self, error: &DeviceError) {
-        self.scheduler.fail_running(&Status::internal(format!("the device failed: {error}")));
+    /// A device that queues its work has the next pass before the host waits for the last, and computes it
+    /// while the host sends tokens and fills masks.
+    fn advance(&mut self, backend: &B, batch: Option<Batch>, started: Instant) -> Result<()> {
+        let Some(batch) = batch else { return self.complete(backend, started) };
+        for (key, block) in self.scheduler.take_restores() {
+            backend.write_block(self.decoder.kv_mut(), block, self.prefixes.content(&key))?;
+        }
+        self.decoder.forward(backend, &batch)?;
+        self.complete(backend, started)?;
+
+        let mut specs = vec![SampleSpec::GREEDY; batch.spans().iter().filter(|span| span.samples).count()];
+        self.scheduler.launch().for_each(|(row, sequence)| specs[row] = sequence.sample_spec(&self.nothing_allowed));
+        self.decoder.sample(backend, &specs)?;
+        self.launched = Some(batch);
+        if backend.budget().looks_ahead { Ok(()) } else { self.complete(backend, started) }
+    }
+
+    fn complete(&mut self, backend: &B, started: Instant) -> Result<()> {
+        if let Some(batch) = self.launched.take() {
+            self.scheduler.complete(self.decoder.picks(backend)?, &self.end_tokens, &mut self.meter);
+            self.meter.step(&batch, started.elapsed());
+        }
+        Ok(())
+    }
+
+    /// A spoilt device ends the worker instead, and gateways take its requests to another.
+    fn fail(&mut self, backend: &B, error: &DeviceError) {
+        self.launched = None;
+        if backend.fault().is_none() {
+            self.scheduler.fail_running(&Status::internal(format!("the device failed: {error}")));
+        }
     }
 
     pub fn measure(&mut self) {

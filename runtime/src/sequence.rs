@@ -64,6 +64,11 @@ impl Sequence {
         (sequence, receiver)
     }
 
+    /// Whether the next token will end it, whatever that is.
+    pub fn is_before_last(&self) -> bool {
+        self.tokens.len() + 1 >= self.max_length
+    }
+
     pub fn is_abandoned(&self) -> bool {
         self.replies.is_closed()
     }

@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
 use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::rpc::worker_server::{self, WorkerServer};
-use rouse_api::rpc::{GenerateRequest, Orders, PlaceReply, WatchRequest, WorkerState};
+use rouse_api::rpc::{DescribeRequest, DeviceReport, GenerateRequest, Orders, PlaceReply, WatchRequest, WorkerState};
 use rouse_backend::Backend;
 use rouse_checkpoint::Cache;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -19,11 +19,20 @@ use tonic::{Request, Response, Status};
 
 use crate::board::Board;
 use crate::engine::Engine;
+use crate::pins::Pins;
 use crate::sequence::Reply;
 use crate::stay::{self, Host};
 
 /// After a drain, the last tokens have this long to reach their gateways.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// Bounds the weights, workspace and KV of all that a worker serves.
+    pub device_bytes: u64,
+    /// Bounds the pinned copies of weights, as far as the pool keeps the parked models within it.
+    pub host_bytes: u64,
+}
 
 pub struct Worker<B: Backend> {
     host: Arc<Host<B>>,
@@ -31,15 +40,15 @@ pub struct Worker<B: Backend> {
 }
 
 impl<B: Backend> Worker<B> {
-    /// `device_bytes` bounds the weights, workspace and KV of all that it serves.
-    pub fn new(backend: B, device_bytes: u64, cache: Cache) -> std::io::Result<Self> {
-        let (backend, engine_ended) = (Arc::new(backend), CancellationToken::new());
+    pub fn new(backend: Arc<B>, Memory { device_bytes, host_bytes }: Memory, cache: Cache) -> std::io::Result<Self> {
+        let engine_ended = CancellationToken::new();
         let host = Host {
             engine: Engine::spawn(backend.clone(), device_bytes, engine_ended.clone())?,
             backend,
             device_bytes,
             board: Board::default(),
             cache,
+            pins: Pins::new(host_bytes),
             writers: TaskTracker::new(),
             closing: CancellationToken::new(),
         };
@@ -69,7 +78,10 @@ impl<B: Backend> Worker<B> {
         };
         tokio::select! {
             outcome = serving => outcome.map_err(std::io::Error::other)?,
-            () = engine_ended.cancelled() => return Err(std::io::Error::other("the engine has stopped")),
+            () = engine_ended.cancelled() => {
+                let fault = host.backend.fault().map(|fault| format!(", since the device has failed: {fault}"));
+                return Err(std::io::Error::other(format!("the engine has stopped{}", fault.unwrap_or_default())));
+            }
             () = drained => {}
             () = stop => {}
         }
@@ -84,6 +96,10 @@ impl<B: Backend> Worker<B> {
 impl<B: Backend> worker_server::Worker for Worker<B> {
     type WatchStream = BoxStream<'static, Result<WorkerState, Status>>;
     type GenerateStream = ReceiverStream<Reply>;
+
+    async fn describe(&self, _: Request<DescribeRequest>) -> Result<Response<DeviceReport>, Status> {
+        Ok(Response::new(self.host.backend.report()))
+    }
 
     async fn place(&self, request: Request<Orders>) -> Result<Response<PlaceReply>, Status> {
         for assignment in self.host.board.take(request.into_inner()) {

@@ -4,27 +4,25 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use prost::Message;
 use rouse_api::rpc::{Access, Allowance, Phase, Revision, Tier, Wake};
 use rouse_backend::{Backend, DeviceError};
-use rouse_checkpoint::{Cache, Entry};
+use rouse_checkpoint::Cache;
 use tokio::sync::watch;
-use tokio::task::{JoinHandle, spawn_blocking};
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::board::{Assignment, Board};
 use crate::door::Door;
 use crate::engine::{Engine, Room};
-use crate::grammars::Grammars;
 use crate::heap;
-use crate::load::{LoadError, Packed};
-use crate::replica::{Keepsake, Replica};
+use crate::held::Held;
+use crate::load::{LoadError, Packed, Upload};
+use crate::pins::Pins;
+use crate::replica::Replica;
 
 /// Usage changes with every step, and is reported no more often than this.
 const USAGE_PERIOD: Duration = Duration::from_millis(200);
-/// The cache is written this long after a load, so that the requests which waited for it go first.
-const WRITE_DELAY: Duration = Duration::from_secs(1);
 
 /// What all stays share.
 pub struct Host<B: Backend> {
@@ -33,31 +31,10 @@ pub struct Host<B: Backend> {
     pub engine: Engine<B>,
     pub board: Board,
     pub cache: Cache,
+    pub pins: Pins,
     /// Those who write cache entries, and what tells them not to wait.
     pub writers: TaskTracker,
     pub closing: CancellationToken,
-}
-
-/// A model in host memory. All of it survives parking.
-struct Held {
-    packed: Packed,
-    grammars: Arc<Grammars>,
-    keepsake: Keepsake,
-    /// Dropping the guard makes the writer start at once.
-    writer: Option<(DropGuard, JoinHandle<Option<Entry>>)>,
-}
-
-impl Held {
-    /// Trades memory of its own for the cache's file, which the kernel may reclaim.
-    async fn rest(&mut self) {
-        if let Some((hurry, writer)) = self.writer.take() {
-            drop(hurry);
-            if let Ok(Some(entry)) = writer.await {
-                (self.packed.weights, self.packed.entry) = (entry.weights(), Some(entry));
-            }
-        }
-        self.packed.entry.iter().for_each(Entry::rest);
-    }
 }
 
 struct Stay<B: Backend> {
@@ -69,10 +46,11 @@ struct Stay<B: Backend> {
     allowance: Allowance,
     tier: watch::Receiver<Tier>,
     sent_away: CancellationToken,
+    addresses: Arc<B::Addresses>,
 }
 
 pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_away }: Assignment) {
-    let (placement, board) = (order.placement, host.board.clone());
+    let (placement, board, backend) = (order.placement, host.board.clone(), host.backend.clone());
     let (revision, allowance) = (order.revision.unwrap_or_default(), order.allowance.unwrap_or_default());
     let access = order.access.unwrap_or_default();
     let stay = Stay {
@@ -84,9 +62,14 @@ pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_
         allowance,
         tier,
         sent_away: sent_away.clone(),
+        addresses: Arc::default(),
     };
     let outcome = stay.follow_orders().await;
     heap::trim();
+    // The worker is ending, and the model is not to blame.
+    if backend.fault().is_some() {
+        return;
+    }
     if let Err(error) = outcome {
         board.report(placement, |it| (it.phase, it.failure) = (Phase::Failed.into(), access.redact(error.to_string())));
         sent_away.cancelled().await;
@@ -109,73 +92,85 @@ impl<B: Backend> Stay<B> {
                     room = self.host.engine.reserve(self.placement, self.allowance.device_bytes) => room,
                     _ = self.tier.changed() => continue,
                 };
-                let (model, wake) = self.bring(held).await?;
-                held = Some(self.serve(&room, model, wake).await?);
+                let (model, upload, wake) = self.bring(held, Some(self.upload())).await?;
+                held = Some(self.serve(&room, model, upload.unwrap_or_else(|| self.upload()), wake).await?);
             } else if tier == Tier::Parked {
-                let (mut model, _) = self.bring(held).await?;
-                model.rest().await;
-                held = Some(model);
-                self.host.board.arrive(self.placement, None);
-                heap::trim();
-                self.tier.changed().await.ok();
+                let (model, ..) = self.bring(held, None).await?;
+                held = Some(self.park(model).await);
             } else {
-                return Ok(());
+                // Giving back gigabytes of pinned memory takes a while.
+                return Ok(spawn_blocking(|| drop(held)).await?);
             }
         }
     }
 
-    /// The model in host memory, from the nearest place that has it.
-    async fn bring(&self, held: Option<Held>) -> Result<(Held, Wake), LoadError> {
+    fn upload(&self) -> Upload<B> {
+        Upload::new(self.host.backend.clone(), self.addresses.clone())
+    }
+
+    /// The model in host memory, from the nearest place that has it. What is read on the way goes to `upload`.
+    async fn bring(
+        &self,
+        held: Option<Held>,
+        upload: Option<Upload<B>>,
+    ) -> Result<(Held, Option<Upload<B>>, Wake), LoadError> {
         if let Some(held) = held {
-            return Ok((held, Wake { from: Tier::Parked.into(), ..Wake::default() }));
+            return Ok((held, upload, Wake { from: Tier::Parked.into(), ..Wake::default() }));
         }
         let (started, cache, id) = (Instant::now(), self.host.cache.clone(), self.revision.id.clone());
-        let (packed, from) = match spawn_blocking(move || Packed::from_cache::<B>(&cache, &id)).await? {
-            Some(packed) => (packed, Tier::Cached),
-            None => (
-                Packed::from_source::<B>(&self.model, self.revision.clone(), &self.access, &self.sent_away).await?,
+        let read_cache = move || match Packed::from_cache(&cache, &id, upload.as_ref()) {
+            None => (None, upload.map(Upload::restart)),
+            packed => (packed, upload),
+        };
+        let ((packed, upload), from) = match spawn_blocking(read_cache).await? {
+            (Some(packed), upload) => ((packed, upload), Tier::Cached),
+            (None, upload) => (
+                Packed::from_source(&self.model, self.revision.clone(), &self.access, upload, &self.sent_away).await?,
                 Tier::Remote,
             ),
         };
         let fetch_seconds = started.elapsed().as_secs_f32();
         tracing::info!(model = self.model, from = from.label(), seconds = format_args!("{fetch_seconds:.2}"), "loaded");
         self.host.board.report(self.placement, |it| it.cached = from == Tier::Cached);
-        let writer = (from == Tier::Remote && self.host.cache.max_bytes > 0).then(|| self.write_to_cache(&packed));
-        let held =
-            Held { grammars: Grammars::new(packed.notes.clone()), packed, keepsake: Keepsake::default(), writer };
-        Ok((held, Wake { from: from.into(), fetch_seconds, ..Wake::default() }))
+        let mut held = Held::new(packed);
+        if from == Tier::Remote && self.host.cache.max_bytes > 0 {
+            held.write_to_cache(&self.host, self.placement, self.model.clone(), self.revision.id.clone());
+        }
+        Ok((held, upload, Wake { from: from.into(), fetch_seconds, ..Wake::default() }))
     }
 
-    fn write_to_cache(&self, packed: &Packed) -> (DropGuard, JoinHandle<Option<Entry>>) {
-        let (host, weights, notes) = (self.host.clone(), packed.weights.clone(), packed.notes.clone());
-        let (placement, model, id) = (self.placement, self.model.clone(), self.revision.id.clone());
-        let write = move || {
-            heap::trim();
-            // Another worker may have been quicker.
-            let publish = || host.cache.publish(&id, B::PACKING, &weights, &notes.encode_to_vec());
-            let outcome = host.cache.open(&id, B::PACKING).map_or_else(publish, Ok);
-            match &outcome {
-                Ok(_) => host.board.report(placement, |it| it.cached = true),
-                Err(error) => tracing::warn!(model, "cannot cache it in {}: {error}", host.cache.folder.display()),
+    /// Stays parked until the next order.
+    async fn park(&mut self, mut held: Held) -> Held {
+        // Where the host's copy is the device's, only the cache's file frees the device's memory.
+        if !B::COPIES_WEIGHTS {
+            held.rest().await;
+        }
+        self.host.board.arrive(self.placement, None);
+        heap::trim();
+        let pin = async {
+            if B::COPIES_WEIGHTS {
+                held.rest().await;
+                held.pin(&self.host).await;
             }
-            outcome.ok().inspect(Entry::rest)
+            std::future::pending().await
         };
-        let hurry = self.host.closing.child_token();
-        let delay = tokio::time::timeout(WRITE_DELAY, hurry.clone().cancelled_owned());
-        let writer = self.host.writers.spawn(async move {
-            delay.await.ok();
-            spawn_blocking(write).await.ok()?
-        });
-        (hurry.drop_guard(), writer)
+        tokio::select! { () = pin => {}, _ = self.tier.changed() => {} }
+        held
     }
 
     /// Serves until it is ordered off the device and has drained.
-    async fn serve(&mut self, room: &Room<B>, mut held: Held, mut wake: Wake) -> Result<Held, LoadError> {
+    async fn serve(
+        &mut self,
+        room: &Room<B>,
+        mut held: Held,
+        upload: Upload<B>,
+        mut wake: Wake,
+    ) -> Result<Held, LoadError> {
         let (started, host, allowance) = (Instant::now(), self.host.clone(), self.allowance);
         let (mut held, replica) = spawn_blocking(move || {
-            held.packed.entry.iter().for_each(Entry::rise);
+            let uploaded = upload.finish(&held.rise())?;
             let keepsake = std::mem::take(&mut held.keepsake);
-            let replica = Replica::new(&*host.backend, &held.packed, &allowance, host.device_bytes, keepsake);
+            let replica = Replica::new(&*host.backend, &held.packed, uploaded, &allowance, host.device_bytes, keepsake);
             replica.map(|replica| (held, replica))
         })
         .await??;
@@ -204,12 +199,20 @@ impl<B: Backend> Stay<B> {
                 tokio::select! { _ = tier.changed() => {}, () = door.drain(), if !is_wanted => return }
             }
         };
-        tokio::select! { () = report_usage => {}, () = follow_orders => {} }
+        let free_host_copy = async {
+            if B::COPIES_WEIGHTS {
+                held.settle().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! { () = report_usage => {}, () = follow_orders => {}, () = free_host_copy => {} }
 
         held.keepsake = room.remove(!self.sent_away.is_cancelled()).await;
         // The last word on its rates.
         board.report(placement, |it| it.usage = Some(*usage.borrow()));
-        held.rest().await;
+        if !B::COPIES_WEIGHTS {
+            held.rest().await;
+        }
         Ok(held)
     }
 }

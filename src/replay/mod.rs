@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
+use rouse_api::Device;
 use rouse_api::{FOREVER, ModelName, ModelSpec};
 use rouse_checkpoint::{MemoryPlan, Survey};
 use rouse_pool::machine::Fleet;
@@ -139,7 +140,12 @@ impl Replay {
         let max_workers = self.gpus.map_or(profiles.len().max(4), |count| count.get() as usize);
         let fleet = Fleet {
             workers_per_node: self.gpus_per_node.get() as usize,
-            ..self.policy.fleet(max_workers, self.gpu.bytes, self.parking_bytes(), self.speeds.on(&self.gpu))?
+            ..self.policy.fleet(
+                max_workers,
+                self.gpu.usable_bytes(),
+                self.parking_bytes(),
+                self.speeds.on(&self.gpu),
+            )?
         };
         let rouse = |profiles: &[Profile]| {
             replay::rouse(fleet, profiles, &traffic).map_err(|it| anyhow!("the pool erred: {}", it.0))
@@ -182,11 +188,16 @@ impl Replay {
             if !configs.contains_key(&spec.source) {
                 configs.insert(spec.source.clone(), Survey::of(&spec.source.parse()?).await.with_context(name)?.config);
             }
-            let plan =
-                MemoryPlan::new(&configs[&spec.source], spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
-            let (needed, has) = (ByteSize(plan.total_bytes()), ByteSize(self.gpu.bytes));
-            let too_large = |_| anyhow!("{} needs {needed} but the GPU has {has}; choose another with --gpu", name());
-            planned.push((plan.fit("", self.gpu.bytes).map_err(too_large)?, spec));
+            let plan = MemoryPlan::new(
+                &configs[&spec.source],
+                Device::Cuda,
+                spec.max_context.map(NonZeroU32::get),
+                spec.max_batch.get(),
+            );
+            let (needed, has) = (ByteSize(plan.total_bytes()), ByteSize(self.gpu.usable_bytes()));
+            let too_large =
+                |_| anyhow!("{} needs {needed} but the GPU has {has} for models; choose another with --gpu", name());
+            planned.push((plan.fit("", self.gpu.usable_bytes()).map_err(too_large)?, spec));
         }
         let largest = planned
             .iter()

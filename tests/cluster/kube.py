@@ -10,6 +10,8 @@ import support
 
 IMAGE = os.environ.get("ROUSE_IMAGE", "localhost/rouse:test")
 GPU = "nvidia.com/gpu"
+# The node only advertises its GPUs, so workers that hold one must compute on the CPU.
+PRETEND_GPU = {"resource": GPU, "device": "cpu"}
 
 
 def setting(name, meaning):

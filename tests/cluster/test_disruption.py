@@ -113,7 +113,7 @@ def test_a_source_is_changed_and_a_broken_one_leaves_the_old_even_to_a_new_opera
 def test_helm_upgrade_rolls_everything_without_a_spare_gpu(rouse):
     kube.advertise_gpus(2)
     try:
-        apply(pool("gpu", resource=kube.GPU), *(model(name, pools=["gpu"], exclusive=True) for name in "ab"))
+        apply(pool("gpu", **kube.PRETEND_GPU), *(model(name, pools=["gpu"], exclusive=True) for name in "ab"))
         wait("a")
         wait("b")
         with rouse.traffic("a") as a, rouse.traffic("b", 1) as b:

@@ -69,7 +69,7 @@ def test_pods_request_gpus_and_are_never_more_than_the_node_has(rouse):
     kube.advertise_gpus(2)
     kubectl("label", "nodes", "--all", f"{label}=100")
     try:
-        apply(pool("gpu", resource=kube.GPU, deviceMemory=None, minResidency="500ms"))
+        apply(pool("gpu", **kube.PRETEND_GPU, deviceMemory=None, minResidency="500ms"))
         apply(model("large", "granite", pools=["gpu"]), *(model(name, pools=["gpu"], exclusive=True) for name in "abc"))
         message = because("large", "Ready", "TooLarge")
         assert "100.0 MiB" in message and "deviceMemory" in message and message in rouse.refusal("large")
@@ -83,7 +83,7 @@ def test_pods_request_gpus_and_are_never_more_than_the_node_has(rouse):
             assert pod["spec"]["containers"][0]["resources"]["limits"] == {kube.GPU: "1"}
 
         # A third pod is for a node autoscaler to see, and nobody waits for it.
-        apply(pool("gpu", resource=kube.GPU, deviceMemory=None, minResidency="500ms", maxWorkers=3))
+        apply(pool("gpu", **kube.PRETEND_GPU, deviceMemory=None, minResidency="500ms", maxWorkers=3))
         with rouse.traffic("a", 1) as a, rouse.traffic("b", 1) as b, rouse.traffic("c", 1) as c:
             eventually("a third pod", lambda: len(pods()) == 3)
             before = min(map(len, [a, b, c]))

@@ -42,7 +42,7 @@ pub fn long_context() -> TempDir {
     folder
 }
 
-/// Nothing of the developer's settings reaches it, and by default no hub or S3 does either.
+/// Nothing of the developer's settings reaches it, and by default it reaches no hub, S3 or GPU.
 pub fn rouse(home: &Path, variables: &Variables) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rouse"));
     command
@@ -50,6 +50,7 @@ pub fn rouse(home: &Path, variables: &Variables) -> Command {
         .env("HOME", home)
         .env("TMPDIR", home)
         .env("AWS_EC2_METADATA_DISABLED", "true")
+        .env("ROUSE_DEVICE", "cpu")
         .env("HF_HUB_OFFLINE", "1");
     command.envs(variables.iter().cloned()).kill_on_drop(true);
     command

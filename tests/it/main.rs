@@ -3,6 +3,7 @@
 mod api;
 mod bad_input;
 mod bench;
+mod cuda;
 mod front;
 mod harness;
 mod hub;

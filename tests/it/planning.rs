@@ -37,8 +37,10 @@ async fn the_plan_is_what_the_server_places_by_with_or_without_the_weights() {
 async fn the_plan_says_what_fits_and_finds_damaged_weights() {
     let folder = copy_of("granite");
     let source = folder.path().to_str().unwrap();
-    let plan = report(&["plan", source]).await;
-    let [total, per_token] = ["total_bytes", "kv_bytes_per_token"].map(|name| plan[name].as_u64().unwrap());
+    let plan = report(&["plan", source, "--device", "cuda"]).await;
+    let [model, worker, per_token] =
+        ["total_bytes", "worker_bytes", "kv_bytes_per_token"].map(|name| plan[name].as_u64().unwrap());
+    let total = model + worker;
     let three = report(&["plan", source, "--gpu", &(total + 2 * 2048 * per_token).to_string()]).await;
     assert_eq!(three["gpus"][0]["concurrent_contexts"], 3);
     let (succeeded, output) = run(&["plan", source, "--gpu", &(total - 1).to_string()], &Vec::new()).await;

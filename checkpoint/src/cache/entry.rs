@@ -45,15 +45,21 @@ pub fn size(weights: &[u8], notes: &[u8]) -> u64 {
     (weights.len() + notes.len() + FOOTER_BYTES) as u64
 }
 
+/// Takes each stripe as it is read: the length of all the weights, the stripe's offset, and its bytes.
+pub type Sink<'a> = &'a (dyn Fn(usize, usize, &[u8]) + Sync);
+
 /// CRC-64/NVME over the revision, the notes, and that of each stripe.
-fn checksum(revision: &str, weights: &[u8], notes: &[u8], threads: usize) -> u64 {
+fn checksum(revision: &str, weights: &[u8], notes: &[u8], threads: usize, sink: Sink<'_>) -> u64 {
     let mut sums = vec![[0; 8]; weights.len().div_ceil(STRIPE_BYTES)];
     let share = sums.len().div_ceil(threads).max(1);
     std::thread::scope(|scope| {
-        for (sums, weights) in sums.chunks_mut(share).zip(weights.chunks(share * STRIPE_BYTES)) {
+        for (first, sums) in (0..).step_by(share).zip(sums.chunks_mut(share)) {
             scope.spawn(move || {
-                for (sum, stripe) in sums.iter_mut().zip(weights.chunks(STRIPE_BYTES)) {
+                for (index, (sum, stripe)) in
+                    (first..).zip(sums.iter_mut().zip(weights.chunks(STRIPE_BYTES).skip(first)))
+                {
                     *sum = crc_fast::crc64_nvme(stripe).to_le_bytes();
+                    sink(weights.len(), index * STRIPE_BYTES, stripe);
                 }
             });
         }
@@ -63,7 +69,8 @@ fn checksum(revision: &str, weights: &[u8], notes: &[u8], threads: usize) -> u64
 
 pub fn write(mut file: &File, revision: &str, weights: &[u8], notes: &[u8]) -> io::Result<()> {
     // One thread, since the model may be serving meanwhile.
-    let footer = [weights.len() as u64, checksum(revision, weights, notes, 1), FORMAT, MARK].map(u64::to_le_bytes);
+    let sum = checksum(revision, weights, notes, 1, &|_, _, _| {});
+    let footer = [weights.len() as u64, sum, FORMAT, MARK].map(u64::to_le_bytes);
     [weights, notes, footer.as_flattened()].into_iter().try_for_each(|part| file.write_all(part))
 }
 
@@ -88,9 +95,9 @@ impl Entry {
         Ok(Self { mapping: Arc::new(Mapping { map, _file: file }), weights_length: length as usize, checksum })
     }
 
-    pub(super) fn verify(self, revision: &str) -> io::Result<Self> {
+    pub(super) fn verify(self, revision: &str, sink: Sink<'_>) -> io::Result<Self> {
         let threads = std::thread::available_parallelism().map_or(1, NonZeroUsize::get).min(MAX_THREADS);
-        let is_intact = checksum(revision, &self.weights(), self.notes(), threads) == self.checksum;
+        let is_intact = checksum(revision, &self.weights(), self.notes(), threads, sink) == self.checksum;
         if is_intact { Ok(self) } else { Err(damaged("its checksum is wrong")) }
     }
 

@@ -55,11 +55,16 @@ impl Cache {
 
     /// Maps an entry and checks every byte of it. A damaged one is deleted.
     pub fn open(&self, revision: &str, packing: &str) -> Option<Entry> {
+        self.stream(revision, packing, &|_, _, _| {})
+    }
+
+    /// As [`Self::open`], and `sink` sees the weights on the way, before it is known that they are intact.
+    pub fn stream(&self, revision: &str, packing: &str, sink: entry::Sink<'_>) -> Option<Entry> {
         let path = self.path(revision, packing);
         let checked = File::open(&path).and_then(|file| {
             file.lock_shared()?;
             file.set_modified(SystemTime::now()).ok();
-            Entry::map(file)?.verify(revision)
+            Entry::map(file)?.verify(revision, sink)
         });
         if let Some(error) = checked.as_ref().err().filter(|error| error.kind() == io::ErrorKind::InvalidData) {
             tracing::warn!(file = %path.display(), "a cache entry is damaged, so the source is read again: {error}");

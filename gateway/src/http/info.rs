@@ -53,6 +53,8 @@ pub fn status(state: &State) -> Value {
             "pid": (worker.pid > 0).then_some(worker.pid),
             "pod": (!worker.pod.is_empty()).then_some(&worker.pod),
             "pool": worker.pool,
+            "device": worker.device.as_ref().map(|device| &device.name),
+            "warnings": worker.device.as_ref().map_or(&[][..], |device| &device.warnings),
             "memory": {"limit_bytes": worker.device_bytes, "used_bytes": worker.device_bytes_used},
             "host_memory": {"limit_bytes": worker.host_bytes, "used_bytes": worker.host_bytes_used},
             "models": worker.stays.iter().map(|stay| json!({"name": stay.model, "state": stay.state})).collect::<Value>(),

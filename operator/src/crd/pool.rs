@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResource;
+use rouse_api::Device;
 use rouse_api::fields::Time;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
@@ -74,7 +75,10 @@ pub struct GpuPoolSpec {
     /// The device resource of which each worker requests one, or `none` for the CPU.
     #[schemars(length(max = 253), regex(pattern = "^(none|[^/]+/[^/]+)$"))]
     pub resource: String,
-    /// Each worker's memory for the models that serve. Left out, the least nvidia.com/gpu.memory label of its nodes.
+    /// What its workers compute on. Left out, cuda, unless resource is none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<Device>,
+    /// Each worker's, of which a GPU's keeps 1.75Gi for itself. Left out, the least nvidia.com/gpu.memory label of its nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_memory: Option<Size>,
     /// Each worker's memory for parked models.
@@ -141,6 +145,7 @@ impl Default for GpuPoolSpec {
             node_selector: None,
             region: None,
             resource: "nvidia.com/gpu".into(),
+            device: None,
             device_memory: None,
             host_memory: Size("8Gi".into()),
             cache: Cache::default(),
@@ -157,8 +162,12 @@ impl Default for GpuPoolSpec {
 }
 
 impl GpuPoolSpec {
-    pub fn device(&self) -> Option<&str> {
+    pub fn resource(&self) -> Option<&str> {
         (self.resource != "none").then_some(&self.resource)
+    }
+
+    pub fn device(&self) -> Device {
+        self.device.unwrap_or(if self.resource().is_some() { Device::Cuda } else { Device::Cpu })
     }
 
     pub fn node_labels(&self) -> BTreeMap<String, String> {
@@ -184,7 +193,7 @@ pub struct GpuPoolStatus {
     /// The most that it may have now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_workers: Option<i32>,
-    /// Each worker's, rounded.
+    /// What each worker has for its models, rounded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_memory: Option<String>,
     /// The same in bytes. It is kept while the pool has no node to tell it.

@@ -8,6 +8,8 @@ use bytesize::ByteSize;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use rouse_api::Device;
+use rouse_checkpoint::reserved_bytes;
 use rouse_pool::Group;
 use rouse_pool::machine::{Condition, Fleet, Retirement, Speeds, Stall};
 
@@ -73,7 +75,7 @@ fn is_leaving(node: &Node) -> bool {
 /// The workers that it has room for.
 fn places(node: &Node, spec: &GpuPoolSpec) -> usize {
     let count = |device| node.status.as_ref()?.allocatable.as_ref()?.get(device)?.0.parse().ok();
-    spec.device().map_or(1, |device| count(device).unwrap_or(0))
+    spec.resource().map_or(1, |device| count(device).unwrap_or(0))
 }
 
 /// In order of name. A pool that has been deleted is among them while it has pods.
@@ -98,11 +100,17 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
     let labelled = nodes().filter_map(|node| node.labels().get(MEMORY_LABEL)?.parse::<u32>().ok()).min();
     let of_pods = pods.values().map(|pod| pod::device_bytes(pod)).min();
     // Workers cannot grow, and a smaller node that leaves is no reason to end them all.
-    let learned = labelled.map(|mib| u64::from(mib) << 20).into_iter().chain(of_pods).min();
-    let known = spec.device_memory.as_ref().map(|size| size.bytes()).or(learned);
+    let (device, given) = (spec.device(), spec.device_memory.as_ref().map(|size| size.bytes()));
+    let for_models = |bytes: u64| bytes.saturating_sub(reserved_bytes(device));
+    let learned = labelled.map(|mib| for_models(u64::from(mib) << 20)).into_iter().chain(of_pods).min();
+    let known = given.map(for_models).or(learned);
     let device_bytes = known.or(before.device_bytes.map(i64::unsigned_abs)).unwrap_or_default();
     let template = match pool {
         None => Err("it has been deleted".to_owned()),
+        Some(_) if known == Some(0) => Err(format!(
+            "its device memory is no more than the {} that a worker needs itself; raise its `deviceMemory`",
+            ByteSize(reserved_bytes(device))
+        )),
         Some(_) if device_bytes == 0 => {
             Err(format!("none of its nodes has the label {MEMORY_LABEL}; set its `deviceMemory`"))
         }
@@ -142,14 +150,14 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
     let (reason, obstacle) = match &template {
         Err(cause) => ("Invalid", Some(hopeless(cause.clone()))),
         Ok(_) if max_workers == 0 => {
-            let wanted = spec.device().map(|device| format!(" and offers {device}")).unwrap_or_default();
+            let wanted = spec.resource().map(|device| format!(" and offers {device}")).unwrap_or_default();
             let remedy = "add one, change its `nodeSelector`, or set `maxWorkers` so that an autoscaler may add one";
             ("NoNode", Some(hopeless(format!("no node that takes pods has its labels{wanted}; {remedy}"))))
         }
         Ok(_) => ("PodStalled", obstacles.into_iter().max_by_key(|it| it.is_hopeless(sight.now, timeout))),
     };
 
-    let host = if spec.device().is_some() { PCIE_BYTES_PER_SECOND } else { Speeds::OF_A_CPU.host };
+    let host = if device == Device::Cuda { PCIE_BYTES_PER_SECOND } else { Speeds::OF_A_CPU.host };
     let has_lasting_cache = spec.cache.claim_name.is_some() || spec.cache.host_path.is_some();
     let fleet = Fleet {
         min_workers: spec.min_workers as usize,
@@ -172,9 +180,6 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
             "WorkerCrashed",
             format!("a worker ended as it started ({cause}); see the operator's log"),
         ),
-        None if spec.device().is_some() => {
-            Finding::new("Ready", true, "Available", "its workers hold a device, but this version computes on the CPU")
-        }
         None => Finding::new("Ready", true, "Available", ""),
     };
     let status = pool.map(|pool| GpuPoolStatus {
@@ -193,7 +198,12 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
     });
     let is_hopeless = obstacle.as_ref().is_some_and(|it| it.is_hopeless(sight.now, timeout));
     let stall = obstacle.map(|it| format!("in the pool `{name}`, {}", it.cause));
-    Plan { group: Group { name, fleet, conditions, stall, is_hopeless }, template: template.ok(), offer, status }
+    Plan {
+        group: Group { name, device, fleet, conditions, stall, is_hopeless },
+        template: template.ok(),
+        offer,
+        status,
+    }
 }
 
 #[cfg(test)]

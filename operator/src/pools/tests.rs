@@ -3,8 +3,9 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 
+/// `mib` is what a worker leaves to its models.
 fn node(name: &str, gpus: u32, mib: u32, spec: Value) -> Arc<Node> {
-    let metadata = json!({"name": name, "labels": {MEMORY_LABEL: mib.to_string(), "kind": "gpu"}});
+    let metadata = json!({"name": name, "labels": {MEMORY_LABEL: (mib + 1792).to_string(), "kind": "gpu"}});
     Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"allocatable": {"nvidia.com/gpu": gpus.to_string()}}})).unwrap())
 }
 
@@ -44,9 +45,11 @@ fn memory_and_the_limit_come_from_the_nodes_unless_the_spec_has_them() {
     ];
     for (spec, max_workers, mib, complaint) in [
         (json!({}), 3, 1000, ""),
-        (json!({"deviceMemory": "1.5Gi", "maxWorkers": 9}), 9, 1536, ""),
+        (json!({"deviceMemory": "3.5Gi", "maxWorkers": 9}), 9, 1792, ""),
+        (json!({"deviceMemory": "1Gi", "device": "cpu"}), 3, 1024, ""),
+        (json!({"deviceMemory": "1Gi"}), 0, 0, "raise its `deviceMemory`"),
         (json!({"resource": "none", "deviceMemory": "1GiB"}), 2, 1024, ""),
-        (json!({"region": "moon", "deviceMemory": "1Gi"}), 0, 1024, "no node"),
+        (json!({"region": "moon", "deviceMemory": "2816Mi"}), 0, 1024, "no node"),
         (json!({"nodeSelector": {"kind": "other"}, "maxWorkers": 1}), 0, 0, "set its `deviceMemory`"),
         (json!({"template": {"spec": {"tolerations": [{"kye": "a"}]}}}), 0, 1000, "`template.spec.tolerations[0].kye`"),
         (json!({"template": {"spec": {"containers": [{"name": "main"}]}}}), 0, 1000, "name it `worker`"),
@@ -69,9 +72,10 @@ fn a_pod_has_the_device_the_memory_and_the_pool_s_template() {
         json!(pod(json!({"hostMemory": "1Gi", "template": template}), &[node("a", 1, 1000, json!({}))], json!({})));
     let (spec, container) = (&pod["spec"], &pod["spec"]["containers"][0]);
     let resources =
-        json!({"limits": {"cpu": "2", "nvidia.com/gpu": "1"}, "requests": {"memory": "1536Mi", "nvidia.com/gpu": "1"}});
+        json!({"limits": {"cpu": "2", "nvidia.com/gpu": "1"}, "requests": {"memory": "2560Mi", "nvidia.com/gpu": "1"}});
     assert_eq!((&container["resources"], &container["env"][2]["name"]), (&resources, &json!("A")));
     assert_eq!([&spec["tolerations"][0]["key"], &spec["tolerations"][1]["key"]], ["spot", "nvidia.com/gpu"]);
+    assert!(container["args"].as_array().unwrap().contains(&json!("--device=cuda")));
     assert_eq!(pod["metadata"]["labels"]["team"], "x");
 }
 
@@ -87,7 +91,7 @@ fn a_worker_retires_as_gently_as_the_cause_allows() {
         (json!({"template": {"spec": {"nodeSelectr": {}}}}), usual[0].clone(), None),
         (json!({"hostMemory": "1Gi"}), usual[0].clone(), Some(Retirement::InTurn)),
         (json!({}), node("a", 1, 1000, tainted), Some(Retirement::OnceReplaced)),
-        (json!({"deviceMemory": "2Gi"}), usual[0].clone(), Some(Retirement::AtOnce)),
+        (json!({"deviceMemory": "4Gi"}), usual[0].clone(), Some(Retirement::AtOnce)),
     ] {
         let group = check(spec, &[node], &running, 0).group;
         let is_on_leaving_node = retirement == Some(Retirement::OnceReplaced);

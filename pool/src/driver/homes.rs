@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rouse_api::ModelName;
 use rouse_api::rpc::{Allowance, ModelDemand, Tier};
+use rouse_checkpoint::Plans;
 use tokio::task::AbortHandle;
 
 use super::reading::Version;
@@ -32,8 +33,8 @@ pub struct Tracked {
     pub next_home: Option<Seat>,
     /// By [`Allowance::version`].
     pub versions: BTreeMap<u64, Version>,
-    /// The device memory that its latest plan needs.
-    pub needed_bytes: Option<u64>,
+    /// From its latest reading.
+    pub plans: Option<Plans>,
     /// The latest reading of its files, by unit. Any other is out of date.
     pub readings: BTreeMap<usize, AbortHandle>,
     pub cached_by: Vec<String>,
@@ -93,7 +94,7 @@ impl Driver {
             definition,
             next_home: None,
             versions: BTreeMap::new(),
-            needed_bytes: None,
+            plans: None,
             readings: BTreeMap::new(),
             cached_by: Vec::new(),
         };
@@ -141,9 +142,9 @@ impl Driver {
     }
 
     /// If it fits none, the largest, which then says by how much.
-    pub(super) fn best_unit(&self, definition: &Definition, needed_bytes: Option<u64>) -> usize {
+    pub(super) fn best_unit(&self, definition: &Definition, plans: Option<&Plans>) -> usize {
         let size = |unit: &usize| self.units[*unit].group.fleet.device_bytes;
-        let fitting = || self.allowed(definition).filter(|unit| size(unit) >= needed_bytes.unwrap_or_default());
+        let fitting = || self.allowed(definition).filter(|unit| self.units[*unit].group.fits(plans));
         let able = fitting().find(|unit| !self.units[*unit].group.is_hopeless);
         able.or_else(|| fitting().next()).or_else(|| self.allowed(definition).max_by_key(size)).unwrap_or(NOWHERE)
     }
@@ -155,13 +156,13 @@ impl Driver {
 
     /// Where it is to be, as things stand.
     fn wanted_unit(&self, tracked: &Tracked) -> usize {
-        let Tracked { definition, needed_bytes, .. } = tracked;
-        let (seat, best) = (tracked.next_home.unwrap_or(tracked.home), self.best_unit(definition, *needed_bytes));
+        let Tracked { definition, plans, .. } = tracked;
+        let (seat, best) = (tracked.next_home.unwrap_or(tracked.home), self.best_unit(definition, plans.as_ref()));
         let (unit, model) = (&self.units[seat.unit], self.model_at(seat));
-        let fits = |unit: usize| self.units[unit].group.fleet.device_bytes >= needed_bytes.unwrap_or_default();
+        let fits = |unit: usize| self.units[unit].group.fits(plans.as_ref());
         let may_stay = self.allowed(definition).any(|it| it == seat.unit) && (fits(seat.unit) || !fits(best));
         let is_rooted = model.is_busy() || unit.machine.replicas(seat.id).next().is_some();
-        let is_first_reading = needed_bytes.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
+        let is_first_reading = plans.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
         let is_unknown = is_first_reading || !unit.machine.has_taken_over();
         if is_unknown || may_stay && is_rooted && !self.is_stranded(seat) { seat.unit } else { best }
     }

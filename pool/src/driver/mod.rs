@@ -12,8 +12,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::Stream;
-use rouse_api::ModelName;
-use rouse_api::rpc::Demand;
+use rouse_api::rpc::{Demand, DeviceReport};
+use rouse_api::{Device, ModelName};
 use rouse_checkpoint::Cache;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
@@ -40,7 +40,7 @@ type WorkerKey = (usize, WorkerId);
 
 pub(crate) enum Message {
     Event(usize, Event),
-    Listening(WorkerKey, String),
+    Listening(WorkerKey, String, DeviceReport),
     /// `None` once the gateway has gone.
     Demand(GatewayId, Option<Demand>),
 }
@@ -173,6 +173,7 @@ impl Driver {
         };
         driver.add_unit(Group {
             name: String::new(),
+            device: Device::Cpu,
             fleet,
             conditions: BTreeMap::new(),
             stall: None,
@@ -242,8 +243,10 @@ impl Driver {
                 }
                 self.tell(unit, event);
             }
-            Message::Listening(key, address) => {
-                self.workers.get_mut(&key).into_iter().for_each(|it| it.address.clone_from(&address))
+            Message::Listening(key, address, device) => {
+                if let Some(hired) = self.workers.get_mut(&key) {
+                    (hired.address, hired.device) = (address, Some(device));
+                }
             }
             Message::Demand(gateway, None) => {
                 self.demands.remove(&gateway);

@@ -8,7 +8,7 @@ use tokio::task::Id;
 use super::Driver;
 use crate::describe::{Assets, Described};
 use crate::machine::{Event, ModelId};
-use crate::{Definition, Pinned};
+use crate::{Definition, Group, Pinned};
 
 /// All that it takes to load one version of a model, and to prepare requests for it.
 pub struct Version {
@@ -47,11 +47,11 @@ async fn read(
     spec: ModelSpec,
     pinned: Option<Pinned>,
     access: &Access,
-    device_bytes: u64,
+    group: &Group,
 ) -> Result<Described, Error> {
     if let Some(pinned) = pinned {
         match assets.describe(pinned.spec(&spec), &pinned.exact_source, access).await {
-            Ok(described) if described.plan.total_bytes() <= device_bytes => return Ok(described),
+            Ok(described) if group.fits(Some(&described.plans)) => return Ok(described),
             // A passing fault is no reason to follow a branch that has moved.
             Err(error @ Error::Unreachable { .. }) if pinned.source == spec.source => return Err(error),
             _ => {}
@@ -62,8 +62,7 @@ async fn read(
 
 impl Driver {
     pub(super) fn start_reading(&mut self, unit: usize, id: ModelId) {
-        let (model, device_bytes) =
-            (&self.units[unit].machine.models()[id.0], self.units[unit].group.fleet.device_bytes);
+        let (model, group) = (&self.units[unit].machine.models()[id.0], self.units[unit].group.clone());
         let (spec, assets) = (model.spec.clone(), self.assets.clone());
         let Some(tracked) = self.models.get_mut(&spec.name) else { return };
         let Definition { access, problem, .. } = tracked.definition.clone();
@@ -75,9 +74,7 @@ impl Driver {
             let name = spec.name.clone();
             let outcome = match problem {
                 Some(problem) => Err(problem),
-                None => {
-                    read(&assets, spec, pinned, &access, device_bytes).await.map_err(|it| access.redact(it.to_string()))
-                }
+                None => read(&assets, spec, pinned, &access, &group).await.map_err(|it| access.redact(it.to_string())),
             };
             Reading { name, unit, outcome: outcome.map(|described| Version { described, access }) }
         });
@@ -90,27 +87,29 @@ impl Driver {
         tracked.readings.remove(&unit);
         (self.must_scan, self.must_publish) = (true, true);
         let is_former = outcome.as_ref().is_ok_and(|it| !it.described.spec.loads_as(&tracked.definition.spec));
-        if let Some(version) = outcome.as_ref().ok().filter(|_| !is_former || tracked.needed_bytes.is_none()) {
-            tracked.needed_bytes = Some(version.described.plan.total_bytes());
+        if let Some(version) = outcome.as_ref().ok().filter(|_| !is_former || tracked.plans.is_none()) {
+            tracked.plans = Some(version.described.plans.clone());
         }
         // The plan may show that it belongs elsewhere, and then this group has nothing to refuse.
-        let device_bytes = self.units[unit].group.fleet.device_bytes;
-        let unknown_size = self.units[unit].group.stall.clone().filter(|_| device_bytes == 0);
-        if tracked.needed_bytes > Some(device_bytes) {
+        let group = &self.units[unit].group;
+        let (device, device_bytes) = (group.device, group.fleet.device_bytes);
+        let unknown_size = group.stall.clone().filter(|_| device_bytes == 0);
+        if !group.fits(tracked.plans.as_ref()) {
             self.settle_home(&name);
         }
         let tracked = self.tracked(&name);
         let Some(seat) = tracked.seats().find(|seat| seat.unit == unit) else { return };
 
         let outcome = outcome.and_then(|mut version| {
-            let Described { plan, revision, description, .. } = &mut version.described;
+            let Described { plans, revision, description, .. } = &mut version.described;
+            let plan = plans.on(device);
             let allowance = plan.fit(&revision.id, device_bytes);
             let allowance = allowance.map_err(|error| unknown_size.unwrap_or_else(|| error.to_string()))?;
             let (context, full) = (allowance.max_context, plan.context());
             if context < full && !tracked.versions.contains_key(&allowance.version) {
                 tracing::warn!(model = %name, "memory limits the context to {context} of {full} tokens; raise --memory for more");
             }
-            description.max_context = context;
+            (description.max_context, description.predicted_bytes) = (context, plan.total_bytes());
             tracked.versions.insert(allowance.version, version);
             Ok(allowance)
         });

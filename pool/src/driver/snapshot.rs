@@ -82,8 +82,8 @@ impl Driver {
             stamp: tracked.definition.stamp.clone(),
             group: group.name.clone(),
             pinned: tracked.pinned.clone(),
-            predicted_bytes: tracked.needed_bytes,
-            is_too_large: group.fleet.device_bytes > 0 && tracked.needed_bytes > Some(group.fleet.device_bytes),
+            predicted_bytes: tracked.plans.as_ref().map(|plans| plans.on(group.device).total_bytes()),
+            is_too_large: group.fleet.device_bytes > 0 && !group.fits(tracked.plans.as_ref()),
             is_updating: model.update.is_under_way() || tracked.next_home.is_some(),
             is_waking: replicas().any(Replica::is_active),
             is_stranded: self.has_no_worker(tracked.home.unit) && replicas().next().is_none(),
@@ -106,6 +106,7 @@ impl Driver {
             device_bytes_used: worker.held_bytes().min(group.fleet.device_bytes),
             host_bytes: group.fleet.host_bytes,
             host_bytes_used: worker.parked_bytes(),
+            device: hired.and_then(|it| it.device.clone()),
             stays: worker.replicas.iter().map(stay).collect(),
         }
     }

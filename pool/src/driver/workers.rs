@@ -12,6 +12,7 @@ pub struct Hired {
     pub pod: String,
     /// Empty until it listens.
     pub address: String,
+    pub device: Option<rpc::DeviceReport>,
     /// The placements that it has said are on disk.
     pub told_cached: Vec<u64>,
     orders: watch::Sender<Orders>,
@@ -44,7 +45,10 @@ impl Driver {
             stop: stop.subscribe(),
         });
         self.lives.spawn(async move { (key, life.await) });
-        self.workers.insert(key, Hired { pid, pod, address: String::new(), told_cached: Vec::new(), orders, stop });
+        self.workers.insert(
+            key,
+            Hired { pid, pod, address: String::new(), device: None, told_cached: Vec::new(), orders, stop },
+        );
     }
 
     pub(super) fn take_exit(&mut self, key @ (unit, id): WorkerKey, cause: String) {

@@ -4,9 +4,16 @@ use std::ops::Range;
 
 use crate::BLOCK_TOKENS;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Known(u32),
+    /// Whatever the last sampling has picked in this row. If that is nothing, it is any token.
+    Picked(u32),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
-    tokens: Vec<u32>,
+    tokens: Vec<Token>,
     blocks: Vec<u32>,
     spans: Vec<Span>,
 }
@@ -25,19 +32,16 @@ pub struct Span {
 
 impl Batch {
     /// `blocks` holds the sequence's KV from position 0 through the last of `tokens`.
-    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], samples: bool) {
-        assert!(!tokens.is_empty() && position + tokens.len() <= blocks.len() * BLOCK_TOKENS);
-        self.spans.push(Span {
-            rows: self.tokens.len()..self.tokens.len() + tokens.len(),
-            position,
-            samples,
-            blocks: self.blocks.len()..self.blocks.len() + blocks.len(),
-        });
-        self.tokens.extend_from_slice(tokens);
+    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, blocks: &[u32], samples: bool) {
+        let first = self.tokens.len();
+        self.tokens.extend(tokens);
+        let rows = first..self.tokens.len();
+        assert!(!rows.is_empty() && position + rows.len() <= blocks.len() * BLOCK_TOKENS);
+        self.spans.push(Span { rows, position, samples, blocks: self.blocks.len()..self.blocks.len() + blocks.len() });
         self.blocks.extend_from_slice(blocks);
     }
 
-    pub fn tokens(&self) -> &[u32] {
+    pub fn tokens(&self) -> &[Token] {
         &self.tokens
     }
 

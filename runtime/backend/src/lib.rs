@@ -1,21 +1,25 @@
 //! What a device must do to run a model.
 //!
 //! Each method is one operation on a whole batch, and all values stay on the device. A step goes up
-//! once, in [`Backend::stage`], and only token ids come back, from [`Backend::sample`]. Everything
-//! between may merely be queued, so the host is free to fill masks meanwhile.
+//! once, in [`Backend::stage`], and only token ids come back, from [`Backend::picks`]. Everything
+//! between may merely be queued, so the host is free to fill masks and to stage the next step.
 
 mod batch;
 mod sampling;
 
-pub use batch::{Batch, Span};
+use std::ops::{Range, RangeInclusive};
+
+pub use batch::{Batch, Span, Token};
 pub use bytes::Bytes;
 pub use half::bf16;
-pub use sampling::{Adjustment, Logprobs, Sample, SampleSpec};
+pub use rouse_api::Device;
+pub use rouse_api::rpc::DeviceReport;
+pub use sampling::{Adjustment, Logprobs, MAX_ALTERNATIVES, Sample, SampleSpec};
 
 /// Tokens in one block of KV.
 pub const BLOCK_TOKENS: usize = 16;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(pub String);
 
@@ -46,6 +50,35 @@ pub struct StepBudget {
     pub prefill: usize,
     /// When streams are waiting for their next token.
     pub mixed: usize,
+    /// Whether to stage a step before the last one's picks have come back.
+    pub looks_ahead: bool,
+}
+
+/// The most that any step of a model has.
+#[derive(Clone, Copy, Debug)]
+pub struct StepLimits {
+    pub rows: usize,
+    pub sequences: usize,
+    /// Tokens in a sequence.
+    pub context: usize,
+    /// Columns of a matrix.
+    pub widest_input: usize,
+    pub vocabulary: usize,
+}
+
+/// What a buffer's values may be rounded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// F32, for the residual stream and the logits.
+    Full,
+    /// BF16, for all else.
+    Half,
+}
+
+/// A model's packed weights, on the host and wherever the device has put them.
+pub struct Packing<'a, B: Backend> {
+    pub host: &'a Bytes,
+    pub store: &'a B::Store,
 }
 
 /// Something that lies in a device's memory.
@@ -55,6 +88,11 @@ pub trait Allocation: Send {
 }
 
 pub trait Backend: Sized + Send + Sync + 'static {
+    /// Where one model's allocations lie. It takes none of the device's memory, and outlasts parking: a model
+    /// that allocates the same things in the same order again gets the same addresses.
+    type Addresses: Default + Send + Sync;
+    /// The device's copy of a model's packed weights. Its memory goes back with the last matrix or vector.
+    type Store: Send + Sync;
     /// Weights, in whatever order the device reads fastest.
     type Matrix: Allocation;
     type Vector: Send;
@@ -65,36 +103,68 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// The staged batch, and scratch space for it.
     type Step: Allocation;
 
+    /// Chooses the memory plan.
+    const DEVICE: Device;
+    /// Whether it computes on a copy of the weights, so that the host's is of no use while a model serves.
+    const COPIES_WEIGHTS: bool;
     /// Names the order that [`Self::pack`] writes. It must change whenever that does, since packed
     /// weights are kept on disk.
     const PACKING: &'static str;
     /// A packed matrix is a run of panels of this many rows, the last filled up with zeros.
     const PANEL_ROWS: usize;
 
+    fn report(&self) -> DeviceReport;
     fn budget(&self) -> StepBudget;
+    /// Why the device can no longer be used by this process, once an operation has found that.
+    fn fault(&self) -> Option<DeviceError>;
 
     // Packing, allocating and loading may happen on any thread, while other models run.
 
     /// Stores whole rows of little-endian BF16 values in a panel, from its row `first_row` on.
     fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]);
-    /// Brings packed weights, which are aligned to 64 bytes, from host memory onto the device.
-    fn matrix(&self, packed: Bytes, rows: usize, columns: usize) -> Result<Self::Matrix>;
-    fn vector(&self, values: &[f32]) -> Result<Self::Vector>;
-    fn buffer(&self, max_rows: usize, width: usize) -> Result<Self::Buffer>;
-    /// Addresses for this many blocks. A block takes memory once it is written.
-    fn kv(&self, shape: &AttentionShape, blocks: usize) -> Result<Self::Kv>;
-    /// `widest_input` is the most columns of any matrix that the step will use.
-    fn step(&self, shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self::Step>;
+    /// Copies packed weights to the host memory that [`Self::upload_all`] reads fastest.
+    fn pin(&self, packed: &Bytes) -> Result<Bytes>;
+    fn store(&self, addresses: &Self::Addresses, bytes: usize) -> Result<Self::Store>;
+    /// Starts to fill a part of the store. Of two uploads to one place, the later stands.
+    fn upload(&self, store: &Self::Store, offset: usize, bytes: &[u8]) -> Result<()>;
+    fn upload_all(&self, store: &Self::Store, packed: &Bytes) -> Result<()>;
+    /// No step may use the store before this.
+    fn await_uploads(&self, store: &Self::Store) -> Result<()>;
+    /// The matrices lie end to end, from the start of the weights.
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: [usize; 2]) -> Result<Self::Matrix>;
+    /// Little-endian F32 values, aligned to 64 bytes.
+    fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Self::Vector;
+    /// `shape` is the most rows, and their width.
+    fn buffer(&self, addresses: &Self::Addresses, shape: [usize; 2], precision: Precision) -> Result<Self::Buffer>;
+    /// It starts with the fewest of `blocks`, and has addresses for the most.
+    fn kv(
+        &self,
+        addresses: &Self::Addresses,
+        shape: &AttentionShape,
+        blocks: RangeInclusive<usize>,
+    ) -> Result<Self::Kv>;
+    fn step(&self, addresses: &Self::Addresses, shape: &AttentionShape, limits: StepLimits) -> Result<Self::Step>;
 
     // The rest is called by the engine's thread alone, in order.
 
-    /// Gives back the memory of all blocks but the first `blocks`.
-    fn trim_kv(&self, kv: &mut Self::Kv, blocks: usize) -> Result<()>;
+    /// Takes or gives back memory, so that the first `blocks` can be used. If it fails, those that could before
+    /// still can.
+    fn resize_kv(&self, kv: &mut Self::Kv, blocks: usize) -> Result<()>;
+    fn copy_block(&self, kv: &mut Self::Kv, from: u32, to: u32) -> Result<()>;
     /// A block's content in host memory, from where [`Self::write_block`] can put it in any block.
     fn read_block(&self, kv: &Self::Kv, block: u32) -> Result<Vec<u8>>;
     fn write_block(&self, kv: &mut Self::Kv, block: u32, content: &[u8]) -> Result<()>;
 
+    /// These two are for checks: whole rows, end to end.
+    fn write_rows(&self, buffer: &mut Self::Buffer, values: &[f32]) -> Result<()>;
+    fn read_rows(&self, buffer: &Self::Buffer) -> Result<Vec<f32>>;
+
+    /// A device may add rows of its own after the batch's, which touch no KV.
     fn stage(&self, step: &mut Self::Step, batch: &Batch) -> Result<()>;
+
+    /// Runs the staged step's operations, which are always the same ones on the same buffers. So the device may
+    /// repeat what it recorded of an earlier pass, without calling them.
+    fn pass(&self, step: &mut Self::Step, operations: impl FnMut(&mut Self::Step) -> Result<()>) -> Result<()>;
 
     /// `out = scale * table[token]`.
     fn embed(&self, step: &Self::Step, table: &Self::Matrix, scale: f32, out: &mut Self::Buffer) -> Result<()>;
@@ -145,7 +215,16 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Copies the last row of each span that samples.
     fn gather(&self, step: &Self::Step, input: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
-    /// Picks a token from each row of `scale * logits`, which it may overwrite. A row gives `None`
-    /// if no allowed token has a finite logit. This is the one call that waits for the device.
-    fn sample(&self, logits: &mut Self::Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<Vec<Option<Sample>>>;
+    /// Picks a token from each row of `scale * logits`, which it may overwrite.
+    fn sample(
+        &self,
+        step: &mut Self::Step,
+        logits: &mut Self::Buffer,
+        scale: f32,
+        specs: &[SampleSpec<'_>],
+    ) -> Result<()>;
+
+    /// Waits for the last sampling, but not for a step that was staged since. A row gives `None` if no
+    /// allowed token has a finite logit.
+    fn picks(&self, step: &mut Self::Step) -> Result<Vec<Option<Sample>>>;
 }

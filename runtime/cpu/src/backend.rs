@@ -1,9 +1,13 @@
 //! The back-end trait over the kernels: each operation is split into tasks for the threads.
 
 use std::num::NonZeroUsize;
+use std::ops::{Range, RangeInclusive};
 
 use half::f16;
-use rouse_backend::{AttentionShape, Backend, Batch, Bytes, DeviceError, Norm, Result, Sample, SampleSpec, StepBudget};
+use rouse_backend::{
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, Norm, Packing, Precision, Result, Sample,
+    SampleSpec, StepBudget, StepLimits, Token,
+};
 
 use crate::attention::Attention;
 use crate::buffer::Buffer;
@@ -30,47 +34,87 @@ impl Cpu {
 }
 
 impl Backend for Cpu {
+    type Addresses = ();
+    type Store = ();
     type Matrix = Matrix;
     type Vector = Vec<f32>;
     type Buffer = Buffer;
     type Kv = Kv;
     type Step = Step;
 
+    const DEVICE: Device = Device::Cpu;
+    const COPIES_WEIGHTS: bool = false;
     const PACKING: &'static str = "cpu-bf16-pairs16";
     const PANEL_ROWS: usize = LANES;
+
+    fn report(&self) -> DeviceReport {
+        DeviceReport { name: format!("cpu: {} x {}", self.threads.count(), self.kernels.name()), warnings: Vec::new() }
+    }
 
     /// Some tens of rows already hide the reading of the weights behind arithmetic. Mixed steps stay
     /// near that size, so streams keep moving and ride on a prompt's pass over the weights.
     fn budget(&self) -> StepBudget {
-        StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()) }
+        StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()), looks_ahead: false }
+    }
+
+    fn fault(&self) -> Option<DeviceError> {
+        None
     }
 
     fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
         matrix::pack(panel, first_row, rows);
     }
 
-    fn matrix(&self, packed: Bytes, rows: usize, columns: usize) -> Result<Matrix> {
-        Matrix::new(packed, rows, columns)
+    // It computes on the host's copy of the weights, wherever that lies.
+
+    fn pin(&self, packed: &Bytes) -> Result<Bytes> {
+        Ok(packed.clone())
     }
 
-    fn vector(&self, values: &[f32]) -> Result<Vec<f32>> {
-        Ok(values.to_vec())
+    fn store(&self, _: &(), _: usize) -> Result<()> {
+        Ok(())
     }
 
-    fn buffer(&self, max_rows: usize, width: usize) -> Result<Buffer> {
+    fn upload(&self, _: &(), _: usize, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn upload_all(&self, _: &(), _: &Bytes) -> Result<()> {
+        Ok(())
+    }
+
+    fn await_uploads(&self, _: &()) -> Result<()> {
+        Ok(())
+    }
+
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, [rows, columns]: [usize; 2]) -> Result<Matrix> {
+        Matrix::new(weights.host.slice(range), rows, columns)
+    }
+
+    fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Vec<f32> {
+        weights.host[range].as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect()
+    }
+
+    fn buffer(&self, _: &(), [max_rows, width]: [usize; 2], _: Precision) -> Result<Buffer> {
         Buffer::new(max_rows, width)
     }
 
-    fn kv(&self, shape: &AttentionShape, blocks: usize) -> Result<Kv> {
-        Kv::new(shape, blocks)
+    /// A block takes memory only once it is written.
+    fn kv(&self, _: &(), shape: &AttentionShape, blocks: RangeInclusive<usize>) -> Result<Kv> {
+        Kv::new(shape, *blocks.end())
     }
 
-    fn step(&self, shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Step> {
-        Step::new(shape, max_rows, widest_input)
+    fn step(&self, _: &(), shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
+        Step::new(shape, limits.rows, limits.widest_input)
     }
 
-    fn trim_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
+    fn resize_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
         kv.trim(blocks)
+    }
+
+    fn copy_block(&self, kv: &mut Kv, from: u32, to: u32) -> Result<()> {
+        kv.write_block(to, &kv.read_block(from));
+        Ok(())
     }
 
     fn read_block(&self, kv: &Kv, block: u32) -> Result<Vec<u8>> {
@@ -82,15 +126,33 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn write_rows(&self, buffer: &mut Buffer, values: &[f32]) -> Result<()> {
+        let rows = values.chunks_exact(buffer.width());
+        buffer.rows_mut(rows.len()).zip(rows).for_each(|(to, from)| to.copy_from_slice(from));
+        Ok(())
+    }
+
+    fn read_rows(&self, buffer: &Buffer) -> Result<Vec<f32>> {
+        Ok((0..buffer.rows()).flat_map(|row| buffer.row(row)).copied().collect())
+    }
+
     fn stage(&self, step: &mut Step, batch: &Batch) -> Result<()> {
         step.stage(batch);
         Ok(())
     }
 
+    fn pass(&self, step: &mut Step, mut operations: impl FnMut(&mut Step) -> Result<()>) -> Result<()> {
+        operations(step)
+    }
+
     fn embed(&self, step: &Step, table: &Matrix, scale: f32, out: &mut Buffer) -> Result<()> {
         let tokens = step.batch.tokens();
         self.threads.for_each(out.rows_mut(tokens.len()), ROW_GRAIN, |row, out| {
-            table.read_row(tokens[row] as usize, scale, out)
+            let token = match tokens[row] {
+                Token::Known(token) => token,
+                Token::Picked(row) => step.picks[row as usize].as_ref().map_or(0, |pick| pick.token),
+            };
+            table.read_row(token as usize, scale, out)
         });
         Ok(())
     }
@@ -186,12 +248,16 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn sample(&self, logits: &mut Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<Vec<Option<Sample>>> {
+    fn sample(&self, step: &mut Step, logits: &mut Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<()> {
         assert_eq!(logits.rows(), specs.len());
-        let mut samples = vec![None; specs.len()];
-        self.threads.for_each(logits.rows_mut(specs.len()).zip(&mut samples), 1, |row, (logits, sample)| {
-            *sample = sampler::sample(self.kernels, logits, scale, &specs[row]);
+        step.picks.resize(specs.len(), None);
+        self.threads.for_each(logits.rows_mut(specs.len()).zip(&mut step.picks), 1, |row, (logits, pick)| {
+            *pick = sampler::sample(self.kernels, logits, scale, &specs[row]);
         });
-        Ok(samples)
+        Ok(())
+    }
+
+    fn picks(&self, step: &mut Step) -> Result<Vec<Option<Sample>>> {
+        Ok(std::mem::take(&mut step.picks))
     }
 }

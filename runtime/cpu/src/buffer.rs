@@ -22,7 +22,7 @@ impl Buffer {
         Ok(Self { values: Pages::zeroed(max_rows * width.next_multiple_of(LANES))?, rows: 0, width })
     }
 
-    pub fn rows(&self) -> usize {
+    pub(crate) fn rows(&self) -> usize {
         self.rows
     }
 
@@ -35,7 +35,7 @@ impl Buffer {
         self.width.next_multiple_of(LANES)
     }
 
-    pub fn row(&self, row: usize) -> &[f32] {
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
         &self.values()[row * self.stride()..][..self.width]
     }
 
@@ -51,7 +51,7 @@ impl Buffer {
     }
 
     /// Sets the number of rows, and returns each.
-    pub fn rows_mut(&mut self, rows: usize) -> impl ExactSizeIterator<Item = &mut [f32]> {
+    pub(crate) fn rows_mut(&mut self, rows: usize) -> impl ExactSizeIterator<Item = &mut [f32]> {
         let (stride, width) = (self.stride(), self.width);
         self.resize(rows).chunks_exact_mut(stride).map(move |row| &mut row[..width])
     }

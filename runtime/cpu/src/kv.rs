@@ -45,7 +45,10 @@ impl Kv {
     }
 
     pub(crate) fn trim(&mut self, blocks: usize) -> Result<()> {
-        self.written_blocks = self.written_blocks.min(blocks);
+        if blocks >= self.written_blocks {
+            return Ok(());
+        }
+        self.written_blocks = blocks;
         self.values.trim(blocks * self.block_length())
     }
 

@@ -6,9 +6,6 @@ use rouse_backend::{Logprobs, Sample, SampleSpec};
 
 use crate::kernels::Kernels;
 
-/// Below this a temperature is greedy, since dividing by it would overflow.
-const MIN_TEMPERATURE: f32 = 1e-5;
-
 pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpec<'_>) -> Option<Sample> {
     logits.iter_mut().for_each(|logit| *logit *= scale);
     let original = spec.logprobs.map(|count| (logits.to_vec(), count));
@@ -24,11 +21,12 @@ pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpe
         }
     }
     let best = Some(kernels.max(logits)).filter(|best| best.is_finite())?;
-    let token = if spec.temperature < MIN_TEMPERATURE {
-        logits.iter().position(|logit| *logit == best)? as u32
-    } else {
-        let total = kernels.exponentiate(logits, best, spec.temperature.recip());
-        draw(logits, total, spec)?
+    let token = match spec.inverse_temperature() {
+        None => logits.iter().position(|logit| *logit == best)? as u32,
+        Some(factor) => {
+            let total = kernels.exponentiate(logits, best, factor);
+            draw(logits, total, spec)?
+        }
     };
     Some(Sample { token, logprobs: original.map(|(logits, count)| logprobs(kernels, logits, token, count)) })
 }
@@ -68,6 +66,7 @@ fn draw(weights: &[f32], total: f32, spec: &SampleSpec<'_>) -> Option<u32> {
         let whole = if only_top_p { total.into() } else { mass(&candidates) };
         candidates.truncate(reach(&candidates, f64::from(spec.top_p) * whole)? + 1);
     }
+    candidates.sort_unstable_by_key(|(token, _)| *token);
     Some(candidates[reach(&candidates, spec.draw * mass(&candidates))?].0)
 }
 

@@ -1,6 +1,6 @@
 //! A staged batch, with what every layer needs to know of it.
 
-use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result};
+use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, Sample};
 
 use crate::pages::Pages;
 
@@ -13,6 +13,7 @@ pub struct Step {
     pub(crate) rotations: Vec<f32>,
     /// A projection's input, in the order in which the kernels read it.
     pub(crate) packed: Pages<u32>,
+    pub(crate) picks: Vec<Option<Sample>>,
 }
 
 impl Allocation for Step {
@@ -24,7 +25,14 @@ impl Allocation for Step {
 impl Step {
     pub(crate) fn new(shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self> {
         let packed = Pages::zeroed(max_rows * widest_input)?;
-        Ok(Self { shape: shape.clone(), batch: Batch::default(), slots: Vec::new(), rotations: Vec::new(), packed })
+        Ok(Self {
+            shape: shape.clone(),
+            batch: Batch::default(),
+            slots: Vec::new(),
+            rotations: Vec::new(),
+            packed,
+            picks: Vec::new(),
+        })
     }
 
     pub(crate) fn stage(&mut self, batch: &Batch) {

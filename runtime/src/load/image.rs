@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use rouse_backend::{Backend, Bytes, Result};
+use rouse_backend::{Backend, Packing, Result};
 use rouse_checkpoint::{Layout, Weight};
 
 use crate::decoder::Weights;
@@ -30,18 +30,12 @@ impl Image {
         Self { matrices, vectors, bytes }
     }
 
-    pub fn upload<B: Backend>(backend: &B, layout: &Layout, packed: &Bytes) -> Result<Weights<B>> {
+    pub fn weights<B: Backend>(backend: &B, layout: &Layout, packing: &Packing<'_, B>) -> Result<Weights<B>> {
         let image = Self::of::<B>(layout);
-        let matrix = |(range, weight): (Range<usize>, &Weight)| {
-            backend.matrix(packed.slice(range), weight.rows(), weight.columns)
-        };
-        let vector = |range: Range<usize>| {
-            let values = packed[range].as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes));
-            backend.vector(&values.collect::<Vec<_>>())
-        };
+        let matrix = |(range, weight): (_, &Weight)| backend.matrix(packing, range, [weight.rows(), weight.columns]);
         Ok(Weights {
             matrices: image.matrices.into_iter().zip(&layout.matrices).map(matrix).collect::<Result<_>>()?,
-            vectors: image.vectors.into_iter().map(vector).collect::<Result<_>>()?,
+            vectors: image.vectors.into_iter().map(|range| backend.vector(packing, range)).collect(),
         })
     }
 }

@@ -1,8 +1,9 @@
 //! Brings a model into host memory, packed for the back end: from the node's cache, or else from its
-//! source.
+//! source. A model that is to serve goes on to the device as it comes.
 
 mod image;
 mod pipeline;
+mod upload;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use tokio::task::{JoinError, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
 pub use image::Image;
+pub use upload::{Upload, Uploaded};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -54,8 +56,9 @@ pub struct Packed {
 
 impl Packed {
     /// It blocks.
-    pub fn from_cache<B: Backend>(cache: &Cache, revision: &str) -> Option<Self> {
-        let entry = cache.open(revision, B::PACKING)?;
+    pub fn from_cache<B: Backend>(cache: &Cache, revision: &str, upload: Option<&Upload<B>>) -> Option<Self> {
+        let sink = |total, offset, piece: &[u8]| drop(upload.map(|upload| upload.write(total, offset, piece)));
+        let entry = cache.stream(revision, B::PACKING, &sink)?;
         let notes = Notes::decode(entry.notes()).ok()?;
         let (config, weights) = (Config::parse(&notes.config_json).ok()?, entry.weights());
         let is_whole = Image::of::<B>(&Layout::of(&config)).bytes == weights.len();
@@ -67,8 +70,9 @@ impl Packed {
         model: &str,
         revision: Revision,
         access: &Access,
+        upload: Option<Upload<B>>,
         cancel: &CancellationToken,
-    ) -> Result<Self, LoadError> {
+    ) -> Result<(Self, Option<Upload<B>>), LoadError> {
         let survey = async {
             let checkpoint = Checkpoint::open(revision, access).await?;
             let (json, index) = tokio::try_join!(checkpoint.config_json(), TensorIndex::read(&checkpoint))?;
@@ -80,15 +84,15 @@ impl Packed {
         let (stop, label, layout) = (cancel.child_token(), format!("loading {model}"), Layout::of(&config));
         let weights = spawn_blocking({
             let (checkpoint, stop) = (checkpoint.clone(), stop.clone());
-            move || pipeline::run::<B>(&checkpoint, &index, &layout, label, &stop)
+            move || pipeline::run(&checkpoint, &index, &layout, upload.as_ref(), label, &stop).map(|it| (it, upload))
         });
         let notes = stop.run_until_cancelled(read_notes(&checkpoint, json, config.vocab_size)).await;
         if let Some(Err(_)) = notes {
             stop.cancel();
         }
         let weights = weights.await?;
-        let (notes, weights) = (notes.transpose()?, weights?);
-        Ok(Self { config, notes: Arc::new(notes.ok_or(LoadError::Cancelled)?), weights, entry: None })
+        let (notes, (weights, upload)) = (notes.transpose()?, weights?);
+        Ok((Self { config, notes: Arc::new(notes.ok_or(LoadError::Cancelled)?), weights, entry: None }, upload))
     }
 }
 

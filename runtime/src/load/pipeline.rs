@@ -1,16 +1,17 @@
 //! Reads a checkpoint's tensors in long ranges, several at once, and packs each panel as its bytes
-//! arrive. So reading overlaps packing, and nothing the size of a tensor is held besides the result.
+//! arrive. So reading overlaps packing and uploading, and nothing the size of a tensor is held besides
+//! the result.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use memmap2::MmapOptions;
-use rouse_backend::{Backend, Bytes};
+use rouse_backend::{Backend, Bytes, DeviceError};
 use rouse_checkpoint::{Checkpoint, Layout, Tensor, TensorIndex, progress_bar};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use super::{Image, LoadError};
+use super::{Image, LoadError, Upload};
 
 /// Long enough that a request's overhead vanishes, and short enough that the lanes end together.
 const RANGE_BYTES: u64 = 16 << 20;
@@ -18,7 +19,18 @@ const RANGE_BYTES: u64 = 16 << 20;
 const LANES: usize = 16;
 
 /// A panel of a matrix, or a whole vector. Two tensors that are fused may share one.
-type Slot<'a> = Mutex<&'a mut [u8]>;
+struct Slot<'a> {
+    /// Among the packed weights.
+    offset: usize,
+    bytes: Mutex<&'a mut [u8]>,
+}
+
+/// Where the pieces go.
+struct Target<'a, B: Backend> {
+    slots: Vec<Slot<'a>>,
+    bytes: usize,
+    upload: Option<&'a Upload<B>>,
+}
 
 /// A tensor, and where it goes.
 struct Part {
@@ -59,16 +71,19 @@ impl Piece<'_> {
         self.rows.len() * self.part.tensor.row_bytes as usize
     }
 
-    fn store<B: Backend>(&self, slots: &[Slot<'_>], stored: &[u8]) {
+    fn store<B: Backend>(&self, target: &Target<'_, B>, stored: &[u8]) -> Result<(), DeviceError> {
         let Part { tensor, first_slot, slot_rows, .. } = self.part;
         let row = self.part.first_row + self.rows.start;
-        let mut slot = slots[first_slot + row / slot_rows].lock().unwrap_or_else(PoisonError::into_inner);
+        let Slot { offset, bytes } = &target.slots[first_slot + row / slot_rows];
+        let mut slot = bytes.lock().unwrap_or_else(PoisonError::into_inner);
         if self.part.is_vector {
             let places = &mut slot.as_chunks_mut().0[row..];
             places.iter_mut().zip(tensor.to_f32(stored)).for_each(|(place, value)| *place = value.to_le_bytes());
         } else {
             B::pack(&mut slot, row % slot_rows, &tensor.to_bf16(stored));
         }
+        // Under the lock, so that the last upload of a shared slot has all its parts.
+        target.upload.map_or(Ok(()), |upload| upload.write(target.bytes, *offset, &slot))
     }
 }
 
@@ -93,7 +108,9 @@ fn divide<'a, B: Backend>(
             let padding = range.start - (image.bytes - memory.len());
             let own;
             (own, memory) = memory[padding..].split_at_mut(range.len());
-            slots.extend(own.chunks_mut(range.len() / weight.rows().div_ceil(slot_rows)).map(Mutex::new));
+            let length = range.len() / weight.rows().div_ceil(slot_rows);
+            let slot = |(offset, bytes)| Slot { offset, bytes: Mutex::new(bytes) };
+            slots.extend(range.clone().step_by(length).zip(own.chunks_mut(length)).map(slot));
         }
     }
     parts.sort_by(|a, b| (&a.tensor.file.path, a.tensor.start).cmp(&(&b.tensor.file.path, b.tensor.start)));
@@ -120,29 +137,30 @@ fn ranges(parts: &[Part]) -> Vec<Vec<Piece<'_>>> {
 
 async fn read<B: Backend>(
     checkpoint: &Checkpoint,
-    slots: &[Slot<'_>],
+    target: &Target<'_, B>,
     mut pieces: &[Piece<'_>],
     count: impl Fn(usize) + Sync,
 ) -> Result<(), LoadError> {
     let (file, range) = (&pieces[0].part.tensor.file, pieces[0].range().start..pieces[pieces.len() - 1].range().end);
-    let mut begun = Vec::new();
+    let (mut begun, mut outcome) = (Vec::new(), Ok(()));
     let sink = |mut chunk: &[u8]| {
         count(chunk.len());
-        while let Some(piece) = pieces.first() {
+        while let Some(piece) = pieces.first().filter(|_| outcome.is_ok()) {
             let Some((end, rest)) = chunk.split_at_checked(piece.bytes() - begun.len()) else {
                 return begun.extend_from_slice(chunk);
             };
             if begun.is_empty() {
-                piece.store::<B>(slots, end);
+                outcome = piece.store(target, end);
             } else {
                 begun.extend_from_slice(end);
-                piece.store::<B>(slots, &begun);
+                outcome = piece.store(target, &begun);
                 begun.clear();
             }
             (chunk, pieces) = (rest, &pieces[1..]);
         }
     };
-    Ok(checkpoint.stream(file, range, sink).await?)
+    checkpoint.stream(file, range, sink).await?;
+    Ok(outcome?)
 }
 
 /// It blocks, and must be called within the runtime. A lane that fails cancels `stop`, which ends the others.
@@ -150,6 +168,7 @@ pub fn run<B: Backend>(
     checkpoint: &Checkpoint,
     index: &TensorIndex,
     layout: &Layout,
+    upload: Option<&Upload<B>>,
     label: String,
     stop: &CancellationToken,
 ) -> Result<Bytes, LoadError> {
@@ -160,7 +179,7 @@ pub fn run<B: Backend>(
     memory.advise(memmap2::Advice::HugePage).ok();
 
     let (slots, parts) = divide::<B>(index, layout, &image, &mut memory)?;
-    let ranges = ranges(&parts);
+    let (target, ranges) = (Target { slots, bytes: image.bytes, upload }, ranges(&parts));
     let bar = progress_bar(label, ranges.iter().flatten().map(|piece| piece.bytes() as u64).sum());
     let (queue, runtime, failure) = (Mutex::new(ranges.iter()), Handle::current(), Mutex::new(None));
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
@@ -170,7 +189,7 @@ pub fn run<B: Backend>(
     };
     let lane = || {
         while let Some(pieces) = next() {
-            let reading = Box::pin(read::<B>(checkpoint, &slots, pieces, |bytes| bar.inc(bytes as u64)));
+            let reading = Box::pin(read(checkpoint, &target, pieces, |bytes| bar.inc(bytes as u64)));
             if let Err(error) = runtime.block_on(stop.run_until_cancelled(reading)).unwrap_or(Err(LoadError::Cancelled))
             {
                 return fail(error);
@@ -184,7 +203,7 @@ pub fn run<B: Backend>(
             }
         }
     });
-    drop(slots);
+    drop(target);
     match failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
         Some(error) => Err(error),
         None => Ok(Bytes::from_owner(memory)),

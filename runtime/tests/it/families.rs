@@ -2,8 +2,10 @@ use safetensors::SafeTensors;
 
 use super::*;
 
+on_every_back_end!(every_family_matches_transformers_with_every_kernel_set,);
+
 /// The largest error in any log probability at any position, with the next token forced each time.
-async fn worst_error(family: &str, kernels: Kernels) -> f32 {
+async fn worst_error<B: Tested>(family: &str, bed: Bed<B>) -> f32 {
     let file = std::fs::read(fixture(family).join("expected.bin")).unwrap();
     let expected = SafeTensors::deserialize(&file).unwrap();
     let words = |name: &str| expected.tensor(name).unwrap().data().as_chunks::<4>().0.to_vec();
@@ -11,7 +13,7 @@ async fn worst_error(family: &str, kernels: Kernels) -> f32 {
     let logits: Vec<f32> = words("logits").into_iter().map(f32::from_le_bytes).collect();
     let vocabulary = logits.len() / tokens.len();
 
-    let hosted = Hosted::new(family, kernels, 256).await;
+    let hosted = Hosted::<B>::new(family, bed, 256).await;
     let mut worst: f32 = 0.0;
     for (position, logits) in logits.chunks(vocabulary).enumerate() {
         let forced = GenerateRequest { logprobs: Some(vocabulary as u32), ..request(&tokens[..=position], 1) };
@@ -24,15 +26,13 @@ async fn worst_error(family: &str, kernels: Kernels) -> f32 {
     worst
 }
 
-#[tokio::test]
-async fn every_family_matches_transformers_with_every_kernel_set() {
+async fn every_family_matches_transformers_with_every_kernel_set<B: Tested>() {
     for family in ["granite", "granite3", "llama", "mistral", "qwen2", "qwen3"] {
-        for kernels in Kernels::available() {
-            // Logits spread over about ±5. What remains is the rounding of KV to F16, and of inputs to BF16.
-            let tolerance = if kernels.rounds_inputs() { 0.15 } else { 0.015 };
-            let error = worst_error(family, kernels).await;
-            println!("{family} {}: {error}", kernels.name());
-            assert!(error < tolerance, "{family} with {} kernels is off by {error}", kernels.name());
+        for bed in B::all() {
+            let (name, tolerance) = (bed.name.clone(), bed.tolerance);
+            let error = worst_error(family, bed).await;
+            println!("{family} {name}: {error}");
+            assert!(error < tolerance, "{family} with {name} is off by {error}");
         }
     }
 }

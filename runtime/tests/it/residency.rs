@@ -1,8 +1,18 @@
 use super::*;
 
-#[tokio::test]
-async fn a_request_that_would_break_the_engine_is_refused_and_the_next_is_served() {
-    let hosted = Hosted::granite(64).await;
+on_every_back_end!(
+    a_request_that_would_break_the_engine_is_refused_and_the_next_is_served,
+    a_model_that_is_sent_away_first_finishes_what_it_took,
+    a_dropped_stream_stops_its_generation_and_frees_its_kv,
+    every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk,
+    a_parked_model_keeps_only_its_hottest_prefixes,
+    a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache,
+    a_drain_is_called_off_without_waiting_for_its_requests,
+    late_orders_and_those_of_an_earlier_pool_are_ignored,
+);
+
+async fn a_request_that_would_break_the_engine_is_refused_and_the_next_is_served<B: Tested>() {
+    let hosted = Hosted::<B>::granite(64).await;
     let biased = Sampling { logit_bias: [(341, 1.0)].into(), ..Sampling::neutral() };
     for bad in [
         request(&[], 1),
@@ -10,6 +20,7 @@ async fn a_request_that_would_break_the_engine_is_refused_and_the_next_is_served
         request(&[341], 1),
         request(&[1; 64], 1),
         GenerateRequest { sampling: Some(biased), ..request(&[1], 1) },
+        GenerateRequest { logprobs: Some(513), ..request(&[1], 1) },
         GenerateRequest { grammar: Some("{}".into()), ..request(&[1], 1) },
     ] {
         assert_eq!(hosted.generate(bad.clone()).await.unwrap_err().code(), Code::InvalidArgument, "{bad:?}");
@@ -18,9 +29,8 @@ async fn a_request_that_would_break_the_engine_is_refused_and_the_next_is_served
     assert_eq!(tokens.iter().map(GeneratedToken::finish).collect::<Vec<_>>(), [Finish::Length]);
 }
 
-#[tokio::test]
-async fn a_model_that_is_sent_away_first_finishes_what_it_took() {
-    let hosted = Hosted::granite(2048).await;
+async fn a_model_that_is_sent_away_first_finishes_what_it_took<B: Tested>() {
+    let hosted = Hosted::<B>::granite(2048).await;
     let running = hosted.start(request(&[1], 1500)).await;
     hosted.place(&[]).await;
     hosted.until(|resident| resident.is_none_or(|it| it.phase() == Phase::Draining)).await;
@@ -29,19 +39,17 @@ async fn a_model_that_is_sent_away_first_finishes_what_it_took() {
     hosted.until(|resident| resident.is_none()).await;
 }
 
-#[tokio::test]
-async fn a_dropped_stream_stops_its_generation_and_frees_its_kv() {
+async fn a_dropped_stream_stops_its_generation_and_frees_its_kv<B: Tested>() {
     // Left to run, it would take hours.
-    let hosted = Hosted::granite(1 << 20).await;
+    let hosted = Hosted::<B>::granite(1 << 20).await;
     let running = hosted.start(request(&[1], 1 << 20)).await;
     hosted.until_usage(|usage| usage.kv_tokens_in_use > 0).await;
     drop(running);
     hosted.until_usage(|usage| usage.kv_tokens_in_use == 0).await;
 }
 
-#[tokio::test]
-async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk() {
-    let hosted = Hosted::granite(4096).await;
+async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk<B: Tested>() {
+    let hosted = Hosted::<B>::granite(4096).await;
     let prompt: Vec<u32> = (0..100).collect();
     let first = hosted.generate(request(&prompt, 40)).await.unwrap();
     // From here on, nothing may need the source.
@@ -53,15 +61,14 @@ async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_
         (&[], Tier::Cached, 0),
     ] {
         hosted.bring(away).await;
+        hosted.until(|resident| resident.is_none_or(|it| it.cached)).await;
         assert_eq!(hosted.generate(request(&prompt, 1)).await.unwrap_err().code(), Code::Unavailable);
         let resident = hosted.bring(&[(PLACEMENT, Tier::Serving)]).await.remove(0);
         // Another request first, so that the prefix comes back into other blocks than it left.
         hosted.generate(request(&[5; 40], 1)).await.unwrap();
         let again = hosted.generate(request(&prompt, 40)).await.unwrap();
-        assert_eq!(
-            (resident.wake.unwrap().from(), again[0].cached_tokens, bits(&again)),
-            (from, cached_tokens, bits(&first))
-        );
+        assert_eq!((resident.wake.unwrap().from(), again[0].cached_tokens), (from, cached_tokens));
+        hosted.assert_same(&request(&prompt, 40), &again, &first).await;
         entries.extend(
             std::fs::read_dir(hosted.cache.path()).unwrap().map(|it| std::fs::read(it.unwrap().path()).unwrap()),
         );
@@ -69,9 +76,8 @@ async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_
     assert!(entries.len() == 3 && entries.iter().all(|entry| *entry == entries[0]));
 }
 
-#[tokio::test]
-async fn a_parked_model_keeps_only_its_hottest_prefixes() {
-    let hosted = Hosted::granite(4096).await;
+async fn a_parked_model_keeps_only_its_hottest_prefixes<B: Tested>() {
+    let hosted = Hosted::<B>::granite(4096).await;
     let prompts = [1, 2, 3].map(|token| request(&[token; 801], 1));
     for prompt in &prompts {
         hosted.generate(prompt.clone()).await.unwrap();
@@ -83,9 +89,8 @@ async fn a_parked_model_keeps_only_its_hottest_prefixes() {
     }
 }
 
-#[tokio::test]
-async fn a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache() {
-    let hosted = Hosted::empty("llama", "auto".parse().unwrap(), 64, MemoryPlan::total_bytes).await;
+async fn a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache<B: Tested>() {
+    let hosted = Hosted::<B>::empty("llama", B::usual(), 64, MemoryPlan::total_bytes).await;
     std::fs::remove_dir(hosted.cache.path()).and_then(|()| std::fs::write(hosted.cache.path(), "in the way")).unwrap();
     assert!(!hosted.bring(&[(PLACEMENT, Tier::Parked)]).await[0].cached);
     std::fs::remove_dir_all(hosted.source.path()).and_then(|()| std::fs::remove_file(hosted.cache.path())).unwrap();
@@ -93,9 +98,8 @@ async fn a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache(
     assert_eq!(hosted.generate(request(&[1], 5)).await.unwrap().len(), 5);
 }
 
-#[tokio::test]
-async fn a_drain_is_called_off_without_waiting_for_its_requests() {
-    let hosted = Hosted::granite(1 << 20).await;
+async fn a_drain_is_called_off_without_waiting_for_its_requests<B: Tested>() {
+    let hosted = Hosted::<B>::granite(1 << 20).await;
     let _endless = hosted.start(request(&[1], 1 << 20)).await;
     hosted.place(&[(PLACEMENT, Tier::Parked)]).await;
     hosted.until(|resident| resident.unwrap().phase() == Phase::Draining).await;
@@ -103,9 +107,8 @@ async fn a_drain_is_called_off_without_waiting_for_its_requests() {
     assert_eq!(hosted.generate(request(&[1], 5)).await.unwrap().len(), 5);
 }
 
-#[tokio::test]
-async fn late_orders_and_those_of_an_earlier_pool_are_ignored() {
-    let hosted = Hosted::granite(64).await;
+async fn late_orders_and_those_of_an_earlier_pool_are_ignored<B: Tested>() {
+    let hosted = Hosted::<B>::granite(64).await;
     let late = hosted.orders(&[]);
     hosted.place(&[(PLACEMENT, Tier::Serving)]).await;
     hosted.worker.place(Request::new(late)).await.unwrap();

@@ -4,21 +4,26 @@ use futures::future::try_join_all;
 
 use super::*;
 
+on_every_back_end!(
+    slabs_go_back_when_a_neighbour_wakes_and_no_token_changes,
+    a_third_model_waits_until_the_memory_is_free,
+    a_request_past_the_floor_asks_for_room_and_holds_up_nobody_while_it_waits,
+);
+
 const NEIGHBOUR: u64 = PLACEMENT + 1;
 const ALONE: &[(u64, Tier)] = &[(PLACEMENT, Tier::Serving)];
 const BOTH: &[(u64, Tier)] = &[(PLACEMENT, Tier::Serving), (NEIGHBOUR, Tier::Serving)];
 /// Just past the KV floor.
 const LONG: usize = 8200;
 
-async fn alone(max_context: u32) -> Hosted {
-    let hosted = Hosted::empty("granite", "auto".parse().unwrap(), max_context, |plan| 2 * plan.total_bytes()).await;
+async fn alone<B: Tested>(max_context: u32) -> Hosted<B> {
+    let hosted = Hosted::<B>::empty("granite", B::usual(), max_context, |plan| 2 * plan.total_bytes()).await;
     hosted.bring(ALONE).await;
     hosted
 }
 
-#[tokio::test]
-async fn slabs_go_back_when_a_neighbour_wakes_and_no_token_changes() {
-    let hosted = alone(1024).await;
+async fn slabs_go_back_when_a_neighbour_wakes_and_no_token_changes<B: Tested>() {
+    let hosted = alone::<B>(1024).await;
     let requests = || (0..8).map(|index| GenerateRequest { tenant: index.to_string(), ..request(&[index; 300], 600) });
     let undisturbed = try_join_all(requests().map(|request| hosted.generate(request))).await.unwrap();
     hosted.until_usage(|usage| usage.rates.is_some() && usage.requests == 0 && usage.preemptions == 0).await;
@@ -30,16 +35,15 @@ async fn slabs_go_back_when_a_neighbour_wakes_and_no_token_changes() {
         streams.push(stream.try_collect::<Vec<_>>());
     }
     hosted.bring(BOTH).await;
-    for (got, want) in try_join_all(streams).await.unwrap().iter().zip(&undisturbed) {
-        assert_eq!(bits(got), bits(want));
+    for ((request, got), want) in requests().zip(try_join_all(streams).await.unwrap()).zip(&undisturbed) {
+        hosted.assert_same(&request, &got, want).await;
     }
     let planned = hosted.order.allowance.unwrap().device_bytes;
     hosted.until_usage(|usage| usage.requests == 0 && usage.preemptions > 0 && usage.measured_bytes <= planned).await;
 }
 
-#[tokio::test]
-async fn a_third_model_waits_until_the_memory_is_free() {
-    let hosted = alone(64).await;
+async fn a_third_model_waits_until_the_memory_is_free<B: Tested>() {
+    let hosted = alone::<B>(64).await;
     hosted.bring(BOTH).await;
     hosted.place(&[BOTH, &[(99, Tier::Serving)]].concat()).await;
     hosted.generate(request(&[1], 60)).await.unwrap();
@@ -48,9 +52,8 @@ async fn a_third_model_waits_until_the_memory_is_free() {
     hosted.bring(&[(PLACEMENT, Tier::Parked), (NEIGHBOUR, Tier::Serving), (99, Tier::Serving)]).await;
 }
 
-#[tokio::test]
-async fn a_request_past_the_floor_asks_for_room_and_holds_up_nobody_while_it_waits() {
-    let hosted = alone(9000).await;
+async fn a_request_past_the_floor_asks_for_room_and_holds_up_nobody_while_it_waits<B: Tested>() {
+    let hosted = alone::<B>(9000).await;
     hosted.bring(BOTH).await;
     let impatient = GenerateRequest { max_wait_ms: 3_600_000, waited_ms: 3_599_999, ..request(&[1; LONG], 1) };
     assert_eq!(hosted.generate(impatient).await.unwrap_err().code(), Code::DeadlineExceeded);

@@ -1,5 +1,5 @@
 use rand::SeedableRng;
-use rouse_backend::Batch;
+use rouse_backend::{Batch, Token};
 
 use super::*;
 
@@ -8,15 +8,16 @@ const BLOCKS: [u32; 7] = [5, 0, 8, 3, 2, 7, 1];
 
 /// Runs a sequence in chunks, over scattered blocks that another has left full of NaN.
 fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<usize>, chunk: usize) -> Vec<Vec<f32>> {
-    let (mut kv, mut step) = (cpu.kv(shape, 9).unwrap(), cpu.step(shape, 112, 2).unwrap());
+    let (mut kv, mut step) = (cpu.kv(&(), shape, 9..=9).unwrap(), step(cpu, shape, 112, 2));
+    let width = shape.heads * shape.head_dim;
     let mut run = |rows: &[Vec<f32>], position: usize| {
         let mut batch = Batch::default();
-        batch.push(&vec![0; rows.len()], position, &BLOCKS, false);
-        let (mut input, mut out) = (upload(cpu, rows), cpu.buffer(rows.len(), shape.heads * shape.head_dim).unwrap());
+        batch.push(vec![Token::Known(0); rows.len()], position, &BLOCKS, false);
+        let (mut input, mut out) = (upload(cpu, rows), buffer(cpu, rows.len(), width));
         cpu.stage(&mut step, &batch).unwrap();
         cpu.rope_and_store(&step, &mut input, None, &mut kv, 1).unwrap();
         cpu.attend(&step, &input, &kv, 1, window, &mut out).unwrap();
-        download(&out)
+        download(cpu, &out, width)
     };
     run(&vec![vec![f32::NAN; qkv[0].len()]; 112], 0);
     qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| run(rows, index * chunk)).collect()

@@ -6,7 +6,7 @@ mod sampling;
 
 use rand::Rng;
 use rand::rngs::StdRng;
-use rouse_backend::{AttentionShape, Backend, bf16};
+use rouse_backend::{AttentionShape, Backend, Precision, StepLimits, bf16};
 use rouse_cpu::{Cpu, Kernels};
 
 fn cpu(kernels: Kernels, threads: usize) -> Cpu {
@@ -23,14 +23,22 @@ fn random_rows(rng: &mut StdRng, rows: usize, width: usize) -> Vec<Vec<f32>> {
     (0..rows).map(|_| (0..width).map(|_| value()).collect()).collect()
 }
 
+fn step(cpu: &Cpu, shape: &AttentionShape, rows: usize, widest_input: usize) -> <Cpu as Backend>::Step {
+    cpu.step(&(), shape, StepLimits { rows, sequences: rows, context: rows, widest_input, vocabulary: 4 }).unwrap()
+}
+
+fn buffer(cpu: &Cpu, rows: usize, width: usize) -> <Cpu as Backend>::Buffer {
+    cpu.buffer(&(), [rows, width], Precision::Full).unwrap()
+}
+
 fn upload(cpu: &Cpu, rows: &[Vec<f32>]) -> <Cpu as Backend>::Buffer {
-    let mut buffer = cpu.buffer(rows.len(), rows[0].len()).unwrap();
-    buffer.rows_mut(rows.len()).zip(rows).for_each(|(to, from)| to.copy_from_slice(from));
+    let mut buffer = buffer(cpu, rows.len(), rows[0].len());
+    cpu.write_rows(&mut buffer, &rows.concat()).unwrap();
     buffer
 }
 
-fn download(buffer: &<Cpu as Backend>::Buffer) -> Vec<Vec<f32>> {
-    (0..buffer.rows()).map(|row| buffer.row(row).to_vec()).collect()
+fn download(cpu: &Cpu, buffer: &<Cpu as Backend>::Buffer, width: usize) -> Vec<Vec<f32>> {
+    cpu.read_rows(buffer).unwrap().chunks(width).map(<[f32]>::to_vec).collect()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {

@@ -1,4 +1,5 @@
 use rand::SeedableRng;
+use rouse_backend::Packing;
 
 use super::*;
 
@@ -8,11 +9,12 @@ fn project(cpu: &Cpu, input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<Vec<f32>>
     let panel_bytes = Cpu::PANEL_ROWS * columns * 2;
     let mut packed = vec![0; bytes.len().next_multiple_of(panel_bytes)];
     packed.chunks_mut(panel_bytes).zip(bytes.chunks(panel_bytes)).for_each(|(panel, rows)| Cpu::pack(panel, 0, rows));
-    let matrix = cpu.matrix(packed.into(), weights.len(), columns).unwrap();
-    let mut step = cpu.step(&shape(1, 1, 16), input.len(), columns).unwrap();
-    let mut out = cpu.buffer(input.len(), weights.len()).unwrap();
+    let (range, host) = (0..packed.len(), &packed.into());
+    let matrix = cpu.matrix(&Packing { host, store: &() }, range, [weights.len(), columns]).unwrap();
+    let mut step = step(cpu, &shape(1, 1, 16), input.len(), columns);
+    let mut out = buffer(cpu, input.len(), weights.len());
     cpu.project(&mut step, &upload(cpu, input), &matrix, None, &mut out).unwrap();
-    download(&out)
+    download(cpu, &out, weights.len())
 }
 
 #[test]

@@ -17,7 +17,9 @@ const PLAIN: SampleSpec = SampleSpec {
 fn sample(kernels: Kernels, specs: &[SampleSpec]) -> Vec<Option<Sample>> {
     let cpu = cpu(kernels, 1);
     let logits = vec![PROBABILITIES.map(|p| 2.0 * p.ln()).to_vec(); specs.len()];
-    cpu.sample(&mut upload(&cpu, &logits), 0.5, specs).unwrap()
+    let mut step = step(&cpu, &shape(1, 1, 16), specs.len(), 2);
+    cpu.sample(&mut step, &mut upload(&cpu, &logits), 0.5, specs).unwrap();
+    cpu.picks(&mut step).unwrap()
 }
 
 #[test]

@@ -1,0 +1,54 @@
+// Operations that are plain already: a thread for each value, with a row of the grid for each row.
+#include "common.cuh"
+
+__device__ __forceinline__ int own_column() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+extern "C" __global__ void embed(const Row* rows, const Pick* picks, const bf16* table, int width, float scale,
+                                 float* out) {
+    const int column = own_column();
+    if (column >= width) return;
+    int token = rows[blockIdx.y].token;
+    // A sequence that got no token has ended, and its row is thrown away.
+    if (token < 0) token = max(picks[~token].token, 0);
+    out[u64(blockIdx.y) * width + column] = scale * widen(table[u64(token) * width + column]);
+}
+
+extern "C" __global__ void gather(const int* sources, const bf16* input, int width, bf16* out) {
+    const int column = own_column();
+    if (column < width) out[u64(blockIdx.y) * width + column] = input[u64(sources[blockIdx.y]) * width + column];
+}
+
+extern "C" __global__ void add_bias(bf16* values, const float* bias, int width) {
+    const int column = own_column();
+    if (column >= width) return;
+    bf16& value = values[u64(blockIdx.y) * width + column];
+    value = narrow(widen(value) + bias[column]);
+}
+
+// Scales the logits. What is masked, is no number, or pads the row to `stride`, can never be picked.
+extern "C" __global__ void mask_logits(const float* logits, int stride, int vocabulary, float scale, const Spec* specs,
+                                       const unsigned* masks, float* scores) {
+    const int token = own_column();
+    if (token >= stride) return;
+    const u64 at = u64(blockIdx.y) * stride + token;
+    const int mask = specs[blockIdx.y].mask, words = (vocabulary + 31) / 32;
+    const bool is_allowed = token < vocabulary && (mask < 0 || (masks[mask * words + token / 32] >> token % 32 & 1));
+    const float score = scale * logits[at];
+    scores[at] = is_allowed && score == score ? score : minus_infinity();
+}
+
+struct Adjustment {
+    // Among all rows' scores. No two name the same.
+    unsigned index;
+    float penalty;
+    float bias;
+};
+
+extern "C" __global__ void adjust_scores(const Adjustment* adjustments, int count, float* scores) {
+    const int own = own_column();
+    if (own >= count) return;
+    const Adjustment adjustment = adjustments[own];
+    float& score = scores[adjustment.index];
+    if (score == minus_infinity()) return;
+    score = (score > 0.0f ? score / adjustment.penalty : score * adjustment.penalty) + adjustment.bias;
+}

@@ -1,0 +1,195 @@
+//! The back-end trait over the parts of this crate.
+
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use rouse_backend::{
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, Norm, Packing, Precision, Result, Sample,
+    SampleSpec, StepBudget, StepLimits,
+};
+
+use crate::buffer::{Buffer, check_width};
+use crate::driver::Addresses;
+use crate::kv::Kv;
+use crate::step::Step;
+use crate::store::{self, Store, Weights};
+use crate::{Cuda, attention, operations};
+
+impl Backend for Cuda {
+    type Addresses = Addresses;
+    type Store = Arc<Store>;
+    type Matrix = Weights;
+    type Vector = Weights;
+    type Buffer = Buffer;
+    type Kv = Kv;
+    type Step = Step;
+
+    const DEVICE: Device = Device::Cuda;
+    const COPIES_WEIGHTS: bool = true;
+    const PACKING: &'static str = "cuda-bf16-rows16";
+    /// With widths that are multiples of 8, every matrix then starts at a multiple of 256 bytes.
+    const PANEL_ROWS: usize = 16;
+
+    fn report(&self) -> DeviceReport {
+        DeviceReport { name: format!("cuda: {}", self.gpu().name), warnings: self.warnings.clone() }
+    }
+
+    /// A step of a few hundred rows takes little longer than one that only reads the weights.
+    fn budget(&self) -> StepBudget {
+        StepBudget { prefill: 2048, mixed: 1024, looks_ahead: true }
+    }
+
+    fn fault(&self) -> Option<DeviceError> {
+        self.context.fault()
+    }
+
+    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
+        let start = panel.len() / Self::PANEL_ROWS * first_row;
+        panel[start..][..rows.len()].copy_from_slice(rows);
+    }
+
+    fn pin(&self, packed: &Bytes) -> Result<Bytes> {
+        store::pin(&self.context, packed, &self.pinned_weights)
+    }
+
+    fn store(&self, addresses: &Addresses, bytes: usize) -> Result<Arc<Store>> {
+        Store::new(&self.context, addresses, bytes)
+    }
+
+    fn upload(&self, store: &Arc<Store>, offset: usize, bytes: &[u8]) -> Result<()> {
+        store.upload(&self.conveyor, offset, bytes)
+    }
+
+    fn upload_all(&self, store: &Arc<Store>, packed: &Bytes) -> Result<()> {
+        store.upload_all(&self.conveyor, packed)
+    }
+
+    fn await_uploads(&self, store: &Arc<Store>) -> Result<()> {
+        store.await_uploads()
+    }
+
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, [_, columns]: [usize; 2]) -> Result<Weights> {
+        check_width(columns).map(|()| weights.store.part(range))
+    }
+
+    fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Weights {
+        weights.store.part(range)
+    }
+
+    fn buffer(&self, addresses: &Addresses, shape: [usize; 2], precision: Precision) -> Result<Buffer> {
+        Buffer::new(&self.context, addresses, shape, precision)
+    }
+
+    fn kv(&self, addresses: &Addresses, shape: &AttentionShape, blocks: RangeInclusive<usize>) -> Result<Kv> {
+        if shape.head_dim > crate::tiles::MAX_HEAD_DIM {
+            tracing::warn!(
+                "heads of {} are too large for the fast attention, so a much slower one stands in",
+                shape.head_dim
+            );
+        }
+        Kv::new(&self.context, addresses, shape, blocks)
+    }
+
+    fn step(&self, addresses: &Addresses, shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
+        Step::new(&self.context, addresses, shape, limits)
+    }
+
+    fn resize_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
+        kv.resize(blocks)
+    }
+
+    fn copy_block(&self, kv: &mut Kv, from: u32, to: u32) -> Result<()> {
+        self.context.copy(kv.block(to), kv.block(from), kv.block_bytes)
+    }
+
+    fn read_block(&self, kv: &Kv, block: u32) -> Result<Vec<u8>> {
+        self.context.read(kv.block(block), kv.block_bytes)
+    }
+
+    fn write_block(&self, kv: &mut Kv, block: u32, content: &[u8]) -> Result<()> {
+        self.context.write(kv.block(block), &content[..kv.block_bytes])
+    }
+
+    fn write_rows(&self, buffer: &mut Buffer, values: &[f32]) -> Result<()> {
+        buffer.write(&self.context, values)
+    }
+
+    fn read_rows(&self, buffer: &Buffer) -> Result<Vec<f32>> {
+        buffer.read(&self.context)
+    }
+
+    fn stage(&self, step: &mut Step, batch: &Batch) -> Result<()> {
+        step.stage(batch)
+    }
+
+    fn pass(&self, step: &mut Step, mut operations: impl FnMut(&mut Step) -> Result<()>) -> Result<()> {
+        if !step.staged.is_for_graph {
+            return operations(step);
+        }
+        self.graphs.run(&self.context, &step.owner.clone(), step.staged.rows.length, || operations(step))
+    }
+
+    fn embed(&self, step: &Step, table: &Weights, scale: f32, out: &mut Buffer) -> Result<()> {
+        operations::embed(self, step, table, scale, out)
+    }
+
+    fn add_norm(
+        &self,
+        residual: &mut Buffer,
+        branch: Option<(&Buffer, f32)>,
+        norm: Norm<'_, Self>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        operations::add_norm(self, residual, branch, norm, out)
+    }
+
+    fn project(
+        &self,
+        _: &mut Step,
+        input: &Buffer,
+        matrix: &Weights,
+        bias: Option<&Weights>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        operations::project(self, input, matrix, bias, out)
+    }
+
+    fn rope_and_store(
+        &self,
+        step: &Step,
+        qkv: &mut Buffer,
+        qk_norm: Option<[Norm<'_, Self>; 2]>,
+        kv: &mut Kv,
+        layer: usize,
+    ) -> Result<()> {
+        attention::rope_and_store(self, step, qkv, qk_norm, kv, layer)
+    }
+
+    fn attend(
+        &self,
+        step: &Step,
+        qkv: &Buffer,
+        kv: &Kv,
+        layer: usize,
+        window: Option<usize>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        attention::attend(self, step, qkv, (kv, layer), window, out)
+    }
+
+    fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
+        operations::gate(self, gate_up, out)
+    }
+
+    fn gather(&self, step: &Step, input: &Buffer, out: &mut Buffer) -> Result<()> {
+        operations::gather(self, step, input, out)
+    }
+
+    fn sample(&self, step: &mut Step, logits: &mut Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<()> {
+        step.sampler.sample(self, logits, scale, specs)
+    }
+
+    fn picks(&self, step: &mut Step) -> Result<Vec<Option<Sample>>> {
+        step.sampler.picks()
+    }
+}

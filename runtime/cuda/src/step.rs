@@ -1,0 +1,162 @@
+//! A batch as the kernels read it: several lists, which go up in one copy.
+//!
+//! A batch that only decodes is filled up to its bucket. Then where each list lies depends on nothing else, and a
+//! graph finds it again.
+
+use std::sync::{Arc, Weak};
+
+use bytemuck::{Pod, Zeroable};
+use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, StepLimits, Token};
+
+use crate::driver::{Address, Addresses, Context, Mailbox};
+use crate::graphs::bucket;
+use crate::sampler::Sampler;
+use crate::tiles::{DECODE, Kind, PREFILL, Tile, Tiler};
+
+/// Of each list, as the widest access of its items needs.
+const ALIGNMENT: usize = 32;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Row {
+    token: i32,
+    position: i32,
+    block: u32,
+    table: i32,
+}
+
+const FILLER: Row = Row { token: 0, position: -1, block: 0, table: 0 };
+
+/// Writes lists one after another into a mailbox.
+pub struct Lists<'a> {
+    bytes: &'a mut [u8],
+    start: Address,
+    pub used: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct List {
+    pub address: Address,
+    pub length: usize,
+}
+
+impl<'a> Lists<'a> {
+    pub fn open(mailbox: &'a mut Mailbox) -> Result<Self> {
+        Ok(Self { start: mailbox.region().start(), bytes: mailbox.open()?, used: 0 })
+    }
+
+    pub fn add<T: Pod>(&mut self, items: &[T]) -> List {
+        self.used = self.used.next_multiple_of(ALIGNMENT);
+        let address = self.start + self.used as u64;
+        self.extend(items);
+        List { address, length: items.len() }
+    }
+
+    /// Goes on with the last list.
+    pub fn extend<T: Pod>(&mut self, items: &[T]) {
+        self.bytes[self.used..][..size_of_val(items)].copy_from_slice(bytemuck::cast_slice(items));
+        self.used += size_of_val(items);
+    }
+
+    /// The room for lists of these sizes.
+    pub fn room(sizes: &[usize]) -> usize {
+        sizes.iter().map(|bytes| bytes.next_multiple_of(ALIGNMENT)).sum()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Tiles {
+    pub list: List,
+    pub may_be_split: bool,
+}
+
+#[derive(Default)]
+pub struct Staged {
+    pub is_for_graph: bool,
+    pub frequencies: List,
+    pub rows: List,
+    /// The rows that are sampled.
+    pub sources: List,
+    pub decode: Tiles,
+    pub prefill: Tiles,
+    pub tables: List,
+}
+
+pub struct Step {
+    pub(crate) shape: AttentionShape,
+    pub(crate) staged: Staged,
+    pub(crate) sampler: Sampler,
+    pub(crate) owner: Weak<u64>,
+    max_sequences: usize,
+    tiler: Tiler,
+    mailbox: Mailbox,
+}
+
+impl Allocation for Step {
+    fn measured_bytes(&self) -> u64 {
+        (self.mailbox.region().mapped_bytes() + self.sampler.mapped_bytes()) as u64
+    }
+}
+
+impl Step {
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        addresses: &Addresses,
+        shape: &AttentionShape,
+        limits: StepLimits,
+    ) -> Result<Self> {
+        let (tiler, StepLimits { rows, sequences, .. }) = (Tiler::new(shape, context.gpu.multiprocessors), limits);
+        let tiles = |kind| tiler.most(kind, rows, sequences) * size_of::<Tile>();
+        let tables = sequences * limits.context.div_ceil(BLOCK_TOKENS) * 4;
+        let sizes = [shape.head_dim * 2, rows * size_of::<Row>(), sequences * 4, tiles(DECODE), tiles(PREFILL), tables];
+        Ok(Self {
+            shape: shape.clone(),
+            staged: Staged::default(),
+            sampler: Sampler::new(context, addresses, sequences, limits.vocabulary)?,
+            owner: addresses.identity(),
+            max_sequences: sequences.min(rows),
+            tiler,
+            mailbox: Mailbox::new(context, addresses, Lists::room(&sizes))?,
+        })
+    }
+
+    pub(crate) fn stage(&mut self, batch: &Batch) -> Result<()> {
+        let (spans, mut rows) = (batch.spans(), Vec::with_capacity(batch.tokens().len()));
+        for span in spans {
+            for (token, position) in batch.tokens()[span.rows.clone()].iter().zip(span.position..) {
+                let token = match *token {
+                    Token::Known(token) => token as i32,
+                    Token::Picked(row) => !(row as i32),
+                };
+                let block = batch.blocks()[span.blocks.start + position / BLOCK_TOKENS];
+                rows.push(Row { token, position: position as i32, block, table: span.blocks.start as i32 });
+            }
+        }
+        let mut sources: Vec<i32> = spans.iter().filter(|it| it.samples).map(|it| it.rows.end as i32 - 1).collect();
+        let is_for_graph = sources.len() == rows.len();
+        if is_for_graph {
+            rows.resize(bucket(rows.len()).min(self.max_sequences), FILLER);
+            sources.resize(rows.len(), 0);
+        }
+        let cut = |kind: Kind, lists: &mut Lists<'_>| {
+            let (mut tiles, is_filled) = (self.tiler.cut(kind, spans), is_for_graph && kind == DECODE);
+            if is_filled {
+                tiles.resize(self.tiler.most(kind, rows.len(), rows.len()), Tile::default());
+            }
+            Tiles { list: lists.add(&tiles), may_be_split: is_filled || tiles.iter().any(Tile::is_split) }
+        };
+        let mut lists = Lists::open(&mut self.mailbox)?;
+        self.staged = Staged {
+            is_for_graph,
+            frequencies: lists.add(&self.shape.rope_frequencies),
+            rows: lists.add(&rows),
+            sources: lists.add(&sources),
+            decode: cut(DECODE, &mut lists),
+            prefill: cut(PREFILL, &mut lists),
+            // Last, since its length varies.
+            tables: lists.add(batch.blocks()),
+        };
+        let used = lists.used;
+        self.mailbox.send(used)
+    }
+}

@@ -1,0 +1,190 @@
+//! How near a GPU comes to its own ceilings, with a model that takes the worker's whole way.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
+use futures::future::try_join_all;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use rouse_api::Device;
+use rouse_api::rpc::Tier;
+use rouse_checkpoint::{BLOCK_TOKENS, Config, Layout, MatrixId, MemoryPlan, reserved_bytes};
+use rouse_cuda::{Ceilings, Cuda};
+
+use crate::hosted::{Hosted, request};
+use crate::seeded::write_checkpoint;
+
+/// Tokens of each reply that is timed. Its context is in the middle of them.
+const REPLY_TOKENS: u32 = 64;
+/// Prefill is timed on this many prompts, each of this many contexts.
+const PROMPTS: u32 = 4;
+const PIN_TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub batch: u32,
+    pub context: u32,
+}
+
+pub struct WakeTime {
+    pub from: Tier,
+    pub serving_seconds: f64,
+    pub first_token_seconds: f64,
+}
+
+pub struct Figures {
+    pub ceilings: Ceilings,
+    /// The batch is lower than asked for if the GPU has no room for more.
+    pub load: Load,
+    pub weights_bytes: u64,
+    /// Tokens per second, and the bytes of weights that each token reads.
+    pub decode: (f64, u64),
+    /// Tokens per second, and the operations of each token's projections.
+    pub prefill: (f64, u64),
+    pub prompt_tokens: u32,
+    /// Tokens per second.
+    pub batch: f64,
+    pub wakes: [WakeTime; 3],
+    pub predicted_bytes: u64,
+    /// What the driver shows above the idle worker's: with the model serving, and with it parked.
+    pub serving_bytes: u64,
+    pub parked_bytes: u64,
+    /// All that is in use on the GPU once it is parked, and what the plan allows for that.
+    pub worker_bytes: (u64, u64),
+}
+
+struct Run {
+    hosted: Hosted<Cuda>,
+    rng: StdRng,
+    vocabulary: u32,
+}
+
+impl Run {
+    fn prompts(&mut self, count: u32, length: u32) -> Vec<Vec<u32>> {
+        (0..count).map(|_| (0..length).map(|_| self.rng.random_range(0..self.vocabulary)).collect()).collect()
+    }
+
+    async fn wake(&mut self, from: Tier) -> anyhow::Result<WakeTime> {
+        let (prompt, started) = (self.prompts(1, 8).concat(), Instant::now());
+        let wake = self.hosted.bring(Tier::Serving).await?.and_then(|it| it.wake).unwrap_or_default();
+        let serving_seconds = started.elapsed().as_secs_f64();
+        ensure!(wake.from() == from, "the model was not {}; free twice its size of disk space", from.label());
+        let first_token = self.hosted.generate(request(prompt, 2)).await?[0].1;
+        Ok(WakeTime { from, serving_seconds, first_token_seconds: (first_token - started).as_secs_f64() })
+    }
+
+    async fn prefill(&self, prompts: &[Vec<u32>]) -> anyhow::Result<f64> {
+        let started = Instant::now();
+        try_join_all(prompts.iter().map(|prompt| self.hosted.generate(request(prompt.clone(), 1)))).await?;
+        Ok(prompts.concat().len() as f64 / started.elapsed().as_secs_f64())
+    }
+
+    /// Counts the tokens of the time in which all streams decode, after a first round that captures the graph.
+    async fn decode(&mut self, Load { batch, context }: Load) -> anyhow::Result<f64> {
+        let prompts = self.prompts(batch, context - REPLY_TOKENS / 2);
+        self.prefill(&prompts).await?;
+        let round = |tokens| {
+            try_join_all(
+                prompts.iter().map(|prompt| self.hosted.generate(request(prompt.clone(), tokens))).collect::<Vec<_>>(),
+            )
+        };
+        round(8).await?;
+        let replies = round(REPLY_TOKENS).await?;
+        let begin = replies.iter().map(|reply| reply[1].1).max().context("there is no stream")?;
+        let end = replies.iter().filter_map(|reply| Some(reply.last()?.1)).min().filter(|end| *end > begin);
+        let end = end.context("the streams never decoded together; lower --batch")?;
+        let tokens = replies.iter().flatten().filter(|(_, time)| begin < *time && *time <= end).count();
+        Ok(tokens as f64 / (end - begin).as_secs_f64())
+    }
+}
+
+/// The largest batch up to that of `load` that fits, its plan, and its KV in tokens.
+fn fit(config: &Config, mut load: Load, available: u64) -> anyhow::Result<(Load, MemoryPlan, u64)> {
+    let longest = u64::from(load.context) * u64::from(PROMPTS) + 1;
+    ensure!(
+        load.context >= REPLY_TOKENS && longest < config.max_context.into(),
+        "--context must be at least {REPLY_TOKENS}, and under a quarter of the shape's {}",
+        config.max_context
+    );
+    let plan = MemoryPlan::new(config, Device::Cuda, None, load.batch);
+    let (room, each) =
+        (plan.room_tokens(available), u64::from(load.context + REPLY_TOKENS).next_multiple_of(BLOCK_TOKENS as u64));
+    let (needed, has) = (ByteSize(plan.total_bytes()), ByteSize(available));
+    ensure!(
+        room >= plan.floor_tokens().max(longest),
+        "the shape needs {needed} and the GPU has {has} free; choose a smaller --shape or --context"
+    );
+    load.batch = load.batch.min((room / each) as u32);
+    Ok((load, plan, room.min((u64::from(load.batch) * each).max(2 * longest))))
+}
+
+/// `scratch` is an empty folder, with room for the weights twice.
+pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &Path) -> anyhow::Result<Figures> {
+    let (config, reserved) = (Config::parse(&config_json)?, reserved_bytes(Device::Cuda));
+    let (load, plan, kv_tokens) =
+        fit(&config, load, cuda.gpu().memory_bytes.saturating_sub(reserved.max(cuda.used_bytes()?)))?;
+    let ceilings = cuda.ceilings((2 * config.hidden).next_multiple_of(64).min(8192))?;
+    let (source, cache) = (scratch.join("source"), scratch.join("cache"));
+    let writing = tokio::task::spawn_blocking({
+        let source = source.clone();
+        move || write_checkpoint(&source, &config_json)
+    });
+    writing
+        .await?
+        .with_context(|| format!("cannot write the model to {}; choose another --cache-dir", scratch.display()))?;
+
+    let hosted = Hosted::new(cuda.clone(), &source, &cache, &plan, kv_tokens).await?;
+    let mut run = Run { hosted, rng: StdRng::seed_from_u64(0), vocabulary: config.vocab_size as u32 };
+    let idle_bytes = cuda.used_bytes()?;
+    let remote = run.wake(Tier::Remote).await?;
+    let serving_bytes = cuda.used_bytes()?.saturating_sub(idle_bytes);
+    std::fs::remove_dir_all(&source)?;
+    // Pinning waits for the cache's file, so nothing else runs while the rest is timed.
+    park(&mut run, &cuda, plan.weights_bytes).await?;
+    run.wake(Tier::Parked).await?;
+
+    let prompt_tokens = PROMPTS * load.context;
+    let (warm_up, prompts) = (run.prompts(1, prompt_tokens), run.prompts(PROMPTS, prompt_tokens));
+    run.prefill(&warm_up).await?;
+    let prefill = run.prefill(&prompts).await?;
+    let (single, batch) = (run.decode(Load { batch: 1, ..load }).await?, run.decode(load).await?);
+    park(&mut run, &cuda, plan.weights_bytes).await?;
+    let worker_bytes = cuda.used_bytes()?;
+    let parked = run.wake(Tier::Parked).await?;
+    run.hosted.bring(Tier::Cached).await?;
+    let cached = run.wake(Tier::Cached).await?;
+    run.hosted.bring(Tier::Remote).await?;
+
+    let layout = Layout::of(&config);
+    let values = |MatrixId(index)| (layout.matrices[index].rows() * layout.matrices[index].columns) as u64;
+    let projections = layout.layers.iter().flat_map(|it| [it.qkv, it.output, it.gate_up, it.down]);
+    let in_layers: u64 = projections.map(|projection| values(projection.matrix)).sum();
+    Ok(Figures {
+        ceilings,
+        load,
+        weights_bytes: plan.weights_bytes,
+        decode: (single, 2 * (in_layers + values(layout.head.matrix))),
+        prefill: (prefill, 2 * in_layers),
+        prompt_tokens,
+        batch,
+        wakes: [parked, cached, remote],
+        predicted_bytes: plan.total_bytes(),
+        serving_bytes,
+        parked_bytes: worker_bytes.saturating_sub(idle_bytes),
+        worker_bytes: (worker_bytes, reserved),
+    })
+}
+
+/// A worker reports a model as parked before it has pinned the weights.
+async fn park(run: &mut Run, cuda: &Cuda, weights_bytes: u64) -> anyhow::Result<()> {
+    run.hosted.bring(Tier::Parked).await?;
+    let started = Instant::now();
+    while cuda.pinned_weights_bytes() < weights_bytes {
+        ensure!(started.elapsed() < PIN_TIMEOUT, "the weights have not been pinned; free their size of host memory");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    Ok(())
+}

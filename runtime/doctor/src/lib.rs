@@ -1,0 +1,10 @@
+//! Checks a device against the CPU, and measures it, on models with seeded weights. Nothing is downloaded.
+
+mod bench;
+mod checks;
+mod hosted;
+mod seeded;
+
+pub use bench::{Figures, Load, WakeTime, bench};
+pub use checks::{Finding, check_models, check_operations};
+pub use seeded::{SHAPE_NAMES, named_shape};

@@ -1,0 +1,80 @@
+//! The back ends under test, each with all its sets of kernels.
+
+use std::sync::Arc;
+
+use rouse_backend::Backend;
+use rouse_cpu::Kernels;
+use rouse_cuda_standin::{Gpu, Spec};
+
+use super::*;
+
+/// Of a log probability, where logits spread over about ±5 and every activation is rounded to BF16.
+pub const GPU_TOLERANCE: f32 = 0.25;
+
+pub struct Bed<B> {
+    pub backend: Arc<B>,
+    pub name: String,
+    /// Of a log probability.
+    pub tolerance: f32,
+    /// Dropping it fails the test if the driver's rules were broken, or a kernel ran out of bounds.
+    gpu: Option<Gpu>,
+}
+
+pub trait Tested: Backend {
+    /// Whether a request's tokens are promised to be the same whatever else happens.
+    const IS_EXACT: bool;
+
+    fn all() -> Vec<Bed<Self>>;
+    fn usual() -> Bed<Self>;
+}
+
+fn cpu(kernels: Kernels) -> Bed<Cpu> {
+    // What remains is the rounding of KV to F16, and of inputs to BF16.
+    let tolerance = if kernels.rounds_inputs() { 0.15 } else { 0.015 };
+    Bed {
+        backend: Cpu::new(kernels, 2.try_into().unwrap()).unwrap().into(),
+        name: kernels.name().into(),
+        tolerance,
+        gpu: None,
+    }
+}
+
+impl Tested for Cpu {
+    const IS_EXACT: bool = true;
+
+    fn all() -> Vec<Bed<Self>> {
+        Kernels::available().map(cpu).collect()
+    }
+
+    fn usual() -> Bed<Self> {
+        cpu("auto".parse().unwrap())
+    }
+}
+
+impl Bed<Cuda> {
+    /// The check at a first start is left out, since it would hide a fast kernel's faults.
+    pub fn on(spec: Spec, is_plain: bool) -> Self {
+        let name =
+            format!("{} kernels on {} multiprocessors", if is_plain { "plain" } else { "fast" }, spec.multiprocessors);
+        let gpu = Gpu::new(spec);
+        let mut cuda = Cuda::unchecked(gpu.ordinal(), tempfile::tempdir().unwrap().path()).unwrap();
+        cuda.set_plain(is_plain);
+        Self { backend: cuda.into(), name, tolerance: GPU_TOLERANCE, gpu: Some(gpu) }
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        self.gpu.as_ref().unwrap()
+    }
+}
+
+impl Tested for Cuda {
+    const IS_EXACT: bool = false;
+
+    fn all() -> Vec<Bed<Self>> {
+        vec![Self::usual(), Bed::on(Spec::default(), true)]
+    }
+
+    fn usual() -> Bed<Self> {
+        Bed::on(Spec::default(), false)
+    }
+}

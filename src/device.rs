@@ -1,0 +1,127 @@
+//! Which device to compute on, and the settings of a worker on it.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use bytesize::ByteSize;
+use rouse_api::Device;
+use rouse_checkpoint::Cache;
+use rouse_cpu::{Cpu, Kernels};
+use rouse_cuda::Gpu;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Wish {
+    /// A GPU if one can be used, and else the CPU
+    Auto,
+    Cpu,
+    /// NVIDIA GPUs. Without one that can be used, this is an error
+    Cuda,
+}
+
+pub struct Choice {
+    /// None on the CPU.
+    pub gpus: Vec<Gpu>,
+    /// What was chosen, and why.
+    pub reason: String,
+}
+
+impl Choice {
+    pub fn device(&self) -> Device {
+        if self.gpus.is_empty() { Device::Cpu } else { Device::Cuda }
+    }
+}
+
+impl Wish {
+    pub fn choose(self) -> anyhow::Result<Choice> {
+        let cpu = |why: &str| Ok(Choice { gpus: Vec::new(), reason: format!("the CPU, since {why}") });
+        if self == Self::Cpu {
+            return cpu("--device says so");
+        }
+        match rouse_cuda::usable_gpus() {
+            Ok(gpus) => {
+                let names: Vec<String> = gpus.iter().map(|gpu| format!("GPU {} ({})", gpu.ordinal, gpu.name)).collect();
+                let why = if self == Self::Auto { "CUDA can be used" } else { "--device says so" };
+                Ok(Choice { reason: format!("{}, since {why}", names.join(", ")), gpus })
+            }
+            Err(cause) if self == Self::Auto => cpu(&cause.to_string()),
+            Err(cause) => Err(cause).context("--device is cuda (`device` in a GpuPool), but no GPU can be used"),
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// What to compute on
+    #[arg(long, env = "ROUSE_DEVICE", default_value = "auto")]
+    pub device: Wish,
+
+    /// Threads that compute on the CPU, in each worker [default: the CPUs that this process may use, divided among the workers]
+    #[arg(long, env = "ROUSE_THREADS", value_name = "N")]
+    threads: Option<NonZeroUsize>,
+
+    /// CPU kernels: auto, avx512-bf16, avx512, avx2 or portable
+    #[arg(long, env = "ROUSE_KERNELS", value_name = "SET", default_value = "auto")]
+    kernels: Kernels,
+
+    /// Where packed weights and compiled kernels are kept [default: rouse/weights in $XDG_CACHE_HOME or ~/.cache]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl Settings {
+    fn threads(&self, workers: usize) -> NonZeroUsize {
+        let share = || NonZeroUsize::new(std::thread::available_parallelism().ok()?.get() / workers);
+        self.threads.or_else(share).unwrap_or(NonZeroUsize::MIN)
+    }
+
+    pub fn cpu(&self) -> rouse_backend::Result<Cpu> {
+        Cpu::new(self.kernels, self.threads(1))
+    }
+
+    pub fn cache_folder(&self) -> PathBuf {
+        let standard = || {
+            let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+            named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")).join("rouse/weights")
+        };
+        self.cache_dir.clone().unwrap_or_else(standard)
+    }
+
+    pub fn kernel_folder(&self) -> PathBuf {
+        self.cache_folder().join("kernels")
+    }
+}
+
+#[derive(clap::Args)]
+pub struct WorkerSettings {
+    #[command(flatten)]
+    pub common: Settings,
+
+    /// Beyond this, the weights least recently used are deleted from the cache
+    #[arg(long, value_name = "SIZE", default_value = "50GiB")]
+    cache_size: ByteSize,
+}
+
+impl WorkerSettings {
+    pub fn cache(&self) -> Cache {
+        Cache { folder: self.common.cache_folder(), max_bytes: self.cache_size.as_u64() }
+    }
+
+    /// The command line of one of `workers` with these settings.
+    pub fn arguments(&self, device: Device, workers: usize, memory: rouse_runtime::Memory) -> Vec<OsString> {
+        let Cache { folder, max_bytes } = self.cache();
+        let settings = [
+            ("--device=", device.name().into()),
+            ("--threads=", self.common.threads(workers).to_string().into()),
+            ("--kernels=", self.common.kernels.name().into()),
+            ("--memory=", memory.device_bytes.to_string().into()),
+            ("--host-memory=", memory.host_bytes.to_string().into()),
+            ("--cache-size=", max_bytes.to_string().into()),
+            ("--cache-dir=", folder.into_os_string()),
+        ];
+        let flags =
+            settings.map(|(flag, value): (&str, OsString)| [flag.into(), value].into_iter().collect::<OsString>());
+        ["worker".into()].into_iter().chain(flags).collect()
+    }
+}

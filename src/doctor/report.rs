@@ -1,0 +1,203 @@
+//! What `rouse doctor` finds: as tables while it goes, or as JSON at the end.
+
+use anyhow::ensure;
+use rouse_cuda::{Gpu, KernelUse, Library, Survey};
+use rouse_doctor::{Figures, Finding, WakeTime};
+use serde_json::{Map, Value, json};
+
+use crate::device::Choice;
+use crate::table::{seconds, size, table};
+
+pub struct Report {
+    is_json: bool,
+    json: Map<String, Value>,
+    failures: usize,
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+impl Report {
+    pub fn new(is_json: bool) -> Self {
+        Self { is_json, json: Map::new(), failures: 0 }
+    }
+
+    fn print(&self, header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) {
+        if !self.is_json {
+            say!("{}\n", table(header, rows));
+        }
+    }
+
+    fn append(&mut self, list: &str, items: impl Iterator<Item = Value>) {
+        self.json.entry(list).or_insert(json!([])).as_array_mut().expect("it was made as a list").extend(items);
+    }
+
+    pub fn survey(&mut self, Survey { driver, nvrtc, cublaslt }: &Survey) {
+        let library = |Library { version, path }: &Library| (version.clone(), Some(path.display().to_string()));
+        let parts = [
+            ("driver", driver.as_ref().map(|it| (format!("{}.{}", it.version / 1000, it.version % 1000 / 10), None))),
+            ("nvrtc", nvrtc.as_ref().map(library)),
+            ("cublaslt", cublaslt.as_ref().map(library)),
+        ];
+        let mut rows = Vec::new();
+        for (name, found) in parts {
+            let (value, text) = match found {
+                Ok((version, None)) => (json!({"version": version}), format!("for CUDA {version}")),
+                Ok((version, Some(path))) => (json!({"version": version, "path": path}), format!("{version}, {path}")),
+                Err(error) => (json!({"error": error.to_string()}), error.to_string()),
+            };
+            self.json.insert(name.to_owned(), value);
+            rows.push(vec![name.to_owned(), text]);
+        }
+        let gpus = driver.iter().flat_map(|driver| &driver.gpus);
+        let problem = |gpu: &Gpu| gpu.check().err().map(|error| error.to_string());
+        rows.extend(gpus.clone().map(|gpu| {
+            let Gpu { name, capability, multiprocessors, .. } = gpu;
+            let facts =
+                format!("{name}, sm_{capability}, {multiprocessors} multiprocessors, {}", size(gpu.memory_bytes));
+            vec![format!("GPU {}", gpu.ordinal), problem(gpu).unwrap_or(facts)]
+        }));
+        let entry = |gpu: &Gpu| {
+            json!({
+                "name": gpu.name,
+                "architecture": format!("sm_{}", gpu.capability),
+                "multiprocessors": gpu.multiprocessors,
+                "memory_bytes": gpu.memory_bytes,
+                "error": problem(gpu),
+            })
+        };
+        self.append("gpus", gpus.map(entry));
+        self.print(&[], rows);
+    }
+
+    pub fn choice(&mut self, choice: &Choice) {
+        self.json.insert("device".into(), json!(choice.device()));
+        self.print(&[], [vec![format!("Workers compute on {}.", choice.reason)]]);
+    }
+
+    pub fn kernels(&mut self, architecture: u32, kernels: &[KernelUse]) {
+        let architecture = format!("sm_{architecture}");
+        let entry = |it: &KernelUse| {
+            json!({
+                "name": it.name,
+                "architecture": architecture,
+                "registers": it.registers,
+                "shared_bytes": it.shared_bytes,
+                "stack_bytes": it.stack_bytes,
+                "spilled_bytes": it.spilled_bytes,
+            })
+        };
+        self.append("kernels", kernels.iter().map(entry));
+        let row = |it: &KernelUse| {
+            let numbers = [it.registers, it.shared_bytes, it.stack_bytes, it.spilled_bytes];
+            [it.name.clone()].into_iter().chain(numbers.map(|number| number.to_string())).collect()
+        };
+        self.print(
+            &[&architecture, "REGISTERS", "SHARED BYTES", "STACK BYTES", "SPILLED BYTES"],
+            kernels.iter().map(row),
+        );
+    }
+
+    pub fn findings(&mut self, group: &str, findings: Vec<Finding>) {
+        self.failures += findings.iter().filter(|finding| finding.outcome.is_err()).count();
+        let entry = |Finding { name, outcome }: &Finding| json!({"group": group, "name": name, "share_of_tolerance": outcome.as_ref().ok(), "error": outcome.as_ref().err()});
+        self.append("checks", findings.iter().map(entry));
+        let row = |Finding { name, outcome }| match outcome {
+            Ok(share) => vec![name, "ok".into(), format!("{} of the tolerance", percent(f64::from(share)))],
+            Err(cause) => vec![name, "FAILED".into(), cause],
+        };
+        self.print(&[&group.to_uppercase(), "RESULT", "LARGEST ERROR"], findings.into_iter().map(row));
+    }
+
+    pub fn verdict(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.failures == 0,
+            "{} of the checks failed; try another driver or version of CUDA, and report this output",
+            self.failures
+        );
+        Ok(())
+    }
+
+    pub fn figures(&mut self, shape: &str, figures: &Figures) {
+        let &Figures { ceilings, load, decode, prefill, predicted_bytes, serving_bytes, worker_bytes, .. } = figures;
+        let decode_share = decode.0 * decode.1 as f64 / ceilings.memory;
+        let prefill_share = prefill.0 * prefill.1 as f64 / ceilings.products;
+        let wake_share = |wake: &WakeTime| figures.weights_bytes as f64 / wake.serving_seconds / ceilings.upload;
+        let memory_error = predicted_bytes as f64 / serving_bytes as f64 - 1.0;
+        let wake = |it: &WakeTime| {
+            let times = json!({
+                "serving_seconds": it.serving_seconds,
+                "first_token_seconds": it.first_token_seconds,
+                "share_of_upload": wake_share(it),
+            });
+            (it.from.label().to_owned(), times)
+        };
+        let all = json!({
+            "shape": shape,
+            "ceilings": {
+                "memory_bytes_per_second": ceilings.memory,
+                "upload_bytes_per_second": ceilings.upload,
+                "operations_per_second": ceilings.products,
+            },
+            "decode": {"context": load.context, "tokens_per_second": decode.0, "share_of_memory": decode_share},
+            "batch": {"streams": load.batch, "context": load.context, "tokens_per_second": figures.batch},
+            "prefill": {"prompt_tokens": figures.prompt_tokens, "tokens_per_second": prefill.0, "share_of_products": prefill_share},
+            "wakes": figures.wakes.iter().map(wake).collect::<Map<_, _>>(),
+            "memory": {
+                "predicted_bytes": predicted_bytes,
+                "measured_bytes": serving_bytes,
+                "parked_bytes": figures.parked_bytes,
+                "worker_bytes": worker_bytes.0,
+                "planned_worker_bytes": worker_bytes.1,
+            },
+        });
+        self.json.insert("bench".into(), all);
+
+        let rate = |tokens: f64| format!("{tokens:.0} tokens/s");
+        let copies =
+            |share: f64, speed: f64, what: &str| format!("{} of {:.1} GB/s, {what}", percent(share), speed / 1e9);
+        let products =
+            format!("{} of {:.1} TFLOP/s, a square product's", percent(prefill_share), ceilings.products / 1e12);
+        let mut rows = vec![
+            ["decode, 1 stream".into(), rate(decode.0), copies(decode_share, ceilings.memory, "a copy's on the GPU")],
+            [
+                format!("decode, {} streams", load.batch),
+                rate(figures.batch),
+                format!("with {} tokens of context", load.context),
+            ],
+            [format!("prefill, {} tokens", figures.prompt_tokens), rate(prefill.0), products],
+        ];
+        rows.extend(figures.wakes.iter().map(|it| {
+            let times = format!("{}, first token {}", seconds(it.serving_seconds), seconds(it.first_token_seconds));
+            [
+                format!("wake from {}", it.from.label()),
+                times,
+                copies(wake_share(it), ceilings.upload, "a pinned upload's"),
+            ]
+        }));
+        rows.extend([
+            [
+                "memory, serving".into(),
+                size(serving_bytes),
+                format!("{} predicted, {:+.1}%", size(predicted_bytes), 100.0 * memory_error),
+            ],
+            ["memory, parked".into(), size(figures.parked_bytes), "graphs, and the library's code".into()],
+            [
+                "memory, worker".into(),
+                size(worker_bytes.0),
+                format!("with other processes; {} planned", size(worker_bytes.1)),
+            ],
+        ]);
+        self.print(&[&shape.to_uppercase(), "MEASURED", "BESIDE"], rows.into_iter().map(Vec::from));
+    }
+
+    pub fn finish(mut self, outcome: &anyhow::Result<()>) {
+        self.json.insert("error".into(), json!(outcome.as_ref().err().map(|error| format!("{error:#}"))));
+        if self.is_json {
+            say!("{:#}", Value::Object(self.json));
+        } else if outcome.is_ok() {
+            say!("All checks passed.");
+        }
+    }
+}
