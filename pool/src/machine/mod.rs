@@ -12,11 +12,11 @@ mod reports;
 mod roster;
 mod scaling;
 mod tidy;
+mod timers;
 mod update;
 mod worker;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, ModelDemand, Tier, WorkerState};
@@ -26,6 +26,7 @@ pub use forecast::Speeds;
 pub use model::Model;
 pub use reports::MAX_LOAD_ATTEMPTS;
 pub use roster::{Condition, Retirement, Stall};
+pub(crate) use timers::Timers;
 pub use worker::{Replica, State, Worker};
 
 use placement::Turn;
@@ -140,7 +141,10 @@ pub struct Machine {
     is_contested: bool,
     /// Those in line for which no worker can make room.
     homeless: Vec<ModelId>,
-    model_timers: BinaryHeap<Reverse<(Instant, ModelId)>>,
+    /// They count from `origin`. Every event asks for the first, so that is kept at hand.
+    model_timers: Timers,
+    origin: Instant,
+    first_timer: Option<(Instant, ModelId)>,
     /// When to look for room again, and when to even out the workers.
     retry_at: Option<Instant>,
     tidy_at: Option<Instant>,
@@ -192,7 +196,9 @@ impl Machine {
             queue: BTreeSet::new(),
             is_contested: false,
             homeless: Vec::new(),
-            model_timers: BinaryHeap::new(),
+            model_timers: Timers::default(),
+            origin: now,
+            first_timer: None,
             retry_at: None,
             tidy_at: None,
             spares_at: None,
@@ -246,7 +252,7 @@ impl Machine {
 
     /// When [`Event::Tick`] is next due.
     pub fn next_deadline(&self) -> Option<Instant> {
-        let timers = [self.model_timers.peek().map(|timer| timer.0.0), self.retry_at, self.tidy_at, self.spares_at];
+        let timers = [self.first_timer.map(|(time, _)| time), self.retry_at, self.tidy_at, self.spares_at];
         timers.into_iter().flatten().chain(self.gateways.values().copied()).min()
     }
 
@@ -317,11 +323,9 @@ impl Machine {
         while let Some(gateway) = self.gateways.iter().find_map(|(id, expiry)| (*expiry <= now).then_some(*id)) {
             self.forget_gateway(gateway);
         }
-        while let Some(&Reverse((time, id))) = self.model_timers.peek().filter(|timer| timer.0.0 <= now) {
-            self.model_timers.pop();
-            if self.models[id.0].timer.take_if(|set| *set == time).is_some() {
-                self.todo.models.push(id);
-            }
+        while let Some((_, id)) = self.first_timer.filter(|(time, _)| *time <= now) {
+            self.set_timer(id, None);
+            self.todo.models.push(id);
         }
         self.spares_at.take_if(|time| *time <= now);
         self.todo.room_changed |= self.retry_at.take_if(|time| *time <= now).is_some();
@@ -332,11 +336,15 @@ impl Machine {
 
     /// Has the model looked at again, by `time` at the latest.
     fn remind(&mut self, id: ModelId, time: Instant) {
-        let timer = &mut self.models[id.0].timer;
-        if timer.is_none_or(|set| time < set) {
-            *timer = Some(time);
-            self.model_timers.push(Reverse((time, id)));
+        if self.models[id.0].timer.is_none_or(|set| time < set) {
+            self.set_timer(id, Some(time));
         }
+    }
+
+    fn set_timer(&mut self, id: ModelId, time: Option<Instant>) {
+        self.models[id.0].timer = time;
+        self.model_timers.set(id.0, time.map(|time| time - self.origin));
+        self.first_timer = self.model_timers.first().map(|(time, index)| (self.origin + time, ModelId(index)));
     }
 
     /// For a change that gateways must hear of.

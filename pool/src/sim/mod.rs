@@ -8,8 +8,7 @@ mod gateway;
 mod outcome;
 mod worker;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use rand::SeedableRng;
@@ -20,7 +19,7 @@ use rouse_api::{DEMAND_HEARTBEAT, ModelSpec};
 pub use faults::Faults;
 pub use outcome::{Outcome, Spread};
 
-use crate::machine::{Action, Event, Fleet, GatewayId, Machine, ModelId, Order, WorkerId};
+use crate::machine::{Action, Event, Fleet, GatewayId, Machine, ModelId, Order, Timers, WorkerId};
 
 const GATEWAY: GatewayId = GatewayId(0);
 
@@ -87,8 +86,8 @@ pub struct World<'a> {
     cached: BTreeSet<(usize, ModelId)>,
     due: VecDeque<Happening>,
     planned: BTreeMap<(Duration, u64), Happening>,
-    /// When each device next finishes a request. An entry that no longer says so is stale.
-    finishes: BinaryHeap<Reverse<(Duration, usize)>>,
+    /// When each device next finishes a request.
+    finishes: Timers,
     counter: u64,
     unanswered: u64,
     outcome: Outcome,
@@ -113,7 +112,7 @@ impl<'a> World<'a> {
             cached: BTreeSet::new(),
             due: VecDeque::new(),
             planned: BTreeMap::new(),
-            finishes: BinaryHeap::new(),
+            finishes: Timers::default(),
             counter: 0,
             unanswered: 0,
             outcome: Outcome::default(),
@@ -130,7 +129,7 @@ impl<'a> World<'a> {
                 self.happen(happening)?;
             }
             let arrival = requests.peek().map(|request| request.at);
-            let finish = self.finishes.peek().map(|entry| entry.0.0);
+            let finish = self.finishes.first().map(|(time, _)| time);
             let planned = self.planned.first_key_value().map(|((time, _), _)| *time);
             let tick = self.pool.as_ref().and_then(Machine::next_deadline).map(|time| time - self.origin);
             let next =

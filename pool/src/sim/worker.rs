@@ -1,7 +1,6 @@
 //! A worker as the pool sees it. Unlike a real one it obeys blindly, so that every order which would
 //! break an invariant shows.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use rand::Rng;
@@ -98,6 +97,7 @@ impl World<'_> {
     pub(super) fn remove_worker(&mut self, id: WorkerId) {
         let Some(worker) = self.workers[id.slot].take_if(|worker| worker.id == id) else { return };
         self.bill(&worker);
+        self.finishes.set(id.slot, None);
         worker.device.into_jobs().for_each(|job| self.come_back(job.waiter, false));
         self.send(Happening::ToPool(Event::Exited(id, "it was killed".to_owned())));
     }
@@ -259,17 +259,15 @@ impl World<'_> {
         let is_first = stay.tokens.replace((request.input_tokens, request.output_tokens)).is_none();
         let prefill = f64::from(request.input_tokens) * stay.pace.token_seconds;
         worker.device.admit(now, Job { waiter, placement }, prefill, stay.pace.share(stay.requests == 1));
-        self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, id.slot))));
+        self.finishes.set(id.slot, worker.device.next_finish());
         if is_first || grows {
             self.report(id);
         }
     }
 
     pub(super) fn finish_next(&mut self) {
-        let Some(Reverse((time, slot))) = self.finishes.pop() else { return };
-        let Some(worker) = self.workers[slot].as_mut().filter(|it| it.device.next_finish() == Some(time)) else {
-            return;
-        };
+        let Some((_, slot)) = self.finishes.first() else { return };
+        let worker = self.workers[slot].as_mut().expect("a worker's timer ends with it");
         let mut has_news = false;
         let job = worker.device.finish(self.now, |job| {
             let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == job.placement);
@@ -279,7 +277,7 @@ impl World<'_> {
             stay.pace.share(stay.requests == 0)
         });
         let id = worker.id;
-        self.finishes.extend(worker.device.next_finish().map(|time| Reverse((time, slot))));
+        self.finishes.set(slot, worker.device.next_finish());
         if has_news {
             self.follow_orders(id);
         }
