@@ -8,6 +8,7 @@ mod forecast;
 mod model;
 mod overfull;
 mod placement;
+mod prefetch;
 mod reports;
 mod roster;
 mod scaling;
@@ -24,6 +25,8 @@ use rouse_api::{DEMAND_LIFETIME, FOREVER, ModelName, ModelSpec};
 
 pub use forecast::Speeds;
 pub use model::Model;
+pub(crate) use model::Reach;
+pub(crate) use prefetch::{prefetch, prefetch_start};
 pub use reports::MAX_LOAD_ATTEMPTS;
 pub use roster::{Condition, Retirement, Stall};
 pub(crate) use timers::Timers;
@@ -325,6 +328,9 @@ impl Machine {
         }
         while let Some((_, id)) = self.first_timer.filter(|(time, _)| *time <= now) {
             self.set_timer(id, None);
+            if let Some((_, next)) = self.first_timer {
+                prefetch(&self.models[next.0]);
+            }
             self.todo.models.push(id);
         }
         self.spares_at.take_if(|time| *time <= now);
@@ -386,6 +392,7 @@ impl Machine {
         let was_busy = model.requests > 0;
         model.record_demand(self.now, gateway, demand);
         if model.calm_up_to.is_none_or(|limit| model.requests > limit.get()) {
+            prefetch(model);
             self.todo.models.push(id);
         }
         let is_awaited = !self.queue.is_empty() || !self.workers.overfull.is_empty();

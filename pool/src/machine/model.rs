@@ -1,5 +1,6 @@
 //! What the pool knows of one model.
 
+use std::mem::offset_of;
 use std::num::NonZeroU32;
 use std::time::Instant;
 
@@ -10,6 +11,7 @@ use smallvec::SmallVec;
 use super::GatewayId;
 use super::forecast::Activity;
 use super::placement::Turn;
+use super::prefetch::prefetch_start;
 use super::update::Update;
 use super::worker::At;
 
@@ -31,7 +33,15 @@ struct Asked {
     failures_seen: u64,
 }
 
-/// What every request touches comes first, and so lies in few cache lines.
+/// What a model is about to be read for. Each takes in more of its fields than the one before.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    Demand,
+    Grace,
+    Eviction,
+}
+
+/// The fields are in the order of [`Reach`], so that what is read together lies in few cache lines.
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub struct Model {
@@ -47,9 +57,15 @@ pub struct Model {
     /// False once it is removed, and for a name that only a worker has told of.
     pub is_defined: bool,
 
-    pub spec: ModelSpec,
     /// Absent until its files have been read, and again after a failure.
     pub allowance: Option<Allowance>,
+    /// Measured, by the tier that the wake began in.
+    pub(super) wake_seconds: [Option<f64>; 3],
+
+    pub(super) replicas: SmallVec<[At; 2]>,
+    pub rates: Option<Rates>,
+    pub spec: ModelSpec,
+
     /// Rises each time that its waiters are to be failed.
     pub failures: u64,
     pub load_failures: u64,
@@ -58,17 +74,13 @@ pub struct Model {
     /// Whether that was a load, so that only another can show the cause to be gone.
     pub has_failed_to_load: bool,
     pub update: Update,
-    pub rates: Option<Rates>,
     pub(super) reading: Reading,
     pub(super) failures_in_a_row: u32,
     /// The end of the pause after a failure.
     pub(super) retry_at: Option<Instant>,
     pub(super) deaths_while_loading: u32,
 
-    pub(super) replicas: Vec<At>,
     pub(super) cached_on: Vec<usize>,
-    /// Measured, by the tier that the wake began in.
-    pub(super) wake_seconds: [Option<f64>; 3],
 
     /// Until then a burst governs its replicas, and none is taken away.
     pub(super) panic_until: Option<Instant>,
@@ -100,7 +112,7 @@ impl Model {
             failures_in_a_row: 0,
             retry_at: None,
             deaths_while_loading: 0,
-            replicas: Vec::new(),
+            replicas: SmallVec::new(),
             serving: 0,
             cached_on: Vec::new(),
             wake_seconds: [None; 3],
@@ -123,6 +135,15 @@ impl Model {
     pub(super) fn forget(&mut self) {
         (self.is_defined, self.allowance, self.update) = (false, None, Update::default());
         (self.failures, self.failure, self.has_failed_to_load) = (0, None, false);
+    }
+
+    pub(crate) fn prefetch(&self, reach: Reach) {
+        let end = match reach {
+            Reach::Demand => offset_of!(Self, allowance),
+            Reach::Grace => offset_of!(Self, replicas),
+            Reach::Eviction => offset_of!(Self, failures),
+        };
+        prefetch_start(self, end);
     }
 
     pub fn is_busy(&self) -> bool {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rouse_api::rpc::Tier;
 
 use super::worker::{At, Life};
-use super::{Machine, ModelId, Replica, State, no_later_than, seconds};
+use super::{Machine, ModelId, Reach, Replica, State, no_later_than, seconds};
 
 /// Beyond this load, a model goes to another worker if one can be had.
 pub const CROWDED: f64 = 1.25;
@@ -79,6 +79,11 @@ impl Machine {
             self.todo.to_publish.insert(id);
             self.todo.room_changed = true;
         }
+    }
+
+    /// The workers that have the model are the first to be asked for an offer.
+    pub(crate) fn prefetch_wake(&self, id: ModelId) {
+        self.models[id.0].replicas.iter().for_each(|at| self.workers[at.slot].prefetch_replicas());
     }
 
     /// Places the first model in line that can be placed. That changes the room, and so brings it here again.
@@ -265,6 +270,7 @@ impl Machine {
     /// All who may ever make room for `id` on a worker: those who are ready first, and then the cheapest to lose.
     pub(super) fn candidates(&self, slot: usize, id: ModelId) -> Vec<Victim> {
         let worker = &self.workers[slot];
+        worker.active().for_each(|replica| self.models[replica.model.0].prefetch(Reach::Eviction));
         let may_go = |replica: &&Replica| {
             let spec = &self.models[replica.model.0].spec;
             let active = self.replicas(replica.model).filter(|(_, it)| it.is_active() && it.replaces.is_none());

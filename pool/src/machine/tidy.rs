@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::model::Reading;
+use super::model::{Reach, Reading};
 use super::worker::{At, Life};
 use super::{Machine, ModelId, Replica, State};
 
@@ -40,7 +40,9 @@ impl Machine {
         unsettled.sort_unstable();
 
         let mut rooms = Vec::new();
-        for slot in self.workers.live.clone() {
+        let live: Vec<usize> = self.workers.live.iter().copied().collect();
+        for (index, &slot) in live.iter().enumerate() {
+            self.prefetch_rooms(&live[index + 1..]);
             let is_moving_out = unsettled.binary_search(&slot).is_ok();
             let worker = &mut self.workers[slot];
             self.todo.room_changed |= worker.is_closing && !is_moving_out;
@@ -63,6 +65,14 @@ impl Machine {
         rooms
             .chunks(rooms.len().div_ceil(rooms.len().div_ceil(CELL).max(1)).max(1))
             .for_each(|cell| self.gather(cell.to_vec()));
+    }
+
+    /// A worker's models can be found only once its replicas have come.
+    fn prefetch_rooms(&self, upcoming: &[usize]) {
+        if let [next, after, ..] = *upcoming {
+            self.workers[after].prefetch_replicas();
+            self.workers[next].active().for_each(|replica| self.models[replica.model.0].prefetch(Reach::Demand));
+        }
     }
 
     fn room(&self, slot: usize) -> Room {

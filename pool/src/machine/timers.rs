@@ -1,14 +1,17 @@
 //! A timer for each of many owners, and which of them is due first.
 //!
 //! It is a tournament tree. Unlike a heap it moves a timer in place, so that none is stale, and the nodes
-//! that a change visits follow from the owner alone, so that the processor loads them all at once.
+//! that a change visits follow from the owner alone, so that the processor can load them all at once.
 
+use std::hint::select_unpredictable;
 use std::time::Duration;
 
 /// Nanoseconds in the upper half and the owner in the lower, so that one comparison decides a match.
 type Entry = u128;
 
 const UNSET: Entry = Entry::MAX;
+/// A bracket's new leader is due after about this many other timers.
+const BRACKETS: usize = 16;
 
 #[derive(Default)]
 pub struct Timers {
@@ -19,8 +22,17 @@ pub struct Timers {
 impl Timers {
     /// The earliest time and its owner: of equals, the lowest.
     pub fn first(&self) -> Option<(Duration, usize)> {
-        let entry = *self.nodes.get(1).filter(|entry| **entry != UNSET)?;
-        Some((Duration::from_nanos((entry >> 64) as u64), entry as u64 as usize))
+        self.read(1)
+    }
+
+    pub fn get(&self, owner: usize) -> Option<Duration> {
+        self.read(self.nodes.len() / 2 + owner).map(|(time, _)| time)
+    }
+
+    /// The owner that is first in the same bracket as `owner`. It is likely to be due soon.
+    pub fn leader_near(&self, owner: usize) -> Option<usize> {
+        let leaves = self.nodes.len() / 2;
+        self.read((leaves + owner) >> (leaves / BRACKETS).max(1).ilog2()).map(|(_, leader)| leader)
     }
 
     pub fn set(&mut self, owner: usize, time: Option<Duration>) {
@@ -30,12 +42,17 @@ impl Timers {
         let nanos = |time: Duration| time.as_nanos().min(u64::MAX.into());
         let mut winner = time.map_or(UNSET, |time| nanos(time) << 64 | owner as Entry);
         let mut node = self.nodes.len() / 2 + owner;
-        while node > 1 {
+        while node > 0 && self.nodes[node] != winner {
             self.nodes[node] = winner;
-            winner = winner.min(self.nodes[node ^ 1]);
+            let rival = self.nodes[node ^ 1];
+            winner = select_unpredictable(rival < winner, rival, winner);
             node /= 2;
         }
-        self.nodes[1] = winner;
+    }
+
+    fn read(&self, node: usize) -> Option<(Duration, usize)> {
+        let entry = *self.nodes.get(node).filter(|entry| **entry != UNSET)?;
+        Some((Duration::from_nanos((entry >> 64) as u64), entry as u64 as usize))
     }
 
     fn double(&mut self) {
@@ -67,7 +84,7 @@ mod tests {
             timers.set(owner, time);
             plain.insert(owner, time);
             let earliest = plain.iter().filter_map(|(owner, time)| Some(((*time)?, *owner))).min();
-            assert_eq!(timers.first(), earliest, "step {step}");
+            assert_eq!((timers.first(), timers.get(owner)), (earliest, time), "step {step}");
         }
     }
 }

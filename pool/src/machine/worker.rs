@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rouse_api::rpc::{Allowance, Tier, Usage, Wake};
 
+use super::prefetch::prefetch_start;
 use super::{Action, Condition, Machine, ModelId, Order, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,29 +33,32 @@ pub(super) struct At {
     pub placement: u64,
 }
 
+/// What a search of a worker's replicas reads comes first, and so lies in few cache lines.
 #[derive(Debug)]
+#[repr(C, align(64))]
 pub struct Replica {
     pub placement: u64,
     pub model: ModelId,
-    pub allowance: Allowance,
     pub state: State,
-    pub usage: Option<Usage>,
-    pub wake: Wake,
+    /// It is of the model's next version, and may not be woken yet.
+    pub is_staged: bool,
+    /// Whether serving again takes a wake, rather than only calling off a drain.
+    pub(super) was_off_device: bool,
     /// Serving or parked, once it has got there, and else remote.
     pub(super) tier: Tier,
     /// The device memory that it is counted with.
     pub(super) bytes: u64,
     /// Its place in line and since when, while it waits for room that is promised to it.
     pub(super) claim: Option<(u64, Instant)>,
+    pub allowance: Allowance,
+    /// The replica that it is to take over from.
+    pub(super) replaces: Option<At>,
+
     /// When it entered its state, and the orders that told the worker so.
     pub(super) since: Instant,
     pub(super) sequence: u64,
-    /// Whether serving again takes a wake, rather than only calling off a drain.
-    pub(super) was_off_device: bool,
-    /// The replica that it is to take over from.
-    pub(super) replaces: Option<At>,
-    /// It is of the model's next version, and may not be woken yet.
-    pub is_staged: bool,
+    pub usage: Option<Usage>,
+    pub wake: Wake,
 }
 
 impl State {
@@ -139,6 +143,10 @@ impl Worker {
 
     pub fn parked_bytes(&self) -> u64 {
         self.replicas.iter().filter(|it| it.is_resting()).map(|it| it.allowance.host_bytes).sum()
+    }
+
+    pub(super) fn prefetch_replicas(&self) {
+        self.replicas.iter().for_each(|it| prefetch_start(it, std::mem::offset_of!(Replica, since)));
     }
 
     pub(super) fn promised_bytes(&self) -> u64 {

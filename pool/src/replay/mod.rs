@@ -12,8 +12,8 @@ pub use chart::{Point, chart};
 pub use trace::{Trace, TraceError};
 pub use traffic::{Selection, Traffic};
 
-use crate::machine::{Fleet, Speeds};
-use crate::sim::{Faults, Outcome, Profile, Violation, World};
+use crate::machine::{Fleet, Speeds, prefetch};
+use crate::sim::{Arrivals, Faults, Outcome, Profile, Violation, World};
 
 /// `profiles` are in the order of [`Traffic::clients`].
 pub fn rouse(fleet: Fleet, profiles: &[Profile], traffic: &Traffic<'_>) -> Result<Outcome, Violation> {
@@ -39,7 +39,13 @@ pub fn pod_per_model(
     let end = |pod: &Pod| idle_timeout.map_or(Duration::MAX, |timeout| pod.idle.saturating_add(timeout));
     let lifetime = |pod: Pod| end(&pod).min(length).saturating_sub(pod.started);
     let mut pods = vec![idle_timeout.is_none().then(Pod::default); profiles.len()];
-    for request in traffic.requests() {
+    let mut requests = Arrivals::new(traffic.requests());
+    while let Some(request) = requests.pop() {
+        if let [.., Some(soon)] = requests.models() {
+            prefetch(&pods[soon]);
+            prefetch(&profiles[soon].prefill_tokens_per_second);
+            prefetch(&profiles[soon].step_seconds);
+        }
         let (profile, slot, now) = (&profiles[request.model], &mut pods[request.model], request.at);
         outcome.device_time += slot.take_if(|pod| end(pod) < now).map(lifetime).unwrap_or_default();
         let pod = slot.get_or_insert_with(|| {

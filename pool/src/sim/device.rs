@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::gateway::Waiter;
+use crate::machine::prefetch;
 
 /// The round counter's units to a round.
 const FINE: f64 = 1e6;
@@ -61,6 +62,15 @@ impl Device {
         let shorter = self.round_seconds - share(&job);
         self.round_seconds = if self.jobs.is_empty() { 0.0 } else { shorter };
         Some(job)
+    }
+
+    pub fn next_job(&self) -> Option<&Job> {
+        self.jobs.front().map(|(_, job)| job)
+    }
+
+    /// Jobs leave at one end, and most come in at the other.
+    pub fn prefetch_jobs(&self) {
+        self.jobs.front().into_iter().chain(self.jobs.back()).for_each(prefetch);
     }
 
     pub fn into_jobs(self) -> impl DoubleEndedIterator<Item = Job> {

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use rouse_api::FOREVER;
 use rouse_api::rpc::ModelDemand;
+use rouse_api::{FOREVER, ModelSpec};
 use smallvec::SmallVec;
 
 use super::{GATEWAY, Happening, Request, World};
@@ -28,12 +28,25 @@ pub struct Waiter {
 }
 
 #[derive(Default)]
+#[repr(align(64))]
 pub struct Lane {
     entry: Entry,
     waiting: VecDeque<Waiter>,
     running: u32,
     queued_total: u64,
-    due_at: Option<Duration>,
+    max_batch: u32,
+    max_wait: Duration,
+}
+
+impl Lane {
+    pub fn new(spec: &ModelSpec) -> Self {
+        Self { max_batch: spec.max_batch.get(), max_wait: spec.scaling.max_wait, ..Self::default() }
+    }
+
+    /// Of a worker that serves the model. One that has more is so busy that they stay in the cache.
+    pub fn first_slot(&self) -> Option<usize> {
+        self.entry.routes.first().map(|(worker, _)| worker.slot)
+    }
 }
 
 impl World<'_> {
@@ -73,7 +86,7 @@ impl World<'_> {
     fn free_route(&self, model: ModelId) -> Option<(WorkerId, u64)> {
         let routes = self.lanes[model.0].entry.routes.iter();
         let (requests, route) = routes.filter_map(|route| Some((self.requests_on(*route)?, *route))).min()?;
-        (requests == 0 || requests < self.profiles[model.0].spec.max_batch.get()).then_some(route)
+        (requests < self.lanes[model.0].max_batch).then_some(route)
     }
 
     fn send_to(&mut self, route: (WorkerId, u64), waiter: Waiter) {
@@ -85,24 +98,26 @@ impl World<'_> {
     fn dispatch(&mut self, model: ModelId) {
         while let Some(waiter) = self.lanes[model.0].waiting.front() {
             let Some(route) = self.free_route(model) else {
-                let deadline = waiter.queued_at + self.profiles[model.0].spec.scaling.max_wait.min(FOREVER);
+                let deadline = waiter.queued_at + self.lanes[model.0].max_wait.min(FOREVER);
                 let was_refused =
                     self.lanes[model.0].entry.routes.iter().any(|route| self.requests_on(*route).is_none());
                 let time = if was_refused { deadline.min(self.now + RETRY_PAUSE) } else { deadline };
-                if self.lanes[model.0].due_at.is_none_or(|set| time < set) {
-                    self.lanes[model.0].due_at = Some(time);
-                    self.plan(time.saturating_sub(self.now), Happening::LaneDue(model));
+                if self.lane_timers.get(model.0).is_none_or(|set| time < set) {
+                    self.lane_timers.set(model.0, Some(time));
                 }
                 return;
             };
             let waiter = self.lanes[model.0].waiting.pop_front().expect("it was just looked at");
             self.send_to(route, waiter);
+            if self.lanes[model.0].waiting.is_empty() {
+                self.lane_timers.set(model.0, None);
+            }
         }
     }
 
     pub(super) fn look_again(&mut self, model: ModelId) {
-        let (lane, max_wait) = (&mut self.lanes[model.0], self.profiles[model.0].spec.scaling.max_wait);
-        lane.due_at.take_if(|time| *time <= self.now);
+        let (max_wait, lane) = (self.lanes[model.0].max_wait, &mut self.lanes[model.0]);
+        self.lane_timers.set(model.0, None);
         while lane.waiting.pop_front_if(|waiter| self.now - waiter.queued_at >= max_wait).is_some() {
             self.unanswered -= 1;
             self.outcome.timed_out += 1;

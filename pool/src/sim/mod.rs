@@ -5,6 +5,7 @@
 mod device;
 mod faults;
 mod gateway;
+mod lookahead;
 mod outcome;
 mod worker;
 
@@ -17,6 +18,7 @@ use rouse_api::rpc::Allowance;
 use rouse_api::{DEMAND_HEARTBEAT, ModelSpec};
 
 pub use faults::Faults;
+pub(crate) use lookahead::Arrivals;
 pub use outcome::{Outcome, Spread};
 
 use crate::machine::{Action, Event, Fleet, GatewayId, Machine, ModelId, Order, Timers, WorkerId};
@@ -57,8 +59,6 @@ enum Happening {
     },
     ToGateway(ModelId, gateway::Entry),
     Heartbeat,
-    /// A waiter's deadline, or the end of a pause after a refusal.
-    LaneDue(ModelId),
     Ready(WorkerId),
     Transferred(WorkerId, u64),
     Gone(WorkerId),
@@ -83,11 +83,15 @@ pub struct World<'a> {
     updates: Vec<u64>,
     workers: Vec<Option<worker::Worker>>,
     /// The models on each node's disk.
-    cached: BTreeSet<(usize, ModelId)>,
+    cached: Vec<BTreeSet<ModelId>>,
     due: VecDeque<Happening>,
     planned: BTreeMap<(Duration, u64), Happening>,
     /// When each device next finishes a request.
     finishes: Timers,
+    /// The slots of two devices whose finishes are being prefetched.
+    finishers: [Option<usize>; 2],
+    /// For each lane with waiters, the first one's deadline, or the end of a pause after a refusal.
+    lane_timers: Timers,
     counter: u64,
     unanswered: u64,
     outcome: Outcome,
@@ -106,13 +110,15 @@ impl<'a> World<'a> {
             length,
             pool: None,
             epoch: 0,
-            lanes: profiles.iter().map(|_| gateway::Lane::default()).collect(),
+            lanes: profiles.iter().map(|profile| gateway::Lane::new(&profile.spec)).collect(),
             updates: vec![0; profiles.len()],
             workers: (0..fleet.max_workers).map(|_| None).collect(),
-            cached: BTreeSet::new(),
+            cached: vec![BTreeSet::new(); fleet.max_workers.div_ceil(fleet.workers_per_node)],
             due: VecDeque::new(),
             planned: BTreeMap::new(),
             finishes: Timers::default(),
+            finishers: [None; 2],
+            lane_timers: Timers::default(),
             counter: 0,
             unanswered: 0,
             outcome: Outcome::default(),
@@ -121,19 +127,25 @@ impl<'a> World<'a> {
 
     /// Runs for its length, and on until every request has ended. They come in order of time.
     pub fn run(mut self, requests: impl Iterator<Item = Request>) -> Result<Outcome, Violation> {
-        let mut requests = requests.peekable();
+        let mut requests = Arrivals::new(requests);
         self.due.extend([Happening::PoolBack, Happening::Heartbeat]);
         self.plan_mishap();
         loop {
             while let Some(happening) = self.due.pop_front() {
                 self.happen(happening)?;
             }
-            let arrival = requests.peek().map(|request| request.at);
+            // It is empty, but would go on round all the memory that a burst has once made it take.
+            self.due.clear();
+            let arrival = requests.next_time();
             let finish = self.finishes.first().map(|(time, _)| time);
             let planned = self.planned.first_key_value().map(|((time, _), _)| *time);
+            let lane = self.lane_timers.first();
             let tick = self.pool.as_ref().and_then(Machine::next_deadline).map(|time| time - self.origin);
-            let next =
-                [arrival, finish, planned, tick].into_iter().flatten().min().expect("a heartbeat is always planned");
+            let next = [arrival, finish, planned, lane.map(|(time, _)| time), tick]
+                .into_iter()
+                .flatten()
+                .min()
+                .expect("a heartbeat is always planned");
             if next > self.length && arrival.is_none() && self.unanswered == 0 {
                 break;
             }
@@ -142,7 +154,12 @@ impl<'a> World<'a> {
                 self.finish_next();
             } else if planned == Some(next) {
                 self.due.extend(self.planned.pop_first().map(|(_, happening)| happening));
-            } else if let Some(request) = requests.next_if(|request| request.at == next) {
+            } else if let Some((_, model)) = lane.filter(|(time, _)| *time == next) {
+                self.look_again(ModelId(model));
+            } else if arrival == Some(next)
+                && let Some(request) = requests.pop()
+            {
+                self.prefetch_arrivals(requests.models());
                 self.arrive(request);
             } else {
                 self.tell_pool(Event::Tick)?;
@@ -150,7 +167,6 @@ impl<'a> World<'a> {
         }
         self.now = self.now.max(self.length);
         for worker in std::mem::take(&mut self.workers).into_iter().flatten() {
-            self.outcome.workers_left += 1;
             self.bill(&worker);
         }
         Ok(self.outcome)
@@ -175,7 +191,6 @@ impl<'a> World<'a> {
                 self.heartbeat();
                 self.plan(DEMAND_HEARTBEAT, Happening::Heartbeat);
             }
-            Happening::LaneDue(model) => self.look_again(model),
             Happening::Ready(worker) => self.become_ready(worker),
             Happening::Transferred(worker, placement) => self.end_transfer(worker, placement),
             Happening::Gone(worker) => self.remove_worker(worker),

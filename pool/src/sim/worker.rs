@@ -1,6 +1,7 @@
 //! A worker as the pool sees it. Unlike a real one it obeys blindly, so that every order which would
 //! break an invariant shows.
 
+use std::mem::offset_of;
 use std::time::Duration;
 
 use rand::Rng;
@@ -9,26 +10,34 @@ use rouse_api::rpc::{Phase, Rates, Resident, Tier, Usage, Wake, WorkerState};
 use super::device::{Device, Job};
 use super::gateway::Waiter;
 use super::{Happening, Profile, Violation, World};
-use crate::machine::{Event, Order, WorkerId};
+use crate::machine::{Event, Order, WorkerId, prefetch_start};
 
 /// From the order to stop until the device is free.
 const STOP_TIME: Duration = Duration::from_secs(1);
+/// About as many as are on a device at once. They come first among its stays.
+const LIKELY_STAYS: usize = 4;
 
+/// What every request touches comes first, and so lies in one cache line.
+#[repr(C, align(64))]
 struct Stay {
-    order: Order,
+    placement: u64,
     phase: Phase,
-    /// The nearest tier that has its weights.
-    reached: Tier,
-    /// The tier that they are on their way to.
-    transfer: Option<Tier>,
-    wake: Wake,
     requests: u32,
     has_grown: bool,
     /// The last request's size.
     tokens: Option<(u32, u32)>,
     pace: Pace,
+
+    order: Order,
+    is_exclusive: bool,
+    /// The nearest tier that has its weights.
+    reached: Tier,
+    /// The tier that they are on their way to.
+    transfer: Option<Tier>,
+    wake: Wake,
 }
 
+#[repr(align(64))]
 pub struct Worker {
     pub id: WorkerId,
     started: Duration,
@@ -59,6 +68,19 @@ impl Pace {
     }
 }
 
+impl Worker {
+    /// What a request touches as it comes or goes.
+    pub fn prefetch_work(&self) {
+        self.stays.iter().take(LIKELY_STAYS).for_each(|stay| prefetch_start(stay, offset_of!(Stay, order)));
+        self.device.prefetch_jobs();
+    }
+
+    /// Of the request that it will finish next.
+    pub fn next_model(&self) -> Option<usize> {
+        self.device.next_job().map(|job| job.waiter.request.model)
+    }
+}
+
 impl World<'_> {
     fn worker(&mut self, id: WorkerId) -> Option<&mut Worker> {
         self.workers[id.slot].as_mut().filter(|worker| worker.id == id && !worker.is_stopping)
@@ -78,7 +100,8 @@ impl World<'_> {
             stays: Vec::new(),
             device: Device::default(),
         });
-        self.outcome.peak_workers = self.outcome.peak_workers.max(self.workers.iter().flatten().count());
+        self.outcome.workers_left += 1;
+        self.outcome.peak_workers = self.outcome.peak_workers.max(self.outcome.workers_left);
         let delay = self.fleet.speeds.worker_start + self.stall(id);
         self.plan(delay, Happening::Ready(id));
         Ok(())
@@ -96,6 +119,7 @@ impl World<'_> {
 
     pub(super) fn remove_worker(&mut self, id: WorkerId) {
         let Some(worker) = self.workers[id.slot].take_if(|worker| worker.id == id) else { return };
+        self.outcome.workers_left -= 1;
         self.bill(&worker);
         self.finishes.set(id.slot, None);
         worker.device.into_jobs().for_each(|job| self.come_back(job.waiter, false));
@@ -122,19 +146,21 @@ impl World<'_> {
         let profiles = self.profiles;
         let Some(worker) = self.worker(id).filter(|worker| worker.is_up) else { return };
         worker.version += 1;
+        let (epoch, sequence) = worker.taken;
+        // A pool reads names only to adopt what it finds, which it does before its first orders.
+        let name = |stay: &Stay| if sequence == 0 { profiles[stay.order.model.0].spec.name.as_str() } else { "" };
         let resident = |stay: &Stay| {
-            let profile = &profiles[stay.order.model.0];
             let rates = stay.tokens.map(|(input, output)| Rates {
-                prefill_tokens_per_second: profile.prefill_tokens_per_second as f32,
-                step_seconds: profile.step_seconds as f32,
+                prefill_tokens_per_second: stay.pace.token_seconds.recip() as f32,
+                step_seconds: stay.pace.step_seconds as f32,
                 prompt_tokens: input as f32,
                 output_tokens: output as f32,
             });
             Resident {
-                placement: stay.order.placement,
+                placement: stay.placement,
                 phase: stay.phase.into(),
                 tier: stay.order.tier.into(),
-                model: profile.spec.name.as_str().to_owned(),
+                model: name(stay).to_owned(),
                 allowance: Some(stay.order.allowance),
                 wake: Some(stay.wake),
                 usage: Some(Usage {
@@ -146,7 +172,6 @@ impl World<'_> {
                 ..Resident::default()
             }
         };
-        let (epoch, sequence) = worker.taken;
         let state = WorkerState {
             version: worker.version,
             epoch,
@@ -163,16 +188,18 @@ impl World<'_> {
         worker.taken = number;
         let mut was_load_called_off = false;
         for stay in worker.stays.iter_mut().filter(|stay| stay.order.tier != Tier::Remote) {
-            let order = orders.iter().find(|order| order.placement == stay.order.placement);
+            let order = orders.iter().find(|order| order.placement == stay.placement);
             stay.order.tier = order.map_or(Tier::Remote, |order| order.tier);
             was_load_called_off |= stay.phase == Phase::Loading && stay.order.tier == Tier::Parked;
             stay.phase = stay.phase.ordered(stay.order.tier);
         }
         for &order in orders {
-            if worker.stays.iter().all(|stay| stay.order.placement != order.placement) {
+            if worker.stays.iter().all(|stay| stay.placement != order.placement) {
                 let (phase, wake) = (Phase::Fetching.ordered(order.tier), Wake::default());
                 worker.stays.push(Stay {
+                    placement: order.placement,
                     order,
+                    is_exclusive: profiles[order.model.0].spec.exclusive,
                     phase,
                     reached: Tier::Remote,
                     transfer: None,
@@ -186,10 +213,10 @@ impl World<'_> {
         }
         let on_device = || worker.stays.iter().filter(|stay| stay.phase.holds_device());
         let held: u64 = on_device().map(|stay| stay.order.allowance.device_bytes).sum();
-        let models: Vec<usize> = on_device().map(|stay| stay.order.model.0).collect();
+        let is_shared_wrongly = on_device().count() > 1 && on_device().any(|stay| stay.is_exclusive);
         if held > self.fleet.device_bytes {
             return Err(self.violation(format!("{id:?} was overcommitted, with {held} bytes")));
-        } else if models.len() > 1 && models.iter().any(|model| self.profiles[*model].spec.exclusive) {
+        } else if is_shared_wrongly {
             return Err(self.violation(format!("a model had to share {id:?}, which it wants to itself")));
         } else if was_load_called_off {
             return Err(self.violation(format!("a model was parked on {id:?} while it was loading")));
@@ -208,7 +235,7 @@ impl World<'_> {
             let Order { placement, model, tier, allowance } = stay.order;
             if stay.reached < tier {
                 let from =
-                    stay.reached.max(if self.cached.contains(&(node, model)) { Tier::Cached } else { Tier::Remote });
+                    stay.reached.max(if self.cached[node].contains(&model) { Tier::Cached } else { Tier::Remote });
                 let seconds = speeds.load_seconds(from, allowance.weights_bytes);
                 (stay.transfer, stay.wake) =
                     (Some(tier), Wake { from: from.into(), fetch_seconds: seconds as f32, ..Wake::default() });
@@ -228,15 +255,14 @@ impl World<'_> {
 
     pub(super) fn end_transfer(&mut self, id: WorkerId, placement: u64) {
         let fails = self.load_fails();
-        let stay =
-            self.worker(id).and_then(|worker| worker.stays.iter_mut().find(|it| it.order.placement == placement));
+        let stay = self.worker(id).and_then(|worker| worker.stays.iter_mut().find(|it| it.placement == placement));
         let Some((Some(tier), stay)) = stay.map(|stay| (stay.transfer.take(), stay)) else { return };
         if fails {
             stay.phase = Phase::Failed;
         } else {
             stay.reached = tier;
             let (model, node) = (stay.order.model, id.slot / self.fleet.workers_per_node);
-            if self.cached.insert((node, model)) {
+            if self.cached[node].insert(model) {
                 self.send(Happening::ToPool(Event::Cached { model, node, is_cached: true }));
             }
         }
@@ -245,7 +271,7 @@ impl World<'_> {
 
     /// `None` if it would refuse another.
     pub(super) fn requests_on(&self, (id, placement): (WorkerId, u64)) -> Option<u32> {
-        let stay = self.workers[id.slot].as_ref()?.stays.iter().find(|stay| stay.order.placement == placement)?;
+        let stay = self.workers[id.slot].as_ref()?.stays.iter().find(|stay| stay.placement == placement)?;
         (stay.phase == Phase::Serving).then_some(stay.requests)
     }
 
@@ -253,7 +279,7 @@ impl World<'_> {
         let grows = self.is_stormy() && self.rng.random_bool(self.faults.growth_chance);
         let (now, request) = (self.now, waiter.request);
         let worker = self.workers[id.slot].as_mut().expect("the route was just checked");
-        let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == placement).expect("so was this");
+        let stay = worker.stays.iter_mut().find(|stay| stay.placement == placement).expect("so was this");
         stay.requests += 1;
         stay.has_grown |= grows;
         let is_first = stay.tokens.replace((request.input_tokens, request.output_tokens)).is_none();
@@ -270,7 +296,7 @@ impl World<'_> {
         let worker = self.workers[slot].as_mut().expect("a worker's timer ends with it");
         let mut has_news = false;
         let job = worker.device.finish(self.now, |job| {
-            let stay = worker.stays.iter_mut().find(|stay| stay.order.placement == job.placement);
+            let stay = worker.stays.iter_mut().find(|stay| stay.placement == job.placement);
             let stay = stay.expect("a stay outlasts its requests");
             stay.requests -= 1;
             has_news = stay.requests == 0 && (std::mem::take(&mut stay.has_grown) || stay.phase == Phase::Draining);
@@ -278,6 +304,7 @@ impl World<'_> {
         });
         let id = worker.id;
         self.finishes.set(slot, worker.device.next_finish());
+        self.prefetch_finishes(slot);
         if has_news {
             self.follow_orders(id);
         }
