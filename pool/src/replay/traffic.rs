@@ -11,7 +11,11 @@ use rand::{Rng, SeedableRng};
 use rand_distr::{Binomial, Distribution};
 
 use super::trace::{Gaps, Trace, WINDOW_SECONDS, Window};
+use crate::machine::prefetch;
 use crate::sim::Request;
+
+/// Requests are sorted about this many at a time, which fit the cache however dense the traffic is.
+const REQUESTS_PER_SLICE: usize = 800;
 
 /// Which part of a trace is replayed, and how.
 #[derive(Clone, Debug)]
@@ -77,42 +81,46 @@ impl<'a> Traffic<'a> {
 
     /// The same requests each time, in order of time, which counts from the selection's start.
     pub fn requests(&self) -> impl Iterator<Item = Request> {
-        let (selection, mut rng) = (&self.selection, StdRng::seed_from_u64(self.selection.seed));
-        let (first, windows) = (self.numbers.start, self.numbers.end - self.numbers.start);
-        self.numbers.clone().flat_map(move |number| {
-            let mut requests = Vec::new();
-            for (model, caller) in self.callers.iter().enumerate() {
-                let add = |(second, input_tokens, output_tokens): (f64, u32, u32)| {
-                    let time = Duration::from_secs_f64(number as f64 * WINDOW_SECONDS + second);
-                    let at = time.saturating_sub(selection.span.start);
-                    requests.extend(selection.span.contains(&time).then_some(Request {
-                        at,
-                        model,
-                        input_tokens,
-                        output_tokens,
-                    }));
-                };
-                match caller.windows.get(&(first + (number - first + caller.rotation) % windows)) {
-                    Some(&(Window::Rate(_, gaps), count)) => {
-                        let seconds = gaps.fill_window(count, &mut rng).into_iter();
-                        seconds.map(|second| (second, selection.input_tokens, selection.output_tokens)).for_each(add);
-                    }
-                    Some(&(Window::Listed(listed), count)) => {
-                        let (whole, rest) = (count - count % listed.len(), count % listed.len());
-                        listed
-                            .iter()
-                            .cycle()
-                            .take(whole)
-                            .chain(listed.choose_multiple(&mut rng, rest))
-                            .copied()
-                            .for_each(add);
-                    }
-                    None => {}
-                }
-            }
-            requests.sort_by_key(|request| request.at);
-            requests
+        let mut rng = StdRng::seed_from_u64(self.selection.seed);
+        self.numbers.clone().flat_map(move |number| self.draw(number, &mut rng)).flat_map(|mut slice| {
+            slice.sort_by_key(|request| request.at);
+            slice
         })
+    }
+
+    /// A window's requests, by slice of time. The slices are in order, and what is in each is not.
+    fn draw(&self, number: u64, rng: &mut StdRng) -> Vec<Vec<Request>> {
+        let Selection { ref span, input_tokens, output_tokens, .. } = self.selection;
+        let (first, windows) = (self.numbers.start, self.numbers.end - self.numbers.start);
+        let window_of = |it: &Caller<'a>| it.windows.get(&(first + (number - first + it.rotation) % windows)).copied();
+        let called: Vec<_> = self.callers.iter().map(window_of).collect();
+        let last = called.iter().flatten().map(|(_, count)| count).sum::<usize>() / REQUESTS_PER_SLICE;
+        let slices_per_second = (last + 1) as f64 / WINDOW_SECONDS;
+        let mut slices: Vec<_> = (0..=last).map(|_| Vec::with_capacity(REQUESTS_PER_SLICE * 5 / 4)).collect();
+        for (model, window) in called.into_iter().enumerate() {
+            let add = |(second, input_tokens, output_tokens): (f64, u32, u32)| {
+                let time = Duration::from_secs_f64(number as f64 * WINDOW_SECONDS + second);
+                if span.contains(&time) {
+                    let request = Request { at: time - span.start, model, input_tokens, output_tokens };
+                    let slice = &mut slices[last.min((second * slices_per_second) as usize)];
+                    slice.push(request);
+                    // The slices are too many for the processor to see that each is written in order.
+                    slice.spare_capacity_mut().get(2).into_iter().for_each(prefetch);
+                }
+            };
+            match window {
+                Some((Window::Rate(_, gaps), count)) => {
+                    let seconds = gaps.fill_window(count, rng).into_iter();
+                    seconds.map(|second| (second, input_tokens, output_tokens)).for_each(add);
+                }
+                Some((Window::Listed(listed), count)) => {
+                    let (whole, rest) = (count - count % listed.len(), count % listed.len());
+                    listed.iter().cycle().take(whole).chain(listed.choose_multiple(rng, rest)).copied().for_each(add);
+                }
+                None => {}
+            }
+        }
+        slices
     }
 }
 
