@@ -1,5 +1,5 @@
-# For CUDA, pass --build-arg BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04. The binary is the same,
-# and needs only glibc and libstdc++ from the base.
+# For GPUs, pass --build-arg BASE=nvidia/cuda:12.8.1-runtime-ubuntu24.04, which has NVRTC and cuBLASLt.
+# The binary is the same, and otherwise needs only glibc and libstdc++ from the base.
 ARG BASE=debian:bookworm-slim
 
 FROM rust:1.95-bookworm AS build

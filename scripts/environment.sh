@@ -3,6 +3,8 @@
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/rouse
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
 export AWS_EC2_METADATA_DISABLED=true VLLM_NO_USAGE_STATS=1
+# The checks and the peers are for the CPU, also on a machine with a GPU.
+export ROUSE_DEVICE=${ROUSE_DEVICE:-cpu}
 
 # use_python NAME REQUIREMENTS: puts a virtual environment with those packages on PATH.
 use_python() {
@@ -13,6 +15,16 @@ use_python() {
     cp "$2" "$venv/requirements.txt"
   fi
   PATH=$venv/bin:$PATH
+}
+
+# Unpacks NVIDIA's own builds of NVRTC and cuBLASLt, of CUDA 12 and 13, and names their folder in ROUSE_NVIDIA.
+use_nvidia() {
+  export ROUSE_NVIDIA=$cache/nvidia
+  if ! cmp -s tests/cuda/requirements.txt "$ROUSE_NVIDIA/requirements.txt"; then
+    rm -rf "$ROUSE_NVIDIA"
+    pip install --quiet --no-deps --no-cache-dir --target "$ROUSE_NVIDIA" --requirement tests/cuda/requirements.txt
+    cp tests/cuda/requirements.txt "$ROUSE_NVIDIA"
+  fi
 }
 
 # Puts MinIO from conda-forge on PATH.

@@ -97,7 +97,9 @@ fn main() -> ExitCode {
     if matches!(command, Command::Worker(_) | Command::Operator(_)) {
         rouse_runtime::limit_arenas();
     }
-    let filter = EnvFilter::try_from_env("ROUSE_LOG").unwrap_or_else(|_| "error,rouse=info".into());
+    // The doctor's models come and go in the middle of its report.
+    let usual = if matches!(command, Command::Doctor(_)) { "error,rouse=warn" } else { "error,rouse=info" };
+    let filter = EnvFilter::try_from_env("ROUSE_LOG").unwrap_or_else(|_| usual.into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
 

@@ -70,9 +70,9 @@ impl MemoryPlan {
                 (CPU_STEP_TOKENS, per_token, (vocabulary + hidden) * F32_BYTES, 0)
             }
             Device::Cuda => {
-                // Logits and the sampler's copy of them, a mask, and a block table.
+                // Logits and the sampler's copy of them, a mask, a block table, and the likeliest tokens.
                 let table = u64::from(context).div_ceil(BLOCK_TOKENS as u64) * 4;
-                let per_sequence = hidden * BF16_BYTES + 2 * vocabulary * F32_BYTES + vocabulary / 8 + table;
+                let per_sequence = hidden * BF16_BYTES + 2 * vocabulary * F32_BYTES + vocabulary / 8 + table + 4096;
                 (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, CUDA_ROUNDING_BYTES)
             }
         };

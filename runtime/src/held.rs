@@ -8,6 +8,7 @@ use rouse_backend::{Backend, Bytes};
 use rouse_checkpoint::Entry;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio_util::sync::DropGuard;
+use tokio_util::task::TaskTracker;
 
 use crate::grammars::Grammars;
 use crate::heap;
@@ -74,19 +75,19 @@ impl Held {
         self.settle().await;
     }
 
-    /// Gets the weights into pinned memory. If it is cancelled, pinning goes on by itself.
-    pub async fn pin<B: Backend>(&mut self, host: &Arc<Host<B>>) {
+    /// Gets the weights into pinned memory. If it is cancelled, pinning goes on among `tasks`.
+    pub async fn pin<B: Backend>(&mut self, host: &Arc<Host<B>>, tasks: &TaskTracker) {
         self.pin.set_parked(true);
         let (host, pin, weights) = (host.clone(), self.pin.clone(), self.packed.weights.clone());
         let fill = move || host.pins.fill(&pin, weights.len() as u64, || host.backend.pin(&weights));
-        if let Ok(Err(error)) = spawn_blocking(fill).await {
+        if let Ok(Err(error)) = tasks.spawn_blocking(fill).await {
             tracing::warn!("a parked model will wake more slowly, since its weights cannot be pinned: {error}");
         }
-        match (&self.packed.entry, self.pin.set_parked(true)) {
-            (Some(entry), _) => entry.rest(),
+        if let Some(entry) = &self.packed.entry {
+            entry.rest();
+        } else if let Some(copy) = self.pin.rely_on() {
             // Without a file to fall back on, one copy is enough.
-            (None, Some(copy)) => self.packed.weights = copy,
-            (None, None) => {}
+            self.packed.weights = copy;
         }
     }
 

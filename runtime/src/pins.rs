@@ -13,6 +13,8 @@ struct State {
     bytes: u64,
     copy: Option<Bytes>,
     is_parked: bool,
+    /// Whether the model has no other copy to fall back on.
+    is_needed: bool,
 }
 
 /// One model's copy, which goes with the last clone of this.
@@ -36,6 +38,13 @@ impl Pin {
         state.is_parked = is_parked;
         state.copy.clone()
     }
+
+    /// Gives the copy, if it has one, which from now on is never given up.
+    pub fn rely_on(&self) -> Option<Bytes> {
+        let mut state = lock(&self.0);
+        state.is_needed = state.copy.is_some();
+        state.copy.clone()
+    }
 }
 
 impl Pins {
@@ -54,7 +63,7 @@ impl Pins {
         let states: Vec<_> = all.iter().filter_map(Weak::upgrade).collect();
         let (mut used, mut given_up) = (states.iter().map(|state| lock(state).bytes).sum::<u64>(), Vec::new());
         for mut state in states.iter().map(|state| lock(state)) {
-            if used > self.max_bytes && !state.is_parked && state.copy.is_some() {
+            if used > self.max_bytes && !state.is_parked && !state.is_needed && state.copy.is_some() {
                 used -= std::mem::take(&mut state.bytes);
                 given_up.push(state.copy.take());
             }
@@ -89,5 +98,8 @@ mod tests {
         drop(c);
         park(&b);
         assert_eq!([&a, &b].map(|pin| pin.set_parked(false).is_some()), [true, true]);
+        a.rely_on();
+        park(&Pin::default());
+        assert_eq!([&a, &b].map(|pin| pin.set_parked(false).is_some()), [true, false]);
     }
 }

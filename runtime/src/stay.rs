@@ -47,12 +47,14 @@ struct Stay<B: Backend> {
     tier: watch::Receiver<Tier>,
     sent_away: CancellationToken,
     addresses: Arc<B::Addresses>,
+    /// They hold host memory until they end.
+    pinning: TaskTracker,
 }
 
 pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_away }: Assignment) {
     let (placement, board, backend) = (order.placement, host.board.clone(), host.backend.clone());
     let (revision, allowance) = (order.revision.unwrap_or_default(), order.allowance.unwrap_or_default());
-    let access = order.access.unwrap_or_default();
+    let (access, pinning) = (order.access.unwrap_or_default(), TaskTracker::new());
     let stay = Stay {
         host,
         placement,
@@ -63,8 +65,11 @@ pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_
         tier,
         sent_away: sent_away.clone(),
         addresses: Arc::default(),
+        pinning: pinning.clone(),
     };
     let outcome = stay.follow_orders().await;
+    pinning.close();
+    pinning.wait().await;
     heap::trim();
     // The worker is ending, and the model is not to blame.
     if backend.fault().is_some() {
@@ -150,7 +155,7 @@ impl<B: Backend> Stay<B> {
         let pin = async {
             if B::COPIES_WEIGHTS {
                 held.rest().await;
-                held.pin(&self.host).await;
+                held.pin(&self.host, &self.pinning).await;
             }
             std::future::pending().await
         };

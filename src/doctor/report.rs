@@ -144,6 +144,7 @@ impl Report {
             "batch": {"streams": load.batch, "context": load.context, "tokens_per_second": figures.batch},
             "prefill": {"prompt_tokens": figures.prompt_tokens, "tokens_per_second": prefill.0, "share_of_products": prefill_share},
             "wakes": figures.wakes.iter().map(wake).collect::<Map<_, _>>(),
+            "park_seconds": figures.park_seconds,
             "memory": {
                 "predicted_bytes": predicted_bytes,
                 "measured_bytes": serving_bytes,
@@ -177,6 +178,7 @@ impl Report {
             ]
         }));
         rows.extend([
+            ["parking".into(), seconds(figures.park_seconds), "with the batch's KV".into()],
             [
                 "memory, serving".into(),
                 size(serving_bytes),
@@ -189,7 +191,7 @@ impl Report {
                 format!("with other processes; {} planned", size(worker_bytes.1)),
             ],
         ]);
-        self.print(&[&shape.to_uppercase(), "MEASURED", "BESIDE"], rows.into_iter().map(Vec::from));
+        self.print(&[shape, "MEASURED", "BESIDE"], rows.into_iter().map(Vec::from));
     }
 
     pub fn finish(mut self, outcome: &anyhow::Result<()>) {

@@ -81,9 +81,9 @@ async fn a_stream_outlives_a_fault_of_its_gpu() {
 
 #[tokio::test]
 async fn a_kernel_that_fails_its_check_is_replaced_loudly_and_each_gpu_has_a_worker() {
-    let flags = ["--min-replicas", "2", "--max-replicas", "2"];
-    let server = serve(&flags, &with_gpus(2, &[("STANDIN_SABOTAGE", "mma")])).await;
-    let status = server.until_status(|status| status["models"][0]["replicas"] == 2).await;
+    let server = serve(&["--spare-workers", "2"], &with_gpus(2, &[("STANDIN_SABOTAGE", "mma")])).await;
+    let status =
+        server.until_status(|status| [0, 1].iter().all(|index| status["workers"][index]["device"].is_string())).await;
     assert_calls(&server).await;
     let (_, ps) = run(&["ps", "--url", &server.url], &Vec::new()).await;
     for text in [status["workers"][1]["warnings"].to_string(), server.log(), ps] {
@@ -99,7 +99,7 @@ async fn without_a_usable_gpu_auto_says_why_and_cuda_is_an_error() {
         (with_gpus(0, &[]), "NO_DEVICE"),
         (with_gpus(1, &[("STANDIN_CAPABILITY", "75")]), "Ampere"),
         (with_gpus(1, &[("STANDIN_CAPABILITY", "300")]), "install a newer CUDA"),
-        (with_gpus(1, &[("STANDIN_DRIVER", "11080")]), "install 525"),
+        (with_gpus(1, &[("STANDIN_DRIVER", "12010")]), "install 535"),
     ] {
         for command in [&["serve", &model][..], &["doctor"], &["worker", "--socket=unused", "--memory=1GiB"]] {
             let (succeeded, output) = run(&[command, &["--device", "cuda"]].concat(), &variables).await;

@@ -406,9 +406,17 @@ spec:
                 x-kubernetes-validations:
                 - message: set claimName or hostPath, not both
                   rule: "!has(self.claimName) || !has(self.hostPath)"
+              device:
+                description: What its workers compute on. Left out, cuda, unless resource is none.
+                enum:
+                - cpu
+                - cuda
+                - null
+                nullable: true
+                type: string
               deviceMemory:
                 description: >-
-                  Each worker's memory for the models that serve. Left out, the least
+                  Each worker's, of which a GPU's keeps 1.75Gi for itself. Left out, the least
                   nvidia.com/gpu.memory label of its nodes.
                 maxLength: 32
                 nullable: true
@@ -567,7 +575,7 @@ spec:
                 nullable: true
                 type: integer
               deviceMemory:
-                description: Each worker's, rounded.
+                description: What each worker has for its models, rounded.
                 nullable: true
                 type: string
               maxWorkers:

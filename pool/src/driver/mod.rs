@@ -245,7 +245,7 @@ impl Driver {
             }
             Message::Listening(key, address, device) => {
                 if let Some(hired) = self.workers.get_mut(&key) {
-                    (hired.address, hired.device) = (address, Some(device));
+                    (hired.address, hired.device, self.must_publish) = (address, Some(device), true);
                 }
             }
             Message::Demand(gateway, None) => {

@@ -8,6 +8,8 @@ use rouse_backend::{Adjustment, Backend, Result, Sample, SampleSpec, StepLimits}
 use crate::rig::{Rig, SMALLEST};
 use crate::{Case, Operation, Trial};
 
+/// Small enough to tell the largest token id from the next.
+const TOLERANCE: f32 = 2e-5;
 const SCALE: f32 = 0.5;
 /// A token with less of the probability than this is not aimed at.
 const LEAST_SHARE: f64 = 2e-3;
@@ -53,7 +55,7 @@ pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
     let mut trial = |operation, vocabulary: usize, specs: &[(SampleSpec<'static>, Mask)], aims: usize| {
         let rows = specs.iter().flat_map(|(spec, mask)| Row::new(rng, vocabulary, spec.clone(), *mask).aimed(aims));
         let case = Case::Sampling(Sampling(rows.collect()));
-        Trial { operation, name: format!("{vocabulary} tokens"), tolerance: 1e-5, case }
+        Trial { operation, name: format!("{vocabulary} tokens"), tolerance: TOLERANCE, case }
     };
     // The larger vocabulary takes the largest block.
     vec![

@@ -3,6 +3,11 @@
 
 __device__ __forceinline__ int own_column() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
+// From pinned host memory. A copy engine would first finish whatever weights it is uploading for another model.
+extern "C" __global__ void receive(const uint4* from, int count, uint4* to) {
+    if (own_column() < count) to[own_column()] = from[own_column()];
+}
+
 extern "C" __global__ void embed(const Row* rows, const Pick* picks, const bf16* table, int width, float scale,
                                  float* out) {
     const int column = own_column();

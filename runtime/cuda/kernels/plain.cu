@@ -158,7 +158,9 @@ extern "C" __global__ void plain_logprobs(const float* logits, int stride, int v
     Pick& pick = picks[blockIdx.x];
     if (spec.alternatives < 0 || pick.token < 0) return;
     const auto logit = [&](int token) { return scale * logits[u64(blockIdx.x) * stride + token]; };
-    float top = minus_infinity(), total = 0.0f;
+    float top = minus_infinity();
+    // Added one by one in F32, the many small terms would be lost.
+    double total = 0.0;
     for (int i = 0; i < vocabulary; i++) top = fmaxf(top, logit(i));
     for (int i = 0; i < vocabulary; i++) total += expf(logit(i) - top);
     pick.logprob = logit(pick.token) - top - logf(total);

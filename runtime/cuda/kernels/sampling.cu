@@ -74,7 +74,7 @@ struct Weights {
     __device__ __forceinline__ Kept cut(Kept kept, IsEnough is_enough) const {
         if (!is_enough(kept)) return kept;
         Kept too_few = {rank_of(1.0f, 0) + 1, 0, 0.0f};
-        while (kept.count - too_few.count > 1) {
+        while (kept.count - too_few.count > 1 && too_few.threshold - kept.threshold > 1) {
             const Kept middle = from(kept.threshold + (too_few.threshold - kept.threshold) / 2);
             if (is_enough(middle)) {
                 kept = middle;
@@ -180,7 +180,8 @@ extern "C" __global__ void __launch_bounds__(1024) logprobs(
     float total = 0.0f;
     walk_own(row, stride, [&](int token, float logit) { total += token < vocabulary ? expf(scale * logit - top) : 0; });
     const float log_total = logf(block_reduce(total, Sum()));
-    if (threadIdx.x == 0) picks[blockIdx.x].logprob = scale * row[picked] - top - log_total;
+    // By way of its rank, so that it is rounded as it is among the alternatives.
+    if (threadIdx.x == 0) picks[blockIdx.x].logprob = value_of(rank_of(scale * row[picked], 0)) - top - log_total;
     for (int place = 0; place < spec.alternatives; place++) {
         if (block_reduce(own, Largest()) != own || own == 0) continue;
         alternatives[spec.first_alternative + place] = {token_of(own), value_of(own) - top - log_total};

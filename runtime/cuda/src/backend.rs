@@ -119,7 +119,7 @@ impl Backend for Cuda {
     }
 
     fn stage(&self, step: &mut Step, batch: &Batch) -> Result<()> {
-        step.stage(batch)
+        step.stage(self, batch)
     }
 
     fn pass(&self, step: &mut Step, mut operations: impl FnMut(&mut Step) -> Result<()>) -> Result<()> {

@@ -142,6 +142,10 @@ impl Blas {
             check(prefer(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, ptr::from_ref(&room).cast(), 8))?;
             check(prefer(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, ptr::from_ref(&reduction).cast(), 4))?;
         }
+        // The library sets itself up at its first product, which should not be a request's.
+        let operands = Region::whole(context, 3 * 256)?;
+        let [input, weights, out] = [0, 1, 2].map(|index| operands.start() + index * 256);
+        blas.multiply(Product { rows: 8, columns: 8, outputs: 8, precision: Precision::Half }, input, weights, out)?;
         Ok(blas)
     }
 

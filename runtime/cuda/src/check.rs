@@ -22,8 +22,8 @@ fn judge(cuda: &mut Cuda, operation: Operation, trials: &[Trial]) -> Result<Stri
         cuda.plain.remove(&operation);
         let verdict = match trial.run(cuda) {
             Ok(got) => trial.compare(&got, &want),
-            // What may pass, such as a lack of memory, is no verdict.
-            Err(error) if cuda.fault().is_none() => return Err(error),
+            // A lack of memory, or one GPU's failing hardware, is no verdict on all of its kind.
+            Err(error) if !cuda.context.has_kernel_fault() => return Err(error),
             Err(fault) => Err(fault.to_string()),
         };
         if let Err(cause) = verdict {

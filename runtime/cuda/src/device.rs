@@ -1,4 +1,4 @@
-//! One GPU, ready to compute. A worker keeps it for life, so that no wake loads or compiles anything.
+//! One GPU, ready to compute. A worker keeps it for life, so that no wake compiles anything or starts a library.
 
 use std::collections::BTreeSet;
 use std::path::Path;

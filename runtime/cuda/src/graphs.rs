@@ -1,6 +1,7 @@
 //! The graphs of all of a worker's models: one for each size of decode batch that a model has had.
 
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use rouse_backend::Result;
@@ -10,11 +11,13 @@ use crate::driver::{Context, Graph, lock};
 /// Graphs keep device memory, also for a parked model. The plan allows 8 KiB a node; beyond this many, the graph
 /// least recently used goes. An 8B model's has about 360.
 const MAX_NODES: usize = 32 << 10;
+/// A capture may fail for a passing lack of memory, so it is tried again after this long.
+const RETRY_PAUSE: Duration = Duration::from_secs(60);
 
 struct Entry {
     owner: Weak<u64>,
-    /// `None` if it could not be captured.
-    graph: Option<Graph>,
+    /// Or when it could not be captured.
+    graph: std::result::Result<Graph, Instant>,
 }
 
 /// By the model's addresses, and the rows.
@@ -43,14 +46,16 @@ impl Graphs {
     ) -> Result<()> {
         let Some(key) = owner.upgrade().map(|identity| (*identity, rows)) else { return operations() };
         let mut all = lock(&self.0);
-        if let Some(entry) = all.get_mut(&key) {
-            return entry.graph.as_mut().map_or_else(operations, Graph::launch);
+        match all.get_mut(&key).map(|entry| &mut entry.graph) {
+            Some(Ok(graph)) => return graph.launch(),
+            Some(Err(failed_at)) if failed_at.elapsed() < RETRY_PAUSE => return operations(),
+            _ => {}
         }
         // This also has cuBLASLt choose and load its kernels outside the capture.
         operations()?;
         let graph = Graph::capture(context, operations)
             .inspect_err(|error| tracing::warn!("steps of {rows} rows will run without a graph: {error}"));
-        all.put(key, Entry { owner: owner.clone(), graph: graph.ok() });
+        all.put(key, Entry { owner: owner.clone(), graph: graph.map_err(|_| Instant::now()) });
 
         let orphans: Vec<_> = all.iter().filter(|(_, it)| it.owner.strong_count() == 0).map(|(key, _)| *key).collect();
         orphans.iter().for_each(|key| drop(all.pop(key)));

@@ -110,7 +110,7 @@ impl Sampler {
         }
         for changes in all.chunks(ADJUSTMENTS_AT_ONCE) {
             let (list, (blocks, threads)) = (Lists::open(&mut self.changes)?.add(changes), spread(changes.len()));
-            self.changes.send(size_of_val(changes))?;
+            self.changes.send(&cuda.kernels.receive, size_of_val(changes))?;
             launch!(cuda.kernels.adjust_scores, [blocks, 1], threads; list.address, list.length, self.scores.start())?;
         }
         Ok(())
@@ -123,7 +123,7 @@ impl Sampler {
         let (rules, masks) = (lists.add(&self.specs).address, lists.add::<u32>(&[]).address);
         specs.iter().filter_map(|spec| spec.mask).for_each(|mask| lists.extend(&mask[..vocabulary.div_ceil(32)]));
         let used = lists.used;
-        self.rules.send(used)?;
+        self.rules.send(&kernels.receive, used)?;
 
         let (logits, scores, picks) = (logits.address(Precision::Full), self.scores.start(), self.picks_address());
         let (blocks, threads) = spread(stride);

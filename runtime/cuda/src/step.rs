@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use bytemuck::{Pod, Zeroable};
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, StepLimits, Token};
 
+use crate::Cuda;
 use crate::driver::{Address, Addresses, Context, Mailbox};
 use crate::graphs::bucket;
 use crate::sampler::Sampler;
@@ -120,7 +121,7 @@ impl Step {
         })
     }
 
-    pub(crate) fn stage(&mut self, batch: &Batch) -> Result<()> {
+    pub(crate) fn stage(&mut self, cuda: &Cuda, batch: &Batch) -> Result<()> {
         let (spans, mut rows) = (batch.spans(), Vec::with_capacity(batch.tokens().len()));
         for span in spans {
             for (token, position) in batch.tokens()[span.rows.clone()].iter().zip(span.position..) {
@@ -157,6 +158,6 @@ impl Step {
             tables: lists.add(batch.blocks()),
         };
         let used = lists.used;
-        self.mailbox.send(used)
+        self.mailbox.send(&cuda.kernels.receive, used)
     }
 }

@@ -61,7 +61,7 @@ impl Conveyor {
             empty => empty.insert(Parcel::new(context, PARCEL_BYTES)?),
         };
         parcel.open()?[..bytes.len()].copy_from_slice(bytes);
-        parcel.send(to, bytes.len(), &context.uploads)
+        parcel.upload(to, bytes.len())
     }
 }
 
@@ -101,7 +101,7 @@ impl Store {
         Weights { address: self.start + range.start as u64, bytes: range.len(), _store: self.clone() }
     }
 
-    /// Memory is mapped as it is needed, so that mapping one piece overlaps copying the last.
+    /// Memory is mapped as it is needed, so that the first copy need not wait for all of it.
     fn place(&self, offset: usize, length: usize) -> Result<Address> {
         let mut state = lock(&self.state);
         state.is_uploading = true;

@@ -48,6 +48,8 @@ pub struct Figures {
     /// Tokens per second.
     pub batch: f64,
     pub wakes: [WakeTime; 3],
+    /// Until its memory was free, after the batch.
+    pub park_seconds: f64,
     pub predicted_bytes: u64,
     /// What the driver shows above the idle worker's: with the model serving, and with it parked.
     pub serving_bytes: u64,
@@ -151,7 +153,7 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
     run.prefill(&warm_up).await?;
     let prefill = run.prefill(&prompts).await?;
     let (single, batch) = (run.decode(Load { batch: 1, ..load }).await?, run.decode(load).await?);
-    park(&mut run, &cuda, plan.weights_bytes).await?;
+    let park_seconds = park(&mut run, &cuda, plan.weights_bytes).await?;
     let worker_bytes = cuda.used_bytes()?;
     let parked = run.wake(Tier::Parked).await?;
     run.hosted.bring(Tier::Cached).await?;
@@ -171,6 +173,7 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
         prompt_tokens,
         batch,
         wakes: [parked, cached, remote],
+        park_seconds,
         predicted_bytes: plan.total_bytes(),
         serving_bytes,
         parked_bytes: worker_bytes.saturating_sub(idle_bytes),
@@ -178,13 +181,14 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
     })
 }
 
-/// A worker reports a model as parked before it has pinned the weights.
-async fn park(run: &mut Run, cuda: &Cuda, weights_bytes: u64) -> anyhow::Result<()> {
-    run.hosted.bring(Tier::Parked).await?;
+/// A worker reports a model as parked before it has pinned the weights. This waits for both, and times the first.
+async fn park(run: &mut Run, cuda: &Cuda, weights_bytes: u64) -> anyhow::Result<f64> {
     let started = Instant::now();
+    run.hosted.bring(Tier::Parked).await?;
+    let seconds = started.elapsed().as_secs_f64();
     while cuda.pinned_weights_bytes() < weights_bytes {
         ensure!(started.elapsed() < PIN_TIMEOUT, "the weights have not been pinned; free their size of host memory");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    Ok(())
+    Ok(seconds)
 }

@@ -7,7 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt};
 use rouse_api::rpc::worker_server::Worker as _;
-use rouse_api::rpc::{Access, GenerateRequest, GeneratedToken, Order, Orders, Phase, Resident, Tier, WatchRequest};
+use rouse_api::rpc::{
+    Access, GenerateRequest, GeneratedToken, Order, Orders, Phase, Resident, Sampling, Tier, WatchRequest,
+};
 use rouse_backend::Backend;
 use rouse_checkpoint::{Cache, Checkpoint, MemoryPlan, Source};
 use rouse_runtime::{Memory, Worker};
@@ -24,7 +26,15 @@ pub struct Hosted<B: Backend> {
 
 /// Greedy, and to its full length.
 pub fn request(prompt: Vec<u32>, max_tokens: u32) -> GenerateRequest {
-    GenerateRequest { placement: PLACEMENT, prompt, max_tokens, ignore_eos: true, ..GenerateRequest::default() }
+    let sampling = Some(Sampling { temperature: 0.0, ..Sampling::neutral() });
+    GenerateRequest {
+        placement: PLACEMENT,
+        prompt,
+        max_tokens,
+        sampling,
+        ignore_eos: true,
+        ..GenerateRequest::default()
+    }
 }
 
 impl<B: Backend> Hosted<B> {

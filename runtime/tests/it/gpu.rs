@@ -5,20 +5,20 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use rouse_backend::Backend;
 use rouse_conformance::Operation;
-use rouse_cuda_standin::{Counters, Gpu, Spec};
+use rouse_cuda_standin::{Gpu, Spec};
 
 use super::*;
 
 const SERVING: &[(u64, Tier)] = &[(PLACEMENT, Tier::Serving)];
 const PARKED: &[(u64, Tier)] = &[(PLACEMENT, Tier::Parked)];
 
-async fn until_counters(hosted: &Hosted<Cuda>, holds: impl Fn(Counters) -> bool) {
+async fn until_pinned(hosted: &Hosted<Cuda>) {
     let wait = async {
-        while !holds(hosted.bed.gpu().counters()) {
+        while hosted.bed.backend.pinned_weights_bytes() == 0 {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     };
-    tokio::time::timeout(Duration::from_secs(60), wait).await.expect("the GPU never reached the state");
+    tokio::time::timeout(Duration::from_secs(60), wait).await.expect("the weights were never pinned");
 }
 
 /// Its floor is one context of 64 tokens, so a batch needs more.
@@ -38,8 +38,9 @@ async fn decoding_replays_one_graph_keeps_the_device_busy_and_brings_back_only_p
     hosted.generate(request(&[3], 200)).await.unwrap();
     let after = hosted.bed.gpu().counters();
     assert_eq!((after.graph_launches - before.graph_launches, after.graphs_instantiated), (200, 1));
-    // Masking, picking and the log probability.
-    assert_eq!(after.kernel_launches - before.kernel_launches, 3 * 200);
+    // Receiving the step and the rules, masking, picking and the log probability. No copy engine is waited for.
+    assert_eq!(after.kernel_launches - before.kernel_launches, 5 * 200);
+    assert_eq!(after.pinned_upload_bytes + after.pageable_upload_bytes, before.pinned_upload_bytes);
     assert_eq!(after.download_bytes - before.download_bytes, 8 * 200);
     assert!(after.idle_waits - before.idle_waits <= 2, "{before:?} {after:?}");
 }
@@ -84,7 +85,7 @@ async fn parking_gives_all_memory_back_and_graphs_outlast_it_and_the_kvs_growth(
         hosted.bring(PARKED).await;
         assert_eq!(gpu.counters().device_bytes, idle);
 
-        until_counters(&hosted, |_| hosted.bed.backend.pinned_weights_bytes() >= allowance.weights_bytes).await;
+        until_pinned(&hosted).await;
         let before = gpu.counters();
         hosted.bring(SERVING).await;
         assert_eq!(hosted.generate(alone).await.unwrap(), first);
@@ -99,7 +100,7 @@ async fn parking_gives_all_memory_back_and_graphs_outlast_it_and_the_kvs_growth(
         );
 
         hosted.bring(&[]).await;
-        until_counters(&hosted, |it| it.device_bytes == idle && hosted.bed.backend.pinned_weights_bytes() == 0).await;
+        assert_eq!((gpu.counters().device_bytes, hosted.bed.backend.pinned_weights_bytes()), (idle, 0));
     }
 }
 

@@ -23,8 +23,11 @@ async fn alone<B: Tested>(max_context: u32) -> Hosted<B> {
 }
 
 async fn slabs_go_back_when_a_neighbour_wakes_and_no_token_changes<B: Tested>() {
-    let hosted = alone::<B>(1024).await;
-    let requests = || (0..8).map(|index| GenerateRequest { tenant: index.to_string(), ..request(&[index; 300], 600) });
+    // The requests must outlast the neighbour's wake, which takes fewer of an emulated GPU's steps.
+    let (context, prompt, reply) = if B::IS_EXACT { (1024, 300, 600) } else { (256, 90, 100) };
+    let hosted = alone::<B>(context).await;
+    let requests =
+        || (0..8).map(|index| GenerateRequest { tenant: index.to_string(), ..request(&vec![index; prompt], reply) });
     let undisturbed = try_join_all(requests().map(|request| hosted.generate(request))).await.unwrap();
     hosted.until_usage(|usage| usage.rates.is_some() && usage.requests == 0 && usage.preemptions == 0).await;
 

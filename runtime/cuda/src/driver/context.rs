@@ -23,7 +23,7 @@ pub struct Context {
     pub steps: Stream,
     pub uploads: Stream,
     raw: sys::CUcontext,
-    fault: OnceLock<DeviceError>,
+    fault: OnceLock<(u32, DeviceError)>,
     /// Held while `steps` is captured, since waiting for it then would spoil the capture.
     pub(super) capture: Mutex<()>,
     /// The length of each piece of pinned memory, by its address.
@@ -62,10 +62,15 @@ impl Context {
             |remedy| DeviceError(format!("{function} failed on the {}: {}; {remedy}", self.gpu.name, describe(code)));
         match code {
             0 => Ok(()),
+            OUT_OF_MEMORY if function.contains("Host") => Err(error("free some host memory, or lower --host-memory")),
             OUT_OF_MEMORY => Err(error("end what else uses the GPU, or lower --memory (`deviceMemory` in a GpuPool)")),
             _ => {
                 let error = error("run `rouse doctor` on this GPU");
-                Err(if is_lasting(code) { self.fault.get_or_init(|| error).clone() } else { self.examine(error) })
+                Err(if is_lasting(code) {
+                    self.fault.get_or_init(|| (code, error)).1.clone()
+                } else {
+                    self.examine(error)
+                })
             }
         }
     }
@@ -78,7 +83,12 @@ impl Context {
     }
 
     pub fn fault(&self) -> Option<DeviceError> {
-        self.fault.get().cloned()
+        self.fault.get().map(|(_, error)| error.clone())
+    }
+
+    /// Whether its fault is a kernel's doing, and not that of the hardware or the driver.
+    pub fn has_kernel_fault(&self) -> bool {
+        matches!(self.fault.get(), Some((700 | 714..=719, _)))
     }
 
     /// Of all processes together.

@@ -9,7 +9,8 @@ use cudarc::driver::sys::CUdevice_attribute::{
 use cudarc::driver::sys::{self, CUresult};
 use rouse_backend::{DeviceError, Result};
 
-const OLDEST_DRIVER: u32 = 12_000;
+/// Before CUDA 12.2 all of cuBLASLt's kernels are loaded at once, which takes more memory than the plan allows.
+const OLDEST_DRIVER: u32 = 12_020;
 /// Ampere, the first with BF16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: u32 = 80;
 
@@ -76,7 +77,7 @@ impl Driver {
         if version < OLDEST_DRIVER {
             let (major, minor) = (version / 1000, version % 1000 / 10);
             return Err(DeviceError(format!(
-                "the NVIDIA driver is for CUDA {major}.{minor}; install 525 or later, for CUDA 12"
+                "the NVIDIA driver is for CUDA {major}.{minor}; install 535 or later, for CUDA 12.2"
             )));
         }
         // SAFETY: the driver is there, and writes one number.

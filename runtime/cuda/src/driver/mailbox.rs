@@ -4,8 +4,12 @@ use std::sync::Arc;
 
 use rouse_backend::Result;
 
-use super::stream::{Event, Stream};
-use super::{Address, Addresses, Context, Pinned, Region};
+use super::stream::Event;
+use super::{Address, Addresses, Context, Function, Pinned, Region};
+
+/// What a thread of the `receive` kernel copies, and the threads of its blocks.
+const WORD_BYTES: usize = 16;
+const THREADS: usize = 256;
 
 pub struct Parcel {
     context: Arc<Context>,
@@ -27,14 +31,12 @@ impl Parcel {
         self.copied.wait().map(|()| self.pinned.as_mut())
     }
 
-    pub fn send(&mut self, to: Address, length: usize, stream: &Stream) -> Result<()> {
-        for (piece, to) in
-            self.pinned.as_ref()[..length].chunks(Pinned::PIECE_BYTES).zip((to..).step_by(Pinned::PIECE_BYTES))
-        {
-            // SAFETY: the bytes are not changed or freed before the event, which follows the copy.
-            unsafe { call!(self.context, cuMemcpyHtoDAsync_v2(to, piece.as_ptr().cast(), piece.len(), stream.raw()))? };
-        }
-        self.copied.set(stream)
+    /// Queues a copy of the first `length` bytes among the uploads. They fit one piece of pinned memory.
+    pub fn upload(&mut self, to: Address, length: usize) -> Result<()> {
+        let (context, from) = (&self.context, self.pinned.as_ref()[..length].as_ptr());
+        // SAFETY: the bytes are not changed or freed before the event, which follows the copy.
+        unsafe { call!(context, cuMemcpyHtoDAsync_v2(to, from.cast(), length, context.uploads.raw()))? };
+        self.copied.set(&context.uploads)
     }
 }
 
@@ -48,11 +50,23 @@ impl Drop for Parcel {
 pub struct Mailbox {
     parcel: Parcel,
     region: Region,
+    /// Where kernels see each piece of the parcel.
+    pieces: Vec<Address>,
 }
 
 impl Mailbox {
     pub fn new(context: &Arc<Context>, addresses: &Addresses, bytes: usize) -> Result<Self> {
-        Ok(Self { parcel: Parcel::new(context, bytes)?, region: addresses.take_whole(context, bytes)? })
+        let bytes = bytes.next_multiple_of(WORD_BYTES);
+        let mut parcel = Parcel::new(context, bytes)?;
+        let as_kernels_see = |piece: &mut [u8]| {
+            let mut address = 0;
+            // SAFETY: it writes one number.
+            unsafe { call!(context, cuMemHostGetDevicePointer_v2(&mut address, piece.as_mut_ptr().cast(), 0)) }
+                .map(|()| address)
+        };
+        let pieces =
+            parcel.pinned.as_mut().chunks_mut(Pinned::PIECE_BYTES).map(as_kernels_see).collect::<Result<_>>()?;
+        Ok(Self { parcel, region: addresses.take_whole(context, bytes)?, pieces })
     }
 
     pub fn region(&self) -> &Region {
@@ -64,9 +78,13 @@ impl Mailbox {
     }
 
     /// Queues a copy of the first `length` bytes to the device.
-    pub fn send(&mut self, length: usize) -> Result<()> {
-        let context = self.parcel.context.clone();
-        self.parcel.send(self.region.start(), length, &context.steps)
+    pub fn send(&mut self, receive: &Function, length: usize) -> Result<()> {
+        for (offset, from) in (0..length).step_by(Pinned::PIECE_BYTES).zip(&self.pieces) {
+            let words = (length - offset).min(Pinned::PIECE_BYTES).div_ceil(WORD_BYTES);
+            let to = self.region.start() + offset as u64;
+            receive.launch([words.div_ceil(THREADS), 1], THREADS, [(*from).into(), words.into(), to.into()])?;
+        }
+        self.parcel.copied.set(&self.parcel.context.steps)
     }
 
     /// Queues a copy of the first `length` bytes from the device. They fit one piece of pinned memory.

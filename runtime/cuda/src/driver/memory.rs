@@ -40,25 +40,32 @@ struct Reservation {
 
 impl Reservation {
     fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
-        let (mut page, mut base) = (0, 0);
-        let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        // SAFETY: each writes one number.
-        unsafe {
-            call!(context, cuMemGetAllocationGranularity(&mut page, &properties(context), least))?;
-            call!(context, cuMemAddressReserve(&mut base, bytes.next_multiple_of(page) + page, page, 0, 0))?;
-        }
-        Ok(Self { context: context.clone(), base, page, bytes })
+        let (mut page, least) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+        // SAFETY: it writes one number.
+        unsafe { call!(context, cuMemGetAllocationGranularity(&mut page, &properties(context), least))? };
+        let mut new = Self { context: context.clone(), base: 0, page, bytes };
+        let length = new.capacity() + page;
+        // SAFETY: as above.
+        unsafe { call!(context, cuMemAddressReserve(&mut new.base, length, page, 0, 0)) }.map(|()| new)
+    }
+
+    /// With a little to spare, since cuBLASLt has been known to read up to 64 KiB past an operand, which is this
+    /// share of a page of 2 MiB.
+    fn padded(&self) -> usize {
+        (self.bytes + self.page / 32 / ALIGNMENT * ALIGNMENT).next_multiple_of(ALIGNMENT)
     }
 
     fn capacity(&self) -> usize {
-        self.bytes.next_multiple_of(self.page)
+        self.padded().next_multiple_of(self.page)
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: no region holds it any more, so nothing is mapped.
-        unsafe { call!(self.context, cuMemAddressFree(self.base, self.capacity() + self.page)) }.ok();
+        if self.base != 0 {
+            // SAFETY: no region holds it any more, so nothing is mapped.
+            unsafe { call!(self.context, cuMemAddressFree(self.base, self.capacity() + self.page)) }.ok();
+        }
     }
 }
 
@@ -109,9 +116,14 @@ impl Region {
         Addresses::default().take_whole(context, bytes)
     }
 
-    /// Its content ends where its pages do.
+    /// Its content lies at the end of its pages.
     fn lead(&self) -> usize {
-        self.reservation.capacity() - self.reservation.bytes.next_multiple_of(ALIGNMENT)
+        self.reservation.capacity() - self.reservation.padded()
+    }
+
+    /// What must be mapped for its first `bytes` to be used.
+    fn needed(&self, bytes: usize) -> usize {
+        if bytes == self.reservation.bytes { self.reservation.capacity() } else { self.lead() + bytes }
     }
 
     pub fn start(&self) -> Address {
@@ -126,7 +138,8 @@ impl Region {
     pub fn grow(&mut self, bytes: usize, piece: usize) -> Result<()> {
         assert!(bytes <= self.reservation.bytes);
         let (pieces, page) = (self.ends.len(), self.reservation.page);
-        while self.mapped_bytes() < self.lead() + bytes {
+        let needed = self.needed(bytes);
+        while self.mapped_bytes() < needed {
             let end = (self.mapped_bytes().max(self.lead()) + piece).next_multiple_of(page);
             if let Err(error) = self.map_to(end.min(self.reservation.capacity())) {
                 return self.unmap_from(pieces).and(Err(error));
@@ -137,7 +150,7 @@ impl Region {
 
     /// Gives back the pieces that its first `bytes` do not need, once no step uses them.
     pub fn shrink(&mut self, bytes: usize) -> Result<()> {
-        let needed = self.ends.partition_point(|end| *end < self.lead() + bytes) + 1;
+        let needed = self.ends.partition_point(|end| *end < self.needed(bytes)) + 1;
         if needed >= self.ends.len() {
             return Ok(());
         }

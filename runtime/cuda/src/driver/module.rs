@@ -91,7 +91,8 @@ impl Function {
         let mut pointers = arguments.each_mut().map(|argument| (&raw mut argument.0).cast::<c_void>());
         let (context, [x, y]) = (&self.module.context, grid.map(|blocks| blocks as u32));
         let (stream, parameters) = (context.steps.raw(), pointers.as_mut_ptr());
-        // SAFETY: the arguments are read before it returns. A kernel gets only addresses of device memory.
+        // SAFETY: the arguments are read before it returns. The only host memory that a kernel is given is a
+        // mailbox's, which waits for it.
         unsafe {
             call!(context, cuLaunchKernel(self.raw, x, y, 1, threads as u32, 1, 1, 0, stream, parameters, null_mut()))
         }

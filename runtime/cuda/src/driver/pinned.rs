@@ -33,8 +33,9 @@ impl Pinned {
         fill(&mut map[..length]);
         let mut pinned = Self { context: context.clone(), map, length, registered_pieces: 0 };
         for piece in pinned.map.chunks_mut(Self::PIECE_BYTES) {
+            let (start, flags) = (piece.as_mut_ptr().cast(), cudarc::driver::sys::CU_MEMHOSTREGISTER_DEVICEMAP);
             // SAFETY: the piece is whole pages of a mapping that lasts until it has been unregistered.
-            unsafe { call!(context, cuMemHostRegister_v2(piece.as_mut_ptr().cast(), piece.len(), 0))? };
+            unsafe { call!(context, cuMemHostRegister_v2(start, piece.len(), flags))? };
             pinned.registered_pieces += 1;
         }
         lock(&context.pinned).insert(pinned.map.as_ptr().addr(), length);

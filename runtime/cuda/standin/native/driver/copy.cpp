@@ -8,7 +8,7 @@
 namespace standin {
 namespace {
 
-constexpr unsigned REGISTER_FLAGS = 0xf;
+constexpr unsigned REGISTER_FLAGS = 0xf, REGISTER_DEVICEMAP = 2;
 
 enum class Side { DEVICE, PINNED };
 
@@ -76,7 +76,18 @@ int cuMemHostRegister_v2(uintptr_t start, size_t size, unsigned flags) {
                     "0x%zx overlaps the registered range at 0x%zx", start, other);
         }
         device.context.pinned[start] = size;
+        if (flags & REGISTER_DEVICEMAP) device.context.mappable.insert(start);
         device.counters.pinned_bytes += size;
+    });
+}
+
+int cuMemHostGetDevicePointer_v2(uintptr_t* pointer, uintptr_t host, unsigned flags) {
+    return call(__func__, host, [&](Device& device) {
+        const auto range = span_around(device.context.pinned, host);
+        REQUIRE(!flags && range && device.context.mappable.count(range->start), INVALID_VALUE,
+                "there are flags, or 0x%zx was not registered with DEVICEMAP", host);
+        device.memory.of_host[range->start] = range->size;
+        *pointer = host;
     });
 }
 
@@ -92,6 +103,8 @@ int cuMemHostUnregister(uintptr_t start) {
             device.crash(ILLEGAL_ADDRESS, failure.violation);
         }
         device.context.pinned.erase(start);
+        device.context.mappable.erase(start);
+        if (device.memory.of_host.erase(start)) device.memory.renew_version();
         device.counters.pinned_bytes -= size;
         REQUIRE(pages::exist(start, size), INVALID_VALUE, "0x%zx was freed while it was registered", start);
     });

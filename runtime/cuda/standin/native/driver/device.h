@@ -91,6 +91,7 @@ struct Context {
     std::map<Handle, Function> functions;
     std::map<Handle, Graph> graphs, executables;
     std::map<uintptr_t, size_t> pinned;
+    std::set<uintptr_t> mappable;  // The pinned ranges that were registered with DEVICEMAP.
 
     std::vector<Stream*> all_streams() const;
 };
@@ -110,6 +111,7 @@ struct Memory final : AddressSpace {
     std::map<uintptr_t, size_t> reservations;
     std::map<Handle, Allocation> allocations;
     std::map<uintptr_t, Mapping> mappings;
+    std::map<uintptr_t, size_t> of_host;  // Pinned memory whose device pointer has been asked for.
 
     Memory() { renew_version(); }
     bool allows(uintptr_t address, size_t size, bool is_write) const override;

@@ -103,6 +103,7 @@ std::optional<Span> span_around(const std::map<uintptr_t, size_t>& spans, uintpt
 }
 
 bool Memory::allows(uintptr_t address, size_t size, bool is_write) const {
+    if (const auto host = span_around(of_host, address)) return size <= host->end() - address;
     auto entry = mappings.upper_bound(address);
     if (entry == mappings.begin() || address + size < address) return false;
     uintptr_t next = address;

@@ -144,7 +144,8 @@ struct OwnedMachine : Machine {
         const KernelLibrary& library = KernelLibrary::get();
         shared.resize(library.arrays.size());
         shared_base = library.shared_base();
-        shared_span = shared.size() * SHARED_SPACING;
+        // No gap follows the last array, so device memory may lie there.
+        shared_span = (shared.size() - 1) * SHARED_SPACING + library.arrays.back().size;
     }
     ~OwnedMachine() { munmap(stacks, MAX_THREADS * STACK_BYTES); }
 };
