@@ -17,6 +17,26 @@ use_python() {
   PATH=$venv/bin:$PATH
 }
 
+# use_node FOLDER: puts the packages that its package-lock.json lists on NODE_PATH, and Node.js from conda-forge on
+# PATH if there is none.
+use_node() {
+  if ! command -v node >/dev/null || ! command -v npm >/dev/null; then
+    if [ ! -x "$cache/nodejs/bin/node" ]; then
+      micromamba create --yes --quiet --prefix "$cache/nodejs" --override-channels --channel conda-forge nodejs=22
+    fi
+    PATH=$cache/nodejs/bin:$PATH
+  fi
+  local folder=$cache/npm
+  export NODE_PATH=$folder/node_modules
+  if ! cmp -s "$1/package-lock.json" "$folder/installed.json"; then
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    cp "$1"/package{,-lock}.json "$folder"
+    npm ci --prefix "$folder" --cache "$folder/cache" --ignore-scripts --no-audit --no-fund --no-update-notifier
+    cp "$1/package-lock.json" "$folder/installed.json"
+  fi
+}
+
 # Unpacks NVIDIA's own builds of NVRTC and cuBLASLt, of CUDA 12 and 13, and names their folder in ROUSE_NVIDIA.
 use_nvidia() {
   export ROUSE_NVIDIA=$cache/nvidia
