@@ -23,6 +23,7 @@ mod models;
 mod named_source;
 mod operator;
 mod plan;
+mod prompt;
 mod ps;
 mod push;
 mod replay;
@@ -47,6 +48,8 @@ enum Command {
     Serve(serve::Serve),
     /// Predict a model's memory and wake time, before any download
     Plan(plan::Plan),
+    /// Print the prompt that each chat request on standard input would become
+    Prompt(prompt::Prompt),
     /// Show a server's models and workers
     Ps(ps::Ps),
     /// Simulate a trace: GPU-hours and waits, beside two baselines
@@ -75,6 +78,7 @@ impl Command {
         match self {
             Self::Serve(command) => command.run().await,
             Self::Plan(command) => command.run().await,
+            Self::Prompt(command) => command.run().await,
             Self::Ps(command) => command.run().await,
             Self::Replay(command) => command.run().await,
             Self::Push(command) => command.run().await,

@@ -12,7 +12,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::rpc::Alias;
-use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling};
+use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling, ToolFormat};
 
 /// For a value that is written as text.
 pub fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer: D) -> Result<T, D::Error> {
@@ -87,6 +87,11 @@ pub struct ModelFields {
     /// Requests that a replica runs at once.
     #[schemars(range(min = 1, max = MAX_BATCH), extend("default" = ModelSpec::default().max_batch))]
     pub max_batch: Option<u32>,
+    /// A Jinja chat template, to use instead of the checkpoint's.
+    #[schemars(length(min = 1, max = 131072))]
+    pub chat_template: Option<String>,
+    /// How the model writes tool calls. Left out, as its chat template teaches it.
+    pub tool_format: Option<ToolFormat>,
     /// How many replicas it has, and when they sleep.
     #[schemars(extend("default" = {}))]
     pub scaling: Option<ScalingFields>,
@@ -173,6 +178,8 @@ impl ModelFields {
             exclusive: self.exclusive.unwrap_or(defaults.exclusive),
             max_context: positive("maxContext", self.max_context)?.or(defaults.max_context),
             max_batch,
+            chat_template: self.chat_template.clone(),
+            tool_format: self.tool_format,
             scaling: Scaling {
                 min_replicas,
                 max_replicas,

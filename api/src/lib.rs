@@ -9,6 +9,7 @@ mod manifest;
 mod name;
 pub mod rpc;
 mod spec;
+mod tool_format;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub use device::Device;
 pub use manifest::{ManifestError, read_manifests};
 pub use name::{InvalidName, ModelName};
 pub use spec::{MAX_BATCH, ModelSpec, Scaling};
+pub use tool_format::ToolFormat;
 
 /// Bounds a gRPC message. The largest are tokenizers, which reach about 35 MB.
 pub const MAX_MESSAGE_BYTES: usize = 80 << 20;

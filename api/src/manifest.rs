@@ -150,6 +150,8 @@ mod tests {
             priority: -2,
             exclusive: true,
             max_context: Some(positive(99)),
+            chat_template: None,
+            tool_format: None,
             max_batch: positive(512),
             scaling: Scaling {
                 min_replicas: 6,

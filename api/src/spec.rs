@@ -3,8 +3,8 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::ModelName;
 use crate::rpc::Alias;
+use crate::{ModelName, ToolFormat};
 
 /// The largest `max_batch`: a step must have room for a token of each request.
 pub const MAX_BATCH: u32 = 512;
@@ -26,6 +26,9 @@ pub struct ModelSpec {
     pub max_context: Option<NonZeroU32>,
     /// Requests that one replica runs at once.
     pub max_batch: NonZeroU32,
+    /// Left out, the checkpoint's own template, and the format that the template teaches.
+    pub chat_template: Option<String>,
+    pub tool_format: Option<ToolFormat>,
     pub scaling: Scaling,
 }
 
@@ -56,9 +59,10 @@ impl Default for Scaling {
 }
 
 impl ModelSpec {
-    /// Whether the other is served by the same replicas.
+    /// Whether the other is served by the same replicas, with the same description.
     pub fn loads_as(&self, other: &Self) -> bool {
         (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
+            && (&self.chat_template, self.tool_format) == (&other.chat_template, other.tool_format)
     }
 }
 
@@ -74,6 +78,8 @@ impl Default for ModelSpec {
             exclusive: false,
             max_context: None,
             max_batch: const { NonZeroU32::new(64).unwrap() },
+            chat_template: None,
+            tool_format: None,
             scaling: Scaling::default(),
         }
     }

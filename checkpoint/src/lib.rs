@@ -19,6 +19,7 @@ mod source;
 mod store;
 mod survey;
 mod tensors;
+mod tool_format;
 mod vocabulary;
 
 pub use cache::{Cache, Entry};

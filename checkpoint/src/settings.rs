@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use rouse_api::ToolFormat;
 use rouse_api::rpc::Sampling;
 use serde_json::Value;
 
 use crate::checkpoint::CONFIG;
 use crate::error::parse_json;
-use crate::{Checkpoint, Error, Vocabulary};
+use crate::{Checkpoint, Error, Vocabulary, tool_format};
 
 pub struct Settings {
     pub chat_template: Option<String>,
@@ -18,6 +19,8 @@ pub struct Settings {
     pub special_tokens: BTreeMap<String, String>,
     pub sampling: Sampling,
     end_ids: Vec<u32>,
+    /// InternLM2's template is silent on tools, and only its tokens tell.
+    has_action_tokens: bool,
 }
 
 impl Settings {
@@ -75,8 +78,25 @@ impl Settings {
                 repetition_penalty: number("repetition_penalty", 1.0),
                 ..Sampling::neutral()
             },
+            has_action_tokens: tokenizer["additional_special_tokens"]
+                .as_array()
+                .is_some_and(|all| all.iter().any(|it| it == "<|action_start|>")),
             end_ids: end_ids.filter_map(|id| id.as_u64()?.try_into().ok()).collect(),
         })
+    }
+
+    /// Puts a user's template in place of the checkpoint's.
+    pub fn with_template(self, template: Option<String>) -> Self {
+        match template {
+            Some(_) => Self { chat_template: template, tool_template: None, ..self },
+            None => self,
+        }
+    }
+
+    pub fn tool_format(&self) -> ToolFormat {
+        let taught =
+            self.tool_template.as_ref().or(self.chat_template.as_ref()).and_then(|it| tool_format::taught_by(it));
+        taught.unwrap_or(if self.has_action_tokens { ToolFormat::Internlm2 } else { ToolFormat::Generic })
     }
 
     /// Every token that any of the files says ends a reply.

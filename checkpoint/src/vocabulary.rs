@@ -12,7 +12,38 @@ use crate::Error;
 use crate::checkpoint::TOKENIZER;
 use crate::error::parse_json;
 
+/// What models write around tool calls and reasoning. These keep their bytes where a tokenizer calls them special, or
+/// no mask could ask for them and no parser could see them. Cache entries hold the bytes, so a change needs a new format.
+const MARKERS: [&str; 23] = [
+    "<tool_call>",
+    "</tool_call>",
+    "<think>",
+    "</think>",
+    "<|tool_call|>",
+    "<|python_tag|>",
+    "[TOOL_CALLS]",
+    "[CALL_ID]",
+    "[ARGS]",
+    "[THINK]",
+    "[/THINK]",
+    "<|action_start|>",
+    "<|plugin|>",
+    "<|action_end|>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁calls▁end｜>",
+    "｜DSML｜",
+    "<|channel|>",
+    "<|message|>",
+    "<|constrain|>",
+];
+/// Markers only beside `<|channel|>`. Other families end a turn with these.
+const HARMONY_MARKERS: [&str; 2] = ["<|start|>", "<|end|>"];
+
 pub struct Vocabulary {
+    special_markers: Vec<u32>,
     tokens: Vec<Vec<u8>>,
     added: HashMap<String, u32>,
     pads_first_word: bool,
@@ -80,19 +111,28 @@ impl Vocabulary {
                 *bytes = if byte_level { byte_level_bytes(piece) } else { sentence_piece_bytes(piece) };
             }
         }
-        for token in &file.added_tokens {
-            if let Some(bytes) = tokens.get_mut(token.id as usize) {
-                *bytes = if token.special { Vec::new() } else { token.content.clone().into_bytes() };
+        let (is_harmony, mut special_markers) =
+            (file.added_tokens.iter().any(|it| it.content == "<|channel|>"), Vec::new());
+        for AddedToken { id, content, special } in &file.added_tokens {
+            let is_marker = MARKERS.contains(&&**content) || is_harmony && HARMONY_MARKERS.contains(&&**content);
+            if let Some(bytes) = tokens.get_mut(*id as usize) {
+                *bytes = if *special && !is_marker { Vec::new() } else { content.clone().into_bytes() };
+                special_markers.extend((*special && is_marker).then_some(*id));
             }
         }
         let pads_first_word = has_step("Strip") || has_step("Metaspace");
         let added = file.added_tokens.into_iter().map(|token| (token.content, token.id)).collect();
-        Ok(Self { tokens, added, pads_first_word })
+        Ok(Self { special_markers, tokens, added, pads_first_word })
     }
 
-    /// Each token's bytes. Special and unused tokens have none.
+    /// Each token's bytes. Unused tokens have none, nor have special ones that are no markers.
     pub fn tokens(&self) -> &[Vec<u8>] {
         &self.tokens
+    }
+
+    /// Whether it has bytes only for the sake of masks and parsers.
+    pub fn is_special_marker(&self, token: u32) -> bool {
+        self.special_markers.contains(&token)
     }
 
     pub fn added_token(&self, spelling: &str) -> Option<u32> {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytes::Bytes;
 use lru::LruCache;
+use rouse_api::ToolFormat;
 use rouse_api::rpc::pool_client::PoolClient;
 use rouse_api::rpc::{AssetRequest, Description};
 use rouse_checkpoint::Vocabulary;
@@ -14,7 +15,6 @@ use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 
 use crate::blocking;
-use crate::dialect::{self, Dialect};
 use crate::error::ApiError;
 use crate::prompt::{Template, Tokenizer};
 use crate::queue::Queues;
@@ -26,14 +26,21 @@ const MAX_FRONTENDS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 const MAX_EAGER_MODELS: usize = 8;
 
 /// All that a frontend is made from. Fine-tunes of one base usually share it.
-type Key = ([Option<String>; 3], BTreeMap<String, String>, u32);
+type Key = ([Option<String>; 4], BTreeMap<String, String>, u32);
 
 pub struct Frontend {
     pub tokenizer: Tokenizer,
     pub vocabulary: Vocabulary,
     pub template: Template,
-    /// `None` if the model has no known way to call tools.
-    pub dialect: Option<&'static dyn Dialect>,
+}
+
+impl Frontend {
+    /// The error says what is wrong with the tokenizer.
+    pub fn new(tokenizer: &[u8], vocab_size: usize, template: Template) -> Result<Self, String> {
+        let vocabulary = Vocabulary::parse(tokenizer, vocab_size).map_err(|error| error.to_string())?;
+        let damaged = |error| format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse");
+        Ok(Self { tokenizer: Tokenizer::new(tokenizer).map_err(damaged)?, vocabulary, template })
+    }
 }
 
 pub struct Frontends {
@@ -50,11 +57,12 @@ impl Frontends {
     pub async fn get(&self, model: &str, description: &Description) -> Result<Option<Arc<Frontend>>, ApiError> {
         let cell = {
             let mut cache = self.built.lock().unwrap_or_else(PoisonError::into_inner);
-            let Description { tokenizer, chat_template, tool_template, special_tokens, vocab_size, .. } =
-                description.clone();
+            let Description {
+                tokenizer, chat_template, tool_template, special_tokens, vocab_size, tool_format, ..
+            } = description.clone();
             cache
                 .get_or_insert(
-                    ([Some(tokenizer), chat_template, tool_template], special_tokens, vocab_size),
+                    ([Some(tokenizer), chat_template, tool_template, Some(tool_format)], special_tokens, vocab_size),
                     Arc::default,
                 )
                 .clone()
@@ -92,21 +100,11 @@ impl Frontends {
     ) -> Result<Arc<Frontend>, ApiError> {
         let (model, description) = (model.to_owned(), description.clone());
         blocking(move || {
-            let vocabulary = Vocabulary::parse(&tokenizer, description.vocab_size as usize);
-            let vocabulary = vocabulary.map_err(|error| ApiError::unavailable(&model, error))?;
-            let tokenizer = Tokenizer::new(&tokenizer).map_err(|error| {
-                ApiError::unavailable(
-                    &model,
-                    format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse"),
-                )
-            })?;
-            let dialect = tool.as_ref().or(chat.as_ref()).and_then(|template| dialect::detect(template, &vocabulary));
-            Ok(Arc::new(Frontend {
-                tokenizer,
-                vocabulary,
-                template: Template::new(chat, tool, description.special_tokens),
-                dialect,
-            }))
+            // A newer operator may name a format that this gateway lacks.
+            let format = description.tool_format.parse().unwrap_or(ToolFormat::Generic);
+            let template = Template::new(chat, tool, description.special_tokens, format);
+            let frontend = Frontend::new(&tokenizer, description.vocab_size as usize, template);
+            frontend.map(Arc::new).map_err(|cause| ApiError::unavailable(&model, cause))
         })
         .await
     }

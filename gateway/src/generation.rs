@@ -7,16 +7,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_stream::try_stream;
-use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use rouse_api::rpc::worker_client::WorkerClient;
-use rouse_api::rpc::{Finish, GenerateRequest, GeneratedToken};
+use rouse_api::rpc::{Description, Finish, GenerateRequest, GeneratedToken, Sampling};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
 use crate::error::ApiError;
-use crate::output::{Delta, Output};
+use crate::frontend::Frontend;
+use crate::output::{Delta, Output, Step};
 use crate::queue::{Queues, Ticket};
 use crate::request::{Api, Body};
 use crate::timing::Stage;
@@ -30,40 +30,61 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Requests whose prompts begin with the same tokens, up to this many, prefer the same replica.
 const AFFINITY_TOKENS: usize = 256;
 
-/// Ends after the delta that has an `end`, or after an error. `content` is what `body` was parsed from.
+/// Waits until the pool has read the model's files, and has supplied its tokenizer.
+pub async fn frontend_for(state: &State, ticket: &Ticket) -> Result<(Description, Arc<Frontend>), ApiError> {
+    loop {
+        let description = ticket.description().await?;
+        match state.frontends.get(&ticket.model, &description).await? {
+            Some(frontend) => return Ok((description, frontend)),
+            None => ticket.await_pool(RETRY_PAUSE).await?,
+        }
+    }
+}
+
+/// Ends after the delta that has an `end`, or after an error.
 pub fn generate(
     state: Arc<State>,
     mut ticket: Ticket,
     api: Api,
     tenant: String,
     body: Body,
-    content: Bytes,
 ) -> impl Stream<Item = Result<Delta, ApiError>> {
     try_stream! {
-        let (mut parsed, mut content) = (Some(body), Some(content));
+        // Kept until the first token, in case the model's files change.
+        let mut kept_body = Some(body);
         'prepare: loop {
-            let (began, description) = (Instant::now(), ticket.description().await?);
-            let Some(frontend) = state.frontends.get(&ticket.model, &description).await? else {
-                ticket.await_pool(RETRY_PAUSE).await?;
-                continue;
-            };
-            let body = parsed.take().map_or_else(|| Body::parse(&content.clone().unwrap_or_default()), Ok)?;
+            let began = Instant::now();
+            let (description, frontend) = frontend_for(&state, &ticket).await?;
+            let body = kept_body.clone().ok_or_else(|| ApiError::internal("the request has been lost"))?;
             let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
             let mut job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
             job.request.tenant.clone_from(&tenant);
             ticket.timing.add(Stage::Prepare, began.elapsed());
             let mut output = Output::new(&job);
             let room = job.request.max_tokens.min(context) as usize + 1;
-            let (reader, mut tokens) = read_ahead(tokens(state.queues.clone(), ticket, revision, job.request), room);
+            let (another_ticket, mut request) = (ticket.issuer(), job.request);
+            let start = |ticket, request| read_ahead(tokens(state.queues.clone(), ticket, revision.clone(), request), room);
+            let (mut reader, mut tokens) = start(ticket, request.clone());
             loop {
-                let delta = match tokens.recv().await.ok_or_else(|| ApiError::internal("generating broke off"))?? {
-                    Progress::Token(token) => output.push(&token)?,
+                let token = match tokens.recv().await.ok_or_else(|| ApiError::internal("generating broke off"))?? {
+                    Progress::Token(token) => token,
                     Progress::Outdated(returned) => {
                         ticket = returned;
                         continue 'prepare;
                     }
                 };
-                content = None;
+                kept_body = None;
+                request.generated.push(token.token);
+                let delta = match output.push(&token)? {
+                    Step::Delta(delta) => delta,
+                    Step::Again { kept, attempt } => {
+                        drop(reader);
+                        request.generated.truncate(kept);
+                        request.sampling.iter_mut().for_each(|sampling| vary(sampling, attempt));
+                        (reader, tokens) = start(another_ticket(), request.clone());
+                        continue;
+                    }
+                };
                 if delta.end.is_some() {
                     // After a stop string, the worker must not go on until the client has read the end.
                     drop(reader);
@@ -74,6 +95,13 @@ pub fn generate(
             }
         }
     }
+}
+
+/// Other draws, from a wider choice each time. A greedy request would otherwise only repeat itself.
+fn vary(sampling: &mut Sampling, attempt: u32) {
+    sampling.seed = sampling.seed.rotate_left(17) ^ u64::from(attempt) << 40;
+    sampling.temperature = sampling.temperature.max(0.35 * attempt as f32);
+    (sampling.top_k, sampling.top_p, sampling.min_p) = (0, 1.0, 0.0);
 }
 
 enum Progress {

@@ -12,6 +12,7 @@ mod http;
 mod link;
 mod metrics;
 mod output;
+mod preview;
 mod prompt;
 mod queue;
 mod reply;
@@ -28,6 +29,7 @@ use tokio::task::JoinSet;
 
 use crate::error::ApiError;
 pub use crate::http::{Certificate, CertificateError, Front};
+pub use crate::preview::Preview;
 
 /// The stack that any thread needs which compiles or validates a schema. Only what is used is resident.
 pub const THREAD_STACK_BYTES: usize = 128 << 20;

@@ -25,6 +25,7 @@ pub struct Metrics {
     prompt_tokens: Family<Labels, Counter>,
     cached_tokens: Family<Labels, Counter>,
     completion_tokens: Family<Labels, Counter>,
+    structured_outputs: Family<Labels, Counter>,
     first_token: Histograms,
     duration: Histograms,
 }
@@ -61,6 +62,12 @@ impl Metrics {
                 &mut registry,
                 "completion_tokens",
                 "Output tokens of answered requests",
+                Family::default(),
+            ),
+            structured_outputs: register(
+                &mut registry,
+                "structured_outputs",
+                "Tool calls and JSON answers, by the attempt at which they were valid",
                 Family::default(),
             ),
             first_token: register(
@@ -136,12 +143,26 @@ impl Record {
         Self { state, model: model_label(model), tier: Some(tier), arrived: Instant::now(), outcome: "cancelled" }
     }
 
-    pub fn observe(&mut self, item: &Result<Delta, ApiError>) {
+    pub fn observe(&mut self, item: Result<&Delta, &ApiError>) {
         let (metrics, seconds) = (&self.state.metrics, self.arrived.elapsed().as_secs_f64());
+        let count = |valid: &str| {
+            metrics
+                .structured_outputs
+                .get_or_create(&[self.model.clone(), vec![("valid", valid.to_owned())]].concat())
+                .inc()
+        };
         let delta = match item {
             Ok(delta) => delta,
-            Err(error) => return self.outcome = error.code,
+            Err(error) => {
+                if error.code == "invalid_model_output" {
+                    count("never");
+                }
+                return self.outcome = error.code;
+            }
         };
+        for is_first in &delta.validated {
+            count(if *is_first { "first" } else { "later" });
+        }
         if let Some(tier) = self.tier.take() {
             metrics
                 .first_token

@@ -96,6 +96,8 @@ impl Assets {
         let ((tokenizer, _), settings, ()) =
             tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
 
+        let settings = settings.with_template(spec.chat_template.clone());
+        let tool_format = spec.tool_format.unwrap_or_else(|| settings.tool_format()).name();
         let mut templates = Vec::new();
         let mut keep = |text: String| {
             let (hash, asset) = self.keep(text.into());
@@ -112,6 +114,7 @@ impl Assets {
             tool_template: settings.tool_template.map(&mut keep),
             special_tokens: settings.special_tokens,
             sampling: Some(settings.sampling),
+            tool_format,
         };
         let revision = checkpoint.revision().clone();
         Ok(Described { spec, description, revision, plans, _tokenizer: shared, _templates: templates })

@@ -271,7 +271,9 @@ def sentinels(value):
 
 def losses(request, prompt):
     text = json.dumps(request, ensure_ascii=False)
-    for word in Counter(sentinels(request)) - Counter(SENTINEL.findall(prompt)):
+    # A schema names a property again to require it, which a template may show in another way.
+    wanted = Counter(sentinels(request["messages"])) + Counter(set(sentinels(request.get("tools"))))
+    for word in wanted - Counter(SENTINEL.findall(prompt)):
         at = text.rindex(word)
         yield f"drops {word}, of {text[max(at - 50, 0) : at + len(word)]!r}"
 

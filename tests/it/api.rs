@@ -100,6 +100,6 @@ async fn models_are_listed_asleep_and_each_has_its_own_endpoint() {
         .refuses("/models/other/v1/chat/completions", chat(json!({"model": "qwen3"})), 400, "endpoint of `other`")
         .await;
     server.refuses(CHAT, chat(json!({"model": "gpt"})), 404, "other, qwen3").await;
-    server.refuses(CHAT, chat(json!({"model": "other", "tools": [{"function": {"name": "f"}}]})), 400, "Hermes").await;
+    assert_eq!(server.status().await["models"][0]["tool_format"], "generic");
     assert_eq!(server.status().await["workers"].as_array().unwrap().len(), 1);
 }

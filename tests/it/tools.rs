@@ -5,18 +5,18 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn schema() -> Value {
+pub fn schema() -> Value {
     let properties = json!({"tea": {"enum": ["烏龍茶", "a \"}} </tool_call>"]}, "cups": {"type": "integer", "minimum": 1, "maximum": 9}});
     json!({"type": "object", "properties": properties, "required": ["tea", "cups"], "additionalProperties": false})
 }
 
-fn with_tools(more: Value) -> Value {
+pub fn with_tools(more: Value) -> Value {
     let tools = json!([{"type": "function", "function": {"name": "tea.serve", "parameters": schema()}}, {"type": "function", "function": {"name": "ring"}}]);
     with(chat(json!({"tools": tools, "temperature": 1, "seed": 0, "max_tokens": 1200})), more)
 }
 
 /// The name and arguments of each call, after checking that a stream gives the same.
-async fn calls(server: &Server, request: &Value, finish_reason: &str) -> Vec<(String, String)> {
+pub async fn calls(server: &Server, request: &Value, finish_reason: &str) -> Vec<(String, String)> {
     let choice = server.answer(CHAT, request).await["choices"][0].take();
     assert_eq!(choice["finish_reason"], finish_reason, "{choice}");
     let text = |value: &Value| value.as_str().unwrap().to_owned();
@@ -39,7 +39,7 @@ async fn calls(server: &Server, request: &Value, finish_reason: &str) -> Vec<(St
     plain
 }
 
-fn assert_fits((name, arguments): &(String, String)) {
+pub fn assert_fits((name, arguments): &(String, String)) {
     let arguments: Value = serde_json::from_str(arguments).unwrap();
     let fits = if name == "ring" {
         arguments == json!({})
@@ -112,9 +112,39 @@ async fn output_that_breaks_a_keyword_beyond_the_masks_is_an_error() {
         (&chunks.last().unwrap()["error"]["code"], &*joined(&chunks, "/finish_reason")),
         (&json!("invalid_model_output"), "")
     );
+    assert!(chunks.iter().all(|chunk| chunk["choices"][0]["delta"]["tool_calls"].is_null()));
     let answer =
         chat(json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}, "max_tokens": 500}));
-    server.refuses(CHAT, answer, 502, "an answer that does not fit").await;
+    server.refuses(CHAT, answer, 502, "non-unique elements, 3 times").await;
+    server.until_metric(r#"rouse_structured_outputs_total{model="m",valid="never"} 3"#).await;
+}
+
+#[tokio::test]
+async fn arguments_that_break_such_a_keyword_are_sampled_again_unseen() {
+    let server = Server::tiny(&[]).await;
+    let pair =
+        json!({"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 2, "maxItems": 2, "uniqueItems": true});
+    let schema = json!({"type": "object", "properties": {"ids": pair}, "required": ["ids"]});
+    let tools = json!([{"function": {"name": "f", "parameters": schema}}]);
+    let mut answered = 0;
+    for seed in 0..12 {
+        let request = with_tools(
+            json!({"tools": tools, "tool_choice": {"function": {"name": "f"}}, "seed": seed, "logprobs": true}),
+        );
+        let reply: Value = server.post(CHAT, &request).await.json().await.unwrap();
+        if reply["error"]["code"] != "invalid_model_output" {
+            let [(_, arguments)] = &calls(&server, &request, "tool_calls").await[..] else { panic!("not one call") };
+            assert!(jsonschema::is_valid(&schema, &serde_json::from_str(arguments).unwrap()), "{arguments}");
+            let scored = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+            assert_eq!(reply["usage"]["completion_tokens"], scored.len());
+            answered += 1;
+        }
+    }
+    let metrics = server.get("/metrics").await.text().await.unwrap();
+    assert!(
+        answered >= 8 && ["first", "later"].iter().all(|it| metrics.contains(&format!("valid=\"{it}\""))),
+        "{metrics}"
+    );
 }
 
 #[tokio::test]

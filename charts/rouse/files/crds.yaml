@@ -77,6 +77,12 @@ spec:
                 maxItems: 32
                 nullable: true
                 type: array
+              chatTemplate:
+                description: A Jinja chat template, to use instead of the checkpoint's.
+                maxLength: 131072
+                minLength: 1
+                nullable: true
+                type: string
               exclusive:
                 default: false
                 description: While it serves, no other model does on its device.
@@ -200,6 +206,26 @@ spec:
                     absolute path
                   rule: >-
                     self.matches('^(s3://[^/]+(/.*)?|(hf://)?[A-Za-z0-9_][-A-Za-z0-9_.]*/[A-Za-z0-9_][-A-Za-z0-9_.]*(@.+)?/?|/.+)$')
+              toolFormat:
+                description: How the model writes tool calls. Left out, as its chat template teaches it.
+                enum:
+                - generic
+                - hermes
+                - qwen3-xml
+                - granite3
+                - llama3
+                - mistral
+                - mistral-id
+                - mistral-list
+                - internlm2
+                - harmony
+                - deepseek-v3.1
+                - deepseek-v3.2
+                - deepseek-v4
+                - deepseek-v4.1
+                - null
+                nullable: true
+                type: string
             required:
             - source
             type: object

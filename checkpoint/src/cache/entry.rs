@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::{Advice, Mmap, UncheckedAdvice};
 
-pub const FORMAT: u64 = 1;
+pub const FORMAT: u64 = 2;
 const MARK: u64 = u64::from_le_bytes(*b"rousepak");
 const FOOTER_BYTES: usize = 32;
 /// The weights are summed in stripes of this size, side by side.

@@ -1,14 +1,24 @@
-//! How a model family writes tool calls. A dialect gives the grammar that holds the model to its
-//! format, and the parser that reads whatever that grammar allows.
+//! How a model family writes its replies. A dialect is data, in `table`. The grammar that holds a model to it, the
+//! parser that reads whatever that grammar allows, and the text of past calls all follow from that data.
 
-mod hermes;
+mod calls;
+mod grammar;
+mod reasoning;
+mod scan;
+mod table;
+mod tagged;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
-use rouse_checkpoint::Vocabulary;
 use serde_json::Value;
 
 use crate::schema::Schema;
+use calls::CallReader;
+use reasoning::ThoughtReader;
+pub use reasoning::{Reasoning, Thinking};
+pub use table::Dialect;
 
 #[derive(Clone)]
 pub struct Tool {
@@ -16,40 +26,109 @@ pub struct Tool {
     pub parameters: Arc<Schema>,
 }
 
+/// What an answer must be like.
+#[derive(Clone)]
+pub struct Answer {
+    /// A format of XGrammar's structural tags.
+    pub format: Value,
+    /// Masks enforce all of a pattern or a grammar, but not all of a schema.
+    pub schema: Option<Arc<Schema>>,
+}
+
 /// What a reply may hold.
 #[derive(Clone, Default)]
 pub struct Rules {
-    /// The tools that may be called. Empty, the reply must not even begin a call.
+    /// Whether the model has been shown any tools.
+    pub has_seen_tools: bool,
+    /// Those that may be called. Without any, a model that has seen some must not even begin a call.
     pub tools: Vec<Tool>,
     /// Whether the reply is nothing but calls.
     pub must_call: bool,
     pub parallel: bool,
-    /// If set, a reply is either calls or a JSON value of this schema.
-    pub answer: Option<Arc<Schema>>,
+    /// If set, a reply is either calls or such an answer.
+    pub answer: Option<Answer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Piece {
+    Reasoning(String),
     Text(String),
-    CallStart { name: String },
+    CallStart {
+        name: String,
+    },
+    /// JSON, however the model wrote them.
     Arguments(String),
     CallEnd,
 }
 
-pub trait Dialect: Sync {
-    /// A format of XGrammar's structural tags.
-    fn format(&self, rules: &Rules) -> Value;
-    fn parser(&self, rules: &Rules) -> Box<dyn Parser>;
+/// All that the form of one reply depends on.
+pub struct Syntax {
+    pub dialect: &'static Dialect,
+    pub thinking: Option<Thinking>,
+    pub rules: Rules,
+}
+
+impl Syntax {
+    pub fn is_constrained(&self) -> bool {
+        self.rules.has_seen_tools || self.rules.answer.is_some()
+    }
+
+    /// The markers around the text of a reply, which are no part of it.
+    fn wrappers(&self) -> impl Iterator<Item = &'static str> {
+        let of_thinking = self.thinking.iter().flat_map(|it| it.markers.wrappers);
+        self.dialect.wrappers.iter().chain(of_thinking).copied()
+    }
+
+    /// Whether a special token of this spelling means anything here.
+    pub fn reads(&self, spelling: &str) -> bool {
+        let of_thinking =
+            self.thinking.iter().flat_map(|it| it.markers.opens.iter().copied().chain([it.markers.close]));
+        self.is_constrained() || self.wrappers().chain(of_thinking).any(|marker| marker.contains(spelling))
+    }
 }
 
 /// However a text is split, the pieces join into the same reply. None is ever taken back.
-pub trait Parser: Send {
-    fn push(&mut self, text: &str, out: &mut Vec<Piece>);
-    /// Gives up text that was held back in case it began a marker.
-    fn finish(&mut self, out: &mut Vec<Piece>);
+#[derive(Clone)]
+pub struct Parser {
+    thought: Option<ThoughtReader>,
+    rest: CallReader,
 }
 
-/// The dialect that a chat template teaches the model.
-pub fn detect(template: &str, vocabulary: &Vocabulary) -> Option<&'static dyn Dialect> {
-    hermes::is_spoken(template, vocabulary).then_some(&hermes::Hermes)
+impl Parser {
+    pub fn new(syntax: Arc<Syntax>) -> Self {
+        Self { thought: syntax.thinking.map(ThoughtReader::new), rest: CallReader::new(syntax) }
+    }
+
+    pub fn push(&mut self, text: &str, out: &mut Vec<Piece>) {
+        for c in text.chars() {
+            let Some(thought) = &mut self.thought else {
+                self.rest.push(c, out);
+                continue;
+            };
+            if let Some(beyond) = thought.push(c, out) {
+                self.thought = None;
+                self.push(&beyond, out);
+            }
+        }
+    }
+
+    /// Gives up what was held back in case it began a marker.
+    pub fn finish(&mut self, out: &mut Vec<Piece>) {
+        if let Some(thought) = self.thought.take() {
+            let beyond = thought.finish(out);
+            self.push(&beyond, out);
+        }
+        self.rest.finish(out);
+    }
+}
+
+fn append(out: &mut Vec<Piece>, piece: Piece) {
+    use Piece::{Arguments, Reasoning, Text};
+    match (out.last_mut(), piece) {
+        (_, Reasoning(more) | Text(more) | Arguments(more)) if more.is_empty() => {}
+        (Some(Reasoning(text)), Reasoning(more))
+        | (Some(Text(text)), Text(more))
+        | (Some(Arguments(text)), Arguments(more)) => *text += &more,
+        (_, piece) => out.push(piece),
+    }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, select_all};
 use futures::{StreamExt, TryStreamExt};
 use http_body_util::{BodyExt, LengthLimitError, Limited, StreamBody};
 use hyper::StatusCode;
@@ -13,7 +13,7 @@ use hyper::header::{CACHE_CONTROL, HeaderValue};
 use rouse_api::rpc::ModelEntry;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Response, error_response, json_response, response};
 use crate::State;
@@ -21,7 +21,7 @@ use crate::error::ApiError;
 use crate::generation::generate;
 use crate::metrics::Record;
 use crate::output::Delta;
-use crate::reply::Reply;
+use crate::reply::{Form, Reply};
 use crate::request::{Api, Body};
 use crate::timing::Timing;
 
@@ -31,7 +31,8 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A stream that has been silent this long sends a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
+/// Each with the index of its choice.
+type Deltas = BoxStream<'static, Result<(usize, Delta), ApiError>>;
 
 #[derive(Deserialize)]
 struct StreamOptions {
@@ -47,19 +48,24 @@ pub async fn complete(
     incoming: Incoming,
     id: &str,
 ) -> Result<Response, ApiError> {
-    let content = read(incoming).await?;
-    let mut body = Body::parse(&content)?;
+    let mut body = Body::parse(&read(incoming).await?)?;
     let conversation = body.conversation(&tenant);
     let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
     let streams = body.take("stream")? == Some(true);
     let with_usage =
         body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
 
+    let chat = if body.modernise()? { Form::Functions } else { Form::Chat };
+    let bodies = body.choices()?;
+    let reply = Reply::new(if api == Api::Chat { chat } else { Form::Completion }, id, shown_name, bodies.len());
+
     let mut record = Record::new(state.clone(), &model.name, model.tier());
-    let ticket = state.queues.ticket(&model);
-    let timing = ticket.timing.clone();
-    let deltas = generate(state, ticket, api, tenant, body, content).inspect(move |item| record.observe(item)).boxed();
-    let reply = Reply::new(api, id, shown_name);
+    let tickets: Vec<_> = bodies.iter().map(|_| state.queues.ticket(&model)).collect();
+    let timing = tickets[0].timing.clone();
+    let choices = bodies.into_iter().zip(tickets).enumerate().map(|(index, (body, ticket))| {
+        generate(state.clone(), ticket, api, tenant.clone(), body).map_ok(move |delta| (index, delta)).boxed()
+    });
+    let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
     let outcome =
         if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
     let mut response = outcome.unwrap_or_else(|error| error_response(&error));
@@ -69,7 +75,7 @@ pub async fn complete(
     Ok(response)
 }
 
-async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {
+pub async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {
     match timeout(BODY_TIMEOUT, Limited::new(incoming, MAX_BODY_BYTES).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(ApiError::new(
@@ -90,7 +96,7 @@ async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {
 
 /// The model, and the name that the reply gives it. On a model's own endpoint the path decides, since
 /// many clients must put something in `model`; only the name of another model is refused.
-fn choose_model(
+pub fn choose_model(
     state: &State,
     endpoint: Option<String>,
     named: Option<String>,
@@ -114,8 +120,8 @@ fn choose_model(
 }
 
 async fn collect(mut deltas: Deltas, mut reply: Reply) -> Result<Response, ApiError> {
-    while let Some(delta) = deltas.try_next().await? {
-        reply.add(delta);
+    while let Some((index, delta)) = deltas.try_next().await? {
+        reply.add(index, delta);
     }
     Ok(json_response(&reply.whole()))
 }
@@ -133,23 +139,29 @@ async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: 
     // Headers that leave before the first token cannot explain the wait, so a comment does.
     let mut untold = next.is_err().then_some(timing);
     let events = async_stream::stream! {
+        // Tokens that are held back send nothing.
+        let mut last_sent = Instant::now();
         loop {
             if let Some(timing) = untold.take_if(|_| next.is_ok()) {
                 yield format!(": server-timing: {}\n\n", timing.header()).into();
             }
             match next {
-                Ok(Ok(Some(delta))) => {
-                    reply.add(delta);
-                    if let Some(chunk) = reply.chunk() {
+                Ok(Ok(Some((index, delta)))) => {
+                    reply.add(index, delta);
+                    if let Some(chunk) = reply.chunk(index) {
+                        last_sent = Instant::now();
                         yield event(&chunk);
                     }
                 }
                 Ok(Ok(None)) if with_usage => break yield event(&reply.usage_chunk()),
                 Ok(Ok(None)) => break,
                 Ok(Err(error)) => break yield event(&error.body()),
-                Err(_) => yield Bytes::from_static(b": waiting\n\n"),
+                Err(_) => {
+                    last_sent = Instant::now();
+                    yield Bytes::from_static(b": waiting\n\n");
+                }
             }
-            next = timeout(KEEP_ALIVE, deltas.try_next()).await;
+            next = timeout_at(last_sent + KEEP_ALIVE, deltas.try_next()).await;
         }
         yield Bytes::from_static(b"data: [DONE]\n\n");
     };

@@ -31,6 +31,7 @@ pub fn status(state: &State) -> Value {
             "tier": entry.tier().label(),
             "revision": description.map(|it| &it.revision),
             "max_context": description.map(|it| it.max_context),
+            "tool_format": description.map(|it| &it.tool_format),
             "replicas": entry.routes.len(),
             "waits_for_room": entry.lacks_room,
             "requests": {"waiting": status.waiting, "running": status.running},

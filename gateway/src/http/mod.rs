@@ -4,6 +4,7 @@ mod complete;
 mod connections;
 mod info;
 mod tls;
+mod tokenize;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -128,11 +129,13 @@ impl Site {
             _ => {}
         }
         let tenant = self.tenant(&request)?;
-        let (endpoint, path) =
-            match full_path.strip_prefix("/models/").and_then(|rest| Some(rest.split_at(rest.find("/v1/")?))) {
-                Some((name, path)) => (Some(name.to_owned()), path),
-                None => (self.host_model(&request)?, full_path.as_str()),
-            };
+        let (endpoint, path) = match full_path
+            .strip_prefix("/models/")
+            .and_then(|rest| Some(rest.split_at(rest.find("/v1/").or(rest.rfind("/tokenize"))?)))
+        {
+            Some((name, path)) => (Some(name.to_owned()), path),
+            None => (self.host_model(&request)?, full_path.as_str()),
+        };
         let no_route = || {
             let routes = if self.has_api {
                 "/v1/chat/completions, /v1/completions or /v1/models"
@@ -152,8 +155,9 @@ impl Site {
                 return read(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
             }
             _ if !self.has_api => return Err(no_route()),
-            "/v1/chat/completions" => Api::Chat,
-            "/v1/completions" => Api::Completion,
+            "/v1/chat/completions" => Some(Api::Chat),
+            "/v1/completions" => Some(Api::Completion),
+            "/tokenize" => None,
             "/v1/models" => {
                 let only = endpoint.map(|name| state.queues.find(&name)).transpose()?;
                 return read(json_response(&info::models(state, only)));
@@ -166,7 +170,10 @@ impl Site {
         if request.method() != Method::POST {
             return Ok(wrong_method(path, "POST"));
         }
-        complete::complete(state.clone(), api, endpoint, tenant, request.into_body(), id).await
+        match api {
+            Some(api) => complete::complete(state.clone(), api, endpoint, tenant, request.into_body(), id).await,
+            None => tokenize::tokenize(state.clone(), endpoint, &tenant, request.into_body()).await,
+        }
     }
 }
 

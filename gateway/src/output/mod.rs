@@ -1,5 +1,8 @@
 //! From a worker's tokens to the parts of a reply. Whatever is delivered as finished has been
 //! validated against its schema.
+//!
+//! A call or answer that the masks cannot keep valid is held back until it has been validated. So if it is not, the
+//! output can go back to where it began, and the client sees nothing of it.
 
 mod text;
 
@@ -8,24 +11,42 @@ use std::sync::Arc;
 use hyper::StatusCode;
 use rouse_api::rpc::{Finish, GeneratedToken};
 
-use crate::dialect::{Parser, Piece, Rules};
+use crate::dialect::{Parser, Piece, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::request::Job;
+use crate::schema::Schema;
 use text::{StopStrings, Utf8};
 
+/// A call or answer is sampled this often in all, before the request fails.
+const MAX_ATTEMPTS: u32 = 3;
+
 /// What one token adds to the reply.
+#[derive(Clone, Default)]
 pub struct Delta {
     pub pieces: Vec<Piece>,
-    pub logprobs: Option<Logprobs>,
+    pub logprobs: Vec<Logprobs>,
+    /// For each call or answer that has been found valid, whether that was at its first attempt.
+    pub validated: Vec<bool>,
     pub end: Option<End>,
 }
 
+pub enum Step {
+    Delta(Delta),
+    /// Only this many tokens stand, and the rest is to be sampled anew.
+    Again {
+        kept: usize,
+        attempt: u32,
+    },
+}
+
+#[derive(Clone)]
 pub struct Logprobs {
     pub chosen: ScoredToken,
     pub alternatives: Vec<ScoredToken>,
 }
 
+#[derive(Clone)]
 pub struct ScoredToken {
     pub name: String,
     pub bytes: Vec<u8>,
@@ -40,42 +61,42 @@ pub struct End {
     pub completion_tokens: usize,
 }
 
+#[derive(Clone)]
 pub struct Output {
     frontend: Arc<Frontend>,
-    rules: Rules,
-    parser: Option<Box<dyn Parser>>,
+    syntax: Arc<Syntax>,
+    parser: Parser,
     utf8: Utf8,
     stops: StopStrings,
     drops_first_space: bool,
     has_logprobs: bool,
     names_tokens_by_id: bool,
-    /// The latest call's tool.
-    tool: Option<String>,
-    /// The latest call's arguments, or the answer if it has a schema.
-    json: String,
+    has_called: bool,
+    /// The call or answer that is being written: what to call it in an error, its schema, and its JSON so far.
+    open: Option<(String, Arc<Schema>, String)>,
+    held: Delta,
+    /// As it was just after what is held back began.
+    restart: Option<Arc<Output>>,
+    attempt: u32,
     totals: End,
-}
-
-fn invalid_output(what: &str, cause: &str) -> ApiError {
-    let message = format!(
-        "the model wrote {what} that does not fit its schema: {cause}; try again with another seed or temperature, or simplify the schema"
-    );
-    ApiError::new(StatusCode::BAD_GATEWAY, "invalid_model_output", message)
 }
 
 impl Output {
     pub fn new(job: &Job) -> Self {
         Self {
             frontend: job.frontend.clone(),
-            rules: job.rules.clone(),
-            parser: job.dialect.map(|dialect| dialect.parser(&job.rules)),
+            syntax: job.syntax.clone(),
+            parser: Parser::new(job.syntax.clone()),
             utf8: Utf8::default(),
             stops: StopStrings::new(job.stop.clone()),
             drops_first_space: job.drops_first_space,
             has_logprobs: job.request.logprobs.is_some(),
             names_tokens_by_id: job.names_tokens_by_id,
-            tool: None,
-            json: String::new(),
+            has_called: false,
+            open: None,
+            held: Delta::default(),
+            restart: None,
+            attempt: 1,
             totals: End {
                 finish_reason: "",
                 prompt_tokens: job.request.prompt.len(),
@@ -85,79 +106,100 @@ impl Output {
         }
     }
 
-    pub fn push(&mut self, token: &GeneratedToken) -> Result<Delta, ApiError> {
+    pub fn push(&mut self, token: &GeneratedToken) -> Result<Step, ApiError> {
         let finish = token.finish();
         if self.totals.completion_tokens == 0 {
             self.totals.cached_tokens = token.cached_tokens as usize;
         }
         self.totals.completion_tokens += 1;
+        if self.has_logprobs {
+            let alternatives = token.alternatives.iter().map(|other| self.score(other.token, other.logprob)).collect();
+            self.held.logprobs.push(Logprobs { chosen: self.score(token.token, token.logprob), alternatives });
+        }
+        let taken = self.parse(token).into_iter().try_for_each(|piece| self.take(piece));
+        if let Err(complaint) = taken.and_then(|()| if finish == Finish::Stop { self.close() } else { Ok(()) }) {
+            return self.go_back(&complaint);
+        }
 
-        let parsed = self.parse(token);
-        let mut pieces = self.check(parsed)?;
         let finish_reason = match finish {
             Finish::None if !self.stops.stopped => None,
             Finish::Length if !self.stops.stopped => Some("length"),
-            _ if self.tool.is_some() => Some("tool_calls"),
+            _ if self.has_called => Some("tool_calls"),
             _ => Some("stop"),
         };
-        if finish_reason.is_some() {
-            pieces.push(Piece::Text(self.stops.flush()));
+        if let Some(finish_reason) = finish_reason {
+            self.held.pieces.push(Piece::Text(self.stops.flush()));
+            self.held.end = Some(End { finish_reason, ..self.totals });
+        } else if self.open.as_ref().is_some_and(|(_, schema, _)| schema.has_gaps) {
+            self.restart = self.restart.take().or_else(|| Some(Arc::new(self.clone())));
+            return Ok(Step::Delta(Delta::default()));
         }
-        if let (Some(answer), Finish::Stop, None) = (&self.rules.answer, finish, &self.tool) {
-            answer.validate(&self.json).map_err(|cause| invalid_output("an answer", &cause))?;
-        }
-        pieces.retain(|piece| !matches!(piece, Piece::Text(text) if text.is_empty()));
-        let logprobs = self.has_logprobs.then(|| Logprobs {
-            chosen: self.score(token.token, token.logprob),
-            alternatives: token.alternatives.iter().map(|other| self.score(other.token, other.logprob)).collect(),
-        });
-        Ok(Delta { pieces, logprobs, end: finish_reason.map(|finish_reason| End { finish_reason, ..self.totals }) })
+        self.held.pieces.retain(|piece| !matches!(piece, Piece::Text(text) if text.is_empty()));
+        Ok(Step::Delta(std::mem::take(&mut self.held)))
+    }
+
+    fn go_back(&mut self, complaint: &str) -> Result<Step, ApiError> {
+        let attempt = self.attempt + 1;
+        let Some(restart) = self.restart.take().filter(|_| attempt <= MAX_ATTEMPTS) else {
+            let tries = if self.attempt > 1 { format!(", {} times", self.attempt) } else { String::new() };
+            let message = format!(
+                "the model wrote {complaint}{tries}; try again with another seed or temperature, or simplify the schema"
+            );
+            return Err(ApiError::new(StatusCode::BAD_GATEWAY, "invalid_model_output", message));
+        };
+        *self = Self { attempt, restart: Some(restart.clone()), ..Self::clone(&restart) };
+        Ok(Step::Again { kept: self.totals.completion_tokens, attempt })
     }
 
     fn parse(&mut self, token: &GeneratedToken) -> Vec<Piece> {
-        let mut bytes = &self.frontend.vocabulary.tokens()[token.token as usize][..];
-        if token.finish() == Finish::Stop {
+        let vocabulary = &self.frontend.vocabulary;
+        let mut bytes = &vocabulary.tokens()[token.token as usize][..];
+        let is_mute = vocabulary.is_special_marker(token.token) && !self.syntax.reads(&String::from_utf8_lossy(bytes));
+        if token.finish() == Finish::Stop || is_mute {
             bytes = &[];
         } else if !bytes.is_empty() && std::mem::take(&mut self.drops_first_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        let text = self.utf8.push(bytes);
-        let Some(parser) = &mut self.parser else { return vec![Piece::Text(text)] };
         let mut pieces = Vec::new();
-        parser.push(&text, &mut pieces);
+        self.parser.push(&self.utf8.push(bytes), &mut pieces);
         if token.finish() != Finish::None {
-            parser.finish(&mut pieces);
+            self.parser.finish(&mut pieces);
         }
         pieces
     }
 
     /// Stop strings apply to text alone: inside a call they would leave it broken.
-    fn check(&mut self, parsed: Vec<Piece>) -> Result<Vec<Piece>, ApiError> {
-        let mut pieces = Vec::new();
-        for piece in parsed {
-            match &piece {
-                _ if self.stops.stopped => break,
-                Piece::Text(text) => {
-                    self.json.extend(self.rules.answer.as_ref().map(|_| text.as_str()));
-                    pieces.push(Piece::Text(self.stops.push(text)));
-                    continue;
+    fn take(&mut self, mut piece: Piece) -> Result<(), String> {
+        let rules = &self.syntax.rules;
+        match &mut piece {
+            _ if self.stops.stopped => return Ok(()),
+            Piece::Reasoning(_) => {}
+            Piece::Text(text) => {
+                if let Some(schema) = rules.answer.as_ref().and_then(|answer| answer.schema.as_ref()) {
+                    self.open.get_or_insert_with(|| ("an answer".into(), schema.clone(), String::new())).2 += text;
                 }
-                Piece::CallStart { name } => {
-                    (self.tool, self.json) = (Some(name.clone()), String::new());
-                    pieces.push(Piece::Text(self.stops.flush()));
-                }
-                Piece::Arguments(text) => self.json += text,
-                Piece::CallEnd => {
-                    let tool = self.rules.tools.iter().find(|tool| Some(&tool.name) == self.tool.as_ref());
-                    let tool = tool.expect("a parser begins calls only to the tools of its rules");
-                    tool.parameters
-                        .validate(&self.json)
-                        .map_err(|cause| invalid_output(&format!("a call to `{}`", tool.name), &cause))?;
-                }
+                *text = self.stops.push(text);
             }
-            pieces.push(piece);
+            Piece::CallStart { name } => {
+                let tool =
+                    rules.tools.iter().find(|tool| tool.name == *name).expect("a parser knows only the rules' tools");
+                (self.open, self.has_called) =
+                    (Some((format!("a call to `{name}`"), tool.parameters.clone(), String::new())), true);
+                self.held.pieces.push(Piece::Text(self.stops.flush()));
+            }
+            Piece::Arguments(text) => self.open.iter_mut().for_each(|(.., json)| *json += text),
+            Piece::CallEnd => self.close()?,
         }
-        Ok(pieces)
+        self.held.pieces.push(piece);
+        Ok(())
+    }
+
+    fn close(&mut self) -> Result<(), String> {
+        let Some((what, schema, json)) = self.open.take() else { return Ok(()) };
+        schema.validate(&json).map_err(|cause| format!("{what} that does not fit its schema: {cause}"))?;
+        self.held.validated.push(self.attempt == 1);
+        (self.restart, self.attempt) = (None, 1);
+        Ok(())
     }
 
     fn score(&self, token: u32, logprob: f32) -> ScoredToken {

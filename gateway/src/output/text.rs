@@ -1,7 +1,7 @@
 //! Two filters that hold back the end of a stream until its meaning is certain.
 
 /// Turns bytes into text without splitting a character.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Utf8 {
     held: Vec<u8>,
 }
@@ -17,6 +17,7 @@ impl Utf8 {
 }
 
 /// Ends a text before the first stop string.
+#[derive(Clone)]
 pub struct StopStrings {
     stops: Vec<String>,
     held: String,

@@ -1,8 +1,11 @@
 //! From messages to tokens.
 
-mod python_json;
+mod adapt;
+mod habits;
+pub mod python_json;
+mod python_text;
 mod template;
 mod tokenizer;
 
 pub use template::Template;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, unmark};

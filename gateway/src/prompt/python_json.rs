@@ -36,6 +36,13 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(out)
 }
 
+/// With every option at its default.
+pub fn dumps(value: &Value) -> String {
+    let mut out = String::new();
+    Style { indent: None, after_item: ", ".into(), after_key: ": ".into(), ascii: false }.value(value, 0, &mut out);
+    out
+}
+
 impl Style {
     fn value(&self, value: &Value, depth: usize, out: &mut String) {
         match value {
@@ -81,7 +88,7 @@ impl Style {
 }
 
 /// Rust switches to exponents at the same sizes as Python, which adds a sign and a second digit.
-fn float(number: f64) -> String {
+pub fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -1,11 +1,17 @@
 //! A model's own chat template, in the Jinja environment that `transformers` gives it.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use minijinja::{Environment, Error, ErrorKind};
+use rouse_api::ToolFormat;
 use serde_json::{Map, Value};
 
+use super::adapt::{Adapter, simplify};
+use super::habits::Habits;
 use super::python_json::tojson;
+use super::python_text;
+use crate::dialect::{Dialect, Reasoning};
 use crate::error::ApiError;
 
 /// Ends a template that loops without end. Real ones use some hundreds of instructions a message.
@@ -16,8 +22,11 @@ const TOOL: &str = "tool";
 pub struct Template {
     jinja: Environment<'static>,
     has_tool_template: bool,
-    /// Whether it takes a past turn's reasoning apart from its content.
-    pub knows_reasoning: bool,
+    special_tokens: BTreeMap<String, String>,
+    format: ToolFormat,
+    /// Without tools, and with them.
+    habits: [OnceLock<Habits>; 2],
+    pub reasoning: Option<&'static Reasoning>,
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -25,9 +34,20 @@ fn strftime_now(format: &str) -> Result<String, Error> {
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
+fn from_json(text: &str) -> Result<minijinja::Value, Error> {
+    let value: Value =
+        serde_json::from_str(text).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
+    Ok(minijinja::Value::from_serialize(value))
+}
+
 impl Template {
     /// Templates are compiled on first use, so a missing or broken one leaves completions working.
-    pub fn new(chat: Option<String>, tool: Option<String>, special_tokens: BTreeMap<String, String>) -> Self {
+    pub fn new(
+        chat: Option<String>,
+        tool: Option<String>,
+        special_tokens: BTreeMap<String, String>,
+        format: ToolFormat,
+    ) -> Self {
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
@@ -36,21 +56,54 @@ impl Template {
         // In Jinja2, none is not iterable.
         jinja.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_filter("tojson", tojson);
+        jinja.add_filter("from_json", from_json);
+        jinja.add_filter("string", python_text::string);
+        jinja.add_filter("trim", python_text::trim);
+        jinja.set_formatter(|out, _, value| Ok(out.write_str(&python_text::string(value))?));
         jinja.add_function("strftime_now", strftime_now);
         jinja.add_function("raise_exception", |message: String| {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, message))
         });
-        special_tokens.into_iter().for_each(|(name, spelling)| jinja.add_global(name, spelling));
-        let has_tool_template = tool.is_some();
-        let knows_reasoning = chat.iter().chain(&tool).any(|source| source.contains("reasoning_content"));
+        let (has_tool_template, reasoning) =
+            (tool.is_some(), chat.iter().chain(&tool).find_map(|it| Reasoning::taught_by(it)));
         jinja.set_loader(move |name| Ok(if name == TOOL { tool.clone() } else { chat.clone() }));
-        Self { jinja, has_tool_template, knows_reasoning }
+        Self { jinja, has_tool_template, special_tokens, format, habits: Default::default(), reasoning }
     }
 
-    /// `variables` holds `messages`, `tools` and whatever else the client passed.
-    pub fn render(&self, mut variables: Map<String, Value>) -> Result<String, ApiError> {
-        let name =
-            if self.has_tool_template && variables.get("tools").is_some_and(Value::is_array) { TOOL } else { CHAT };
+    pub fn dialect(&self) -> &'static Dialect {
+        Dialect::of(self.format)
+    }
+
+    /// The prompt, and all that the template was given for it. `extra` is what the client passes to the template.
+    pub fn prompt(
+        &self,
+        messages: Vec<Value>,
+        tools: Vec<Value>,
+        extra: Map<String, Value>,
+    ) -> Result<(String, Map<String, Value>), ApiError> {
+        let (dialect, has_tools) = (self.dialect(), !tools.is_empty());
+        let is_own_way = self.format != ToolFormat::Generic;
+        let name = if self.has_tool_template && has_tools && is_own_way { TOOL } else { CHAT };
+        let habits = self.habits[usize::from(has_tools)].get_or_init(|| {
+            let render = |messages, tools| self.render(name, &self.variables(messages, tools, Map::new())).ok();
+            Habits::of(render, has_tools, is_own_way.then(|| *dialect.triggers.first().unwrap_or(&dialect.headers[0])))
+        });
+        let (messages, tools) = Adapter { habits, dialect }.adapt(messages, tools);
+        let mut variables = self.variables(messages.into(), tools, extra);
+        let prompt = self.render(name, &variables).or_else(|refusal| {
+            simplify(&mut variables);
+            self.render(name, &variables).map_err(|_| refusal)
+        });
+        Ok((prompt?, variables))
+    }
+
+    fn variables(&self, messages: Value, tools: Value, extra: Map<String, Value>) -> Map<String, Value> {
+        let tokens = self.special_tokens.iter().map(|(name, spelling)| (name.clone(), spelling.as_str().into()));
+        let own = [("messages", messages), ("tools", tools), ("add_generation_prompt", true.into())];
+        tokens.chain(extra).chain(own.map(|(name, value)| (name.to_owned(), value))).collect()
+    }
+
+    fn render(&self, name: &str, variables: &Map<String, Value>) -> Result<String, ApiError> {
         let template = self.jinja.get_template(name).map_err(|error| {
             let cause = match error.kind() {
                 ErrorKind::TemplateNotFound => "the model has no chat template".to_owned(),
@@ -58,12 +111,9 @@ impl Template {
             };
             ApiError::bad_request(
                 "no_chat_template",
-                format!(
-                    "{cause}; use /v1/completions, or put a chat_template.jinja in its checkpoint and restart Rouse"
-                ),
+                format!("{cause}; use /v1/completions, or give its Model a `chatTemplate`"),
             )
         })?;
-        variables.insert("add_generation_prompt".to_owned(), true.into());
         template.render(variables).map_err(|error| {
             let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
             ApiError::invalid(
@@ -82,9 +132,10 @@ mod tests {
     fn a_template_sees_what_it_would_in_python() {
         let source =
             "{% if tools is iterable %}tools{% endif %}\n  {% if true %}{{ ' a '.strip() }}{{ eos_token }}{% endif %}";
-        let template = Template::new(Some(source.into()), None, [("eos_token".into(), "</s>".into())].into());
+        let template =
+            Template::new(Some(source.into()), None, [("eos_token".into(), "</s>".into())].into(), ToolFormat::Hermes);
         for (tools, want) in [(Value::Null, "a</s>"), (serde_json::json!([]), "toolsa</s>")] {
-            assert_eq!(template.render([("tools".to_owned(), tools)].into_iter().collect()).unwrap(), want);
+            assert_eq!(template.render(CHAT, &template.variables(Value::Null, tools, Map::new())).unwrap(), want);
         }
     }
 }

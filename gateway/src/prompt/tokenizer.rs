@@ -38,6 +38,11 @@ fn is_control(token: &AddedToken) -> bool {
     text.chars().count() > 1 && (token.special || is_bracketed)
 }
 
+/// The text that the tokenizer makes of a marked one.
+pub fn unmark(text: &str) -> String {
+    text.replace(BREAK, "").replace(LITERAL_ESCAPE, &ESCAPE.to_string())
+}
+
 impl Tokenizer {
     pub fn new(json: &[u8]) -> Result<Self, Error> {
         let mut inner = tokenizers::Tokenizer::from_bytes(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))?;
@@ -102,8 +107,8 @@ impl Tokenizer {
     }
 
     /// Encodes a completion's prompt, whose author writes the control tokens.
-    pub fn encode_raw(&self, text: &str, context: usize) -> Result<Vec<u32>, Error> {
-        self.encode(&text.replace(ESCAPE, LITERAL_ESCAPE), true, context)
+    pub fn encode_raw(&self, text: &str, add_start: bool, context: usize) -> Result<Vec<u32>, Error> {
+        self.encode(&text.replace(ESCAPE, LITERAL_ESCAPE), add_start, context)
     }
 
     /// Of a text that is far longer than `context`, it gives only a beginning that is too long already.
@@ -177,7 +182,7 @@ mod tests {
     #[test]
     fn a_text_is_encoded_whole_unless_its_beginning_is_already_too_long() {
         let tokenizer = Tokenizer::new(BYTE_LEVEL).unwrap();
-        let count = |text: String| tokenizer.encode_raw(&text, 1000).unwrap().len();
+        let count = |text: String| tokenizer.encode_raw(&text, true, 1000).unwrap().len();
         assert_eq!(count("</tool_call>".repeat(999)), 999);
         assert!((1001..10_000).contains(&count("z".repeat(1 << 20))));
     }

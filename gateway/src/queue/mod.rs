@@ -108,20 +108,22 @@ impl Queues {
     }
 
     pub fn ticket(self: &Arc<Self>, model: &ModelEntry) -> Ticket {
+        self.issue(model.name.clone(), Duration::from_millis(model.max_wait_ms).min(FOREVER), false)
+    }
+
+    fn issue(self: &Arc<Self>, model: String, max_wait: Duration, was_queued: bool) -> Ticket {
         let mut inner = self.lock();
         inner.tickets_issued += 1;
-        let max_wait = Duration::from_millis(model.max_wait_ms).min(FOREVER);
-        let (model, deadline) = (model.name.clone(), Instant::now() + max_wait);
-        let (number, timing) = (inner.tickets_issued, Timing::default());
+        let (number, deadline) = (inner.tickets_issued, Instant::now() + max_wait);
         Ticket {
             queues: self.clone(),
             model,
             number,
             max_wait,
             deadline,
-            was_queued: false,
+            was_queued,
             shunned: Vec::new(),
-            timing,
+            timing: Timing::default(),
         }
     }
 
@@ -149,6 +151,12 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// Gives further tickets for the same request, which a full queue does not refuse.
+    pub fn issuer(&self) -> impl Fn() -> Ticket + use<> {
+        let (queues, model, max_wait) = (self.queues.clone(), self.model.clone(), self.max_wait);
+        move || queues.issue(model.clone(), max_wait, true)
+    }
+
     /// Waits until the pool has read the model's checkpoint. This wakes nothing.
     pub async fn description(&self) -> Result<Description, ApiError> {
         let (answer, answered) = oneshot::channel();

@@ -4,6 +4,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::dialect::Reasoning;
 use crate::error::ApiError;
 
 #[derive(Deserialize)]
@@ -13,7 +14,11 @@ pub struct Message {
     content: Value,
     name: Option<String>,
     reasoning_content: Option<String>,
+    /// Clients that send a reply back whole send both names.
+    #[serde(default)]
+    reasoning: Value,
     tool_calls: Option<Vec<Call>>,
+    function_call: Option<Function>,
     tool_call_id: Option<String>,
 }
 
@@ -24,6 +29,7 @@ enum Role {
     System,
     User,
     Assistant,
+    #[serde(alias = "function")]
     Tool,
 }
 
@@ -40,7 +46,7 @@ struct Function {
     arguments: Value,
 }
 
-pub fn normalise(messages: Vec<Message>, split_reasoning: bool) -> Result<Vec<Value>, ApiError> {
+pub fn normalise(messages: Vec<Message>, reasoning: Option<&Reasoning>) -> Result<Vec<Value>, ApiError> {
     if messages.is_empty() {
         return Err(ApiError::invalid("messages", "must hold at least one message"));
     }
@@ -53,23 +59,24 @@ pub fn normalise(messages: Vec<Message>, split_reasoning: bool) -> Result<Vec<Va
             });
         }
     }
-    messages.into_iter().map(|(index, message)| message.into_value(index, split_reasoning)).collect()
+    messages.into_iter().map(|(index, message)| message.into_value(index, reasoning)).collect()
 }
 
 impl Message {
-    fn into_value(mut self, index: usize, split_reasoning: bool) -> Result<Value, ApiError> {
+    fn into_value(mut self, index: usize, markers: Option<&Reasoning>) -> Result<Value, ApiError> {
         let mut content = text_of(self.content).ok_or_else(|| {
             ApiError::invalid(
                 &format!("messages[{index}].content"),
                 "must be a string or a list of text parts; images, audio and files are not supported",
             )
         })?;
+        self.reasoning_content = self.reasoning_content.or(self.reasoning.as_str().map(str::to_owned));
         // The template would split it off itself, but cannot see a marker that has been made plain text.
-        if split_reasoning
+        if let Some(markers) = markers
             && self.role == Role::Assistant
-            && let Some((reasoning, answer)) = content.split_once("</think>")
+            && let Some((reasoning, answer)) = content.split_once(markers.close)
         {
-            let reasoning = reasoning.trim_start().trim_start_matches("<think>").trim_matches('\n');
+            let reasoning = reasoning.trim_start().trim_start_matches(markers.opens[0]).trim_matches('\n');
             self.reasoning_content.get_or_insert(reasoning.to_owned());
             content = answer.trim_start_matches('\n').to_owned();
         }
@@ -81,7 +88,8 @@ impl Message {
                 message[key] = text.into();
             }
         }
-        if let Some(calls) = self.tool_calls.filter(|calls| !calls.is_empty()) {
+        let older = self.function_call.map(|function| vec![Call { id: None, function }]);
+        if let Some(calls) = self.tool_calls.filter(|calls| !calls.is_empty()).or(older) {
             let call = |Call { id, function }| json!({"id": id, "type": "function", "function": {"name": function.name, "arguments": arguments_of(function.arguments)}});
             message["tool_calls"] = calls.into_iter().map(call).collect();
         }
@@ -132,6 +140,9 @@ mod tests {
             {"role": "tool", "tool_call_id": "1", "content": "first"},
             {"role": "tool", "tool_call_id": "2", "content": "second"},
         ]);
-        assert_eq!(Value::from(normalise(serde_json::from_value(sent).unwrap(), true).unwrap()), want);
+        assert_eq!(
+            Value::from(normalise(serde_json::from_value(sent).unwrap(), Reasoning::taught_by("</think>")).unwrap()),
+            want
+        );
     }
 }

@@ -1,7 +1,9 @@
 //! From a request's body to a [`Job`]. Unknown fields are ignored and null is absent, as clients
 //! expect; a known field that would change the answer and is not supported is refused by name.
 
+mod answer;
 mod messages;
+mod prompt;
 mod sampling;
 mod tools;
 
@@ -12,13 +14,15 @@ use rouse_api::rpc::{Description, GenerateRequest};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::dialect::{Dialect, Rules};
+use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::schema::{self, Schemas};
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
+/// Each takes a place in the queue and in a batch.
+const MAX_CHOICES: usize = 16;
 const MAX_ALTERNATIVES: u32 = 20;
 /// A completion's prompt grows with each turn, so only this much of it tells conversations apart.
 const OPENING_BYTES: usize = 4096;
@@ -33,15 +37,14 @@ pub enum Api {
 }
 
 /// A JSON object, whose fields are taken out one by one.
+#[derive(Clone)]
 pub struct Body(Map<String, Value>);
 
 /// A request that is ready for a worker, and what is needed to read its output.
 pub struct Job {
     pub request: GenerateRequest,
     pub frontend: Arc<Frontend>,
-    /// Set if the request has tools.
-    pub dialect: Option<&'static dyn Dialect>,
-    pub rules: Rules,
+    pub syntax: Arc<Syntax>,
     pub stop: Vec<String>,
     pub drops_first_space: bool,
     pub names_tokens_by_id: bool,
@@ -55,6 +58,10 @@ impl Body {
                 format!("the body is not a JSON object: {:.200}; send one, in UTF-8", error.to_string()),
             )
         })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|value| !value.is_null())
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
@@ -86,22 +93,22 @@ impl Body {
     }
 
     fn refuse_unsupported(&self) -> Result<(), ApiError> {
-        const FORMAT: &str = "use `response_format` with a JSON Schema";
         const LEAVE_OUT: &str = "leave it out";
         // Each with the value that changes nothing.
         for (name, harmless, remedy) in [
-            ("n", json!(1), "send one request for each choice"),
             ("best_of", json!(1), LEAVE_OUT),
             ("echo", json!(false), LEAVE_OUT),
             ("suffix", json!(""), LEAVE_OUT),
-            ("functions", json!([]), "use `tools`"),
-            ("function_call", json!("none"), "use `tool_choice`"),
             ("audio", Value::Null, LEAVE_OUT),
-            ("guided_json", Value::Null, FORMAT),
-            ("guided_regex", Value::Null, FORMAT),
-            ("guided_choice", Value::Null, FORMAT),
-            ("guided_grammar", Value::Null, FORMAT),
-            ("structured_outputs", Value::Null, FORMAT),
+            ("guided_whitespace_pattern", Value::Null, LEAVE_OUT),
+            ("structural_tag", Value::Null, "use `tools`"),
+            ("chat_template", Value::Null, "give the Model a `chatTemplate`"),
+            ("documents", json!([]), "pass them in `chat_template_kwargs`"),
+            ("bad_words", json!([]), "use `logit_bias`"),
+            ("allowed_token_ids", Value::Null, "use `guided_choice`"),
+            ("truncate_prompt_tokens", Value::Null, "shorten the prompt"),
+            ("include_stop_str_in_output", json!(false), LEAVE_OUT),
+            ("skip_special_tokens", json!(true), "use `logprobs` to see every token"),
             ("min_tokens", json!(0), LEAVE_OUT),
             ("stop_token_ids", json!([]), "use `stop`"),
             ("prompt_logprobs", Value::Null, LEAVE_OUT),
@@ -142,29 +149,38 @@ impl Body {
         }
     }
 
-    /// A completion's prompt: a text, token ids, or a list of just one of those.
-    fn raw_prompt(&mut self, frontend: &Frontend, context: usize) -> Result<Vec<u32>, ApiError> {
-        let prompt = match self.take::<Value>("prompt")?.unwrap_or_default() {
-            Value::Array(mut list) if list.len() == 1 && !list[0].is_number() => list.remove(0),
-            prompt => prompt,
-        };
-        match prompt {
-            Value::String(text) => frontend.tokenizer.encode_raw(&text, context).map_err(ApiError::internal),
-            ids => serde_json::from_value(ids).map_err(|_| {
-                ApiError::invalid("prompt", "must be one text or one list of token ids; send a request for each prompt")
-            }),
+    /// The prompt, and the form of the reply to it. A prompt that is far too long for `context` is cut short.
+    pub fn read(
+        &mut self,
+        api: Api,
+        frontend: &Frontend,
+        schemas: &Schemas,
+        context: usize,
+    ) -> Result<(Vec<u32>, Syntax), ApiError> {
+        self.refuse_unsupported()?;
+        let (offered, rules) = self.rules(api, schemas)?;
+        if api == Api::Completion {
+            return Ok((self.raw_prompt(frontend, context)?, Syntax { dialect: Dialect::NONE, thinking: None, rules }));
         }
+        let (text, _) = self.render(frontend, offered)?;
+        let thinking = frontend.template.reasoning.and_then(|it| it.after(&text, &frontend.vocabulary));
+        let prompt = frontend.tokenizer.encode_rendered(&text, context).map_err(ApiError::internal)?;
+        Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }))
     }
 
-    fn chat_prompt(&mut self, frontend: &Frontend, tools: Vec<Value>, context: usize) -> Result<Vec<u32>, ApiError> {
-        let mut variables: Map<String, Value> = self.take("chat_template_kwargs")?.unwrap_or_default();
-        variables.insert(
-            "messages".to_owned(),
-            messages::normalise(self.take("messages")?.unwrap_or_default(), frontend.template.knows_reasoning)?.into(),
-        );
-        variables.insert("tools".to_owned(), if tools.is_empty() { Value::Null } else { tools.into() });
-        variables.values_mut().for_each(|value| frontend.tokenizer.mark_all(value));
-        frontend.tokenizer.encode_rendered(&frontend.template.render(variables)?, context).map_err(ApiError::internal)
+    /// One body for each of `n` choices. Given seeds count up, so that the choices differ.
+    pub fn choices(mut self) -> Result<Vec<Self>, ApiError> {
+        let count = self.number("n", 1..=MAX_CHOICES)?.unwrap_or(1);
+        if self.0.get("best_of").is_some_and(|best_of| *best_of == count) {
+            self.0.swap_remove("best_of");
+        }
+        let mut all = vec![self; count];
+        for (seed, index) in all.iter_mut().filter_map(|body| body.0.get_mut("seed")).zip(0..) {
+            if let Some(first) = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)) {
+                *seed = first.wrapping_add(index).into();
+            }
+        }
+        Ok(all)
     }
 
     pub fn prepare(
@@ -174,23 +190,9 @@ impl Body {
         frontend: Arc<Frontend>,
         schemas: &Schemas,
     ) -> Result<Job, ApiError> {
-        self.refuse_unsupported()?;
-        let (offered, rules) = self.rules(api, schemas)?;
-        let dialect = match frontend.dialect {
-            None if !offered.is_empty() => {
-                let remedy = "this model's chat template does not write Hermes tool calls; leave them out, or use a model such as Granite 4 or Qwen3";
-                return Err(ApiError::unsupported("tools", remedy));
-            }
-            dialect => dialect.filter(|_| !offered.is_empty()),
-        };
-        let format = dialect
-            .map(|dialect| dialect.format(&rules))
-            .or_else(|| rules.answer.as_ref().map(|answer| answer.format.clone()));
-        let context = model.max_context as usize;
-        let (param, prompt, default_tokens) = match api {
-            Api::Chat => ("messages", self.chat_prompt(&frontend, offered, context)?, u32::MAX),
-            Api::Completion => ("prompt", self.raw_prompt(&frontend, context)?, COMPLETION_TOKENS),
-        };
+        let (prompt, syntax) = self.read(api, &frontend, schemas, model.max_context as usize)?;
+        let (param, default_tokens) =
+            if api == Api::Chat { ("messages", u32::MAX) } else { ("prompt", COMPLETION_TOKENS) };
         check_prompt(param, &prompt, model)?;
         let max_tokens =
             self.number("max_completion_tokens", 1..=u32::MAX)?.or(self.number("max_tokens", 1..=u32::MAX)?);
@@ -198,17 +200,16 @@ impl Body {
             prompt,
             max_tokens: max_tokens.unwrap_or(default_tokens),
             sampling: Some(self.sampling(model)?),
-            grammar: format.as_ref().map(schema::grammar),
+            grammar: syntax.format().as_ref().map(schema::grammar),
             logprobs: self.logprobs(api)?,
             ignore_eos: self.take("ignore_eos")?.unwrap_or_default(),
             ..GenerateRequest::default()
         };
         // Like a call, an answer with a schema is never cut by a stop string.
-        let stop = Some(self.stop_strings()?).filter(|_| rules.answer.is_none()).unwrap_or_default();
+        let stop = Some(self.stop_strings()?).filter(|_| syntax.rules.answer.is_none()).unwrap_or_default();
         Ok(Job {
             request,
-            dialect,
-            rules,
+            syntax: Arc::new(syntax),
             stop,
             drops_first_space: api == Api::Chat && frontend.vocabulary.pads_first_word(),
             names_tokens_by_id: self.take("return_tokens_as_token_ids")?.unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! `tools`, `tool_choice` and `response_format`: what a reply may hold.
+//! `tools` and `tool_choice`, and the older `functions`: which calls a reply may hold.
 
 use std::sync::Arc;
 
@@ -12,7 +12,12 @@ use crate::schema::{Schema, Schemas};
 const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 256;
 
-fn check_schema(schemas: &Schemas, schema: &Value, param: &str, owner: &str) -> Result<Arc<Schema>, ApiError> {
+pub(super) fn check_schema(
+    schemas: &Schemas,
+    schema: &Value,
+    param: &str,
+    owner: &str,
+) -> Result<Arc<Schema>, ApiError> {
     schemas.check(schema).map_err(|cause| {
         ApiError::bad_request(
             "invalid_schema",
@@ -59,9 +64,27 @@ fn check_tool(index: usize, offered: &Value, schemas: &Schemas) -> Result<Tool, 
 }
 
 impl Body {
+    /// Rewrites `functions` and `function_call` as tools. Returns whether the reply is to have the older form too.
+    pub fn modernise(&mut self) -> Result<bool, ApiError> {
+        let (functions, choice) = (self.take::<Vec<Value>>("functions")?, self.take::<Value>("function_call")?);
+        let Some(functions) = functions.filter(|functions| !functions.is_empty()) else { return Ok(false) };
+        if self.has("tools") {
+            return Err(ApiError::invalid("functions", "cannot be used together with `tools`; move them there"));
+        }
+        let wrap = |function: Value| json!({"type": "function", "function": function});
+        let choice = choice.map(|choice| if choice.is_object() { wrap(choice) } else { choice });
+        let fields = [
+            ("tools", functions.into_iter().map(wrap).collect()),
+            ("tool_choice", choice.into()),
+            ("parallel_tool_calls", false.into()),
+        ];
+        self.0.extend(fields.map(|(name, value)| (name.to_owned(), value)));
+        Ok(true)
+    }
+
     /// The tools as the client wrote them, for the template, and the rules that follow.
-    pub(super) fn rules(&mut self, api: Api, schemas: &Schemas) -> Result<(Vec<Value>, Rules), ApiError> {
-        let offered: Vec<Value> = self.take("tools")?.unwrap_or_default();
+    pub fn rules(&mut self, api: Api, schemas: &Schemas) -> Result<(Vec<Value>, Rules), ApiError> {
+        let mut offered: Vec<Value> = self.take("tools")?.unwrap_or_default();
         if api == Api::Completion && !offered.is_empty() {
             return Err(ApiError::unsupported("tools", "use /v1/chat/completions"));
         }
@@ -77,11 +100,16 @@ impl Body {
             tools.push(tool);
         }
 
+        for tool in &mut offered {
+            tool["type"] = "function".into();
+        }
+
         let mut rules = Rules {
+            has_seen_tools: !offered.is_empty(),
             tools,
             must_call: false,
             parallel: self.take("parallel_tool_calls")?.unwrap_or(true),
-            answer: self.answer_schema(schemas)?,
+            answer: self.answer(schemas)?,
         };
         let choice = self.take::<Value>("tool_choice")?.unwrap_or("auto".into());
         match (choice.as_str(), choice["function"]["name"].as_str()) {
@@ -111,25 +139,5 @@ impl Body {
             ));
         }
         Ok((offered, rules))
-    }
-
-    fn answer_schema(&mut self, schemas: &Schemas) -> Result<Option<Arc<Schema>>, ApiError> {
-        let Some(format) = self.take::<Value>("response_format")? else { return Ok(None) };
-        let param = "response_format.json_schema.schema";
-        let schema = match (format["type"].as_str(), &format["json_schema"]["schema"]) {
-            (Some("text"), _) => return Ok(None),
-            (Some("json_object"), _) => &json!({"type": "object"}),
-            (Some("json_schema"), Value::Null) => {
-                return Err(ApiError::invalid(param, "is missing; put the JSON Schema there"));
-            }
-            (Some("json_schema"), schema) => schema,
-            _ => {
-                return Err(ApiError::invalid(
-                    "response_format.type",
-                    r#"must be "text", "json_object" or "json_schema""#,
-                ));
-            }
-        };
-        check_schema(schemas, schema, param, "`response_format`").map(Some)
     }
 }

@@ -9,11 +9,35 @@ const ONE_OR_LIST: [&str; 7] =
 const BY_NAME: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
 /// Masks count a string's characters up to here. Their cost grows with the count.
 const MAX_COUNTED_LENGTH: u64 = 64;
+const UNENFORCED: [&str; 19] = [
+    "allOf",
+    "oneOf",
+    "not",
+    "if",
+    "pattern",
+    "minLength",
+    "maxLength",
+    "multipleOf",
+    "uniqueItems",
+    "contains",
+    "unevaluatedItems",
+    "propertyNames",
+    "patternProperties",
+    "minProperties",
+    "maxProperties",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+];
+/// Beside a reference or alternatives, masks follow only one of the two.
+const SHAPING: [&str; 10] =
+    ["type", "enum", "const", "properties", "required", "items", "minimum", "maximum", "minItems", "maxItems"];
 
 type Keywords = Map<String, Value>;
 
 /// Visits schemas alone, so that a property or an `enum` value that looks like one is left as it is.
-fn visit(schema: &mut Value, change: fn(&mut Keywords)) {
+pub fn visit(schema: &mut Value, change: &mut impl FnMut(&mut Keywords)) {
     match schema {
         Value::Array(list) => list.iter_mut().for_each(|schema| visit(schema, change)),
         Value::Object(schema) => {
@@ -34,7 +58,7 @@ fn visit(schema: &mut Value, change: fn(&mut Keywords)) {
 
 pub fn for_masks(schema: &Value) -> Value {
     let mut schema = schema.clone();
-    visit(&mut schema, |schema| {
+    visit(&mut schema, &mut |schema| {
         alternatives(schema);
         strings(schema);
         numbers(schema);
@@ -42,6 +66,16 @@ pub fn for_masks(schema: &Value) -> Value {
         objects(schema);
     });
     schema
+}
+
+/// Whether masks may let a value through that breaks it, in any dialect.
+pub fn has_gaps(schema: &Value) -> bool {
+    let mut found = false;
+    visit(&mut schema.clone(), &mut |schema| {
+        let has_siblings = !lacks(schema, &["anyOf", "$ref"]) && !lacks(schema, &SHAPING);
+        found |= has_siblings || !lacks(schema, &UNENFORCED);
+    });
+    found
 }
 
 fn may_be(schema: &Keywords, kind: &str) -> bool {

@@ -1,14 +1,19 @@
 //! Users' JSON Schemas: checked once before any model is woken, and then used to validate output,
 //! since masks leave some keywords unenforced.
 
+mod fields;
 mod masks;
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use jsonschema::{ValidationError, Validator};
 use lru::LruCache;
 use serde_json::{Value, json};
+
+use fields::Fields;
+pub use fields::{Kinds, Property};
+pub use masks::visit;
 
 /// Bounds the time that one schema can take to compile. Beyond it: 400.
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
@@ -22,7 +27,10 @@ const MAX_WHITESPACE: u32 = 24;
 pub struct Schema {
     /// The schema as a part of a grammar.
     pub format: Value,
+    /// Whether output may break it in spite of the masks.
+    pub has_gaps: bool,
     validator: Validator,
+    fields: OnceLock<Fields>,
 }
 
 fn describe(error: &ValidationError<'_>) -> String {
@@ -44,7 +52,15 @@ fn reference_depths(value: &Value, depth: usize) -> usize {
     }
 }
 
+fn format_of(masked: &Value) -> Value {
+    json!({"type": "json_schema", "json_schema": masked, "max_whitespace_cnt": MAX_WHITESPACE})
+}
+
 impl Schema {
+    pub fn fields(&self) -> &Fields {
+        self.fields.get_or_init(|| Fields::of(&self.format["json_schema"]))
+    }
+
     pub fn validate(&self, text: &str) -> Result<(), String> {
         let value: Value = serde_json::from_str(text).map_err(|error| format!("it is not JSON: {error}"))?;
         self.validator.validate(&value).map_err(|error| describe(&error))
@@ -86,10 +102,10 @@ impl Schemas {
             .should_validate_formats(false)
             .build(schema)
             .map_err(|error| describe(&error))?;
-        let masked = masks::for_masks(schema);
-        let format = json!({"type": "json_schema", "json_schema": masked, "max_whitespace_cnt": MAX_WHITESPACE});
+        let format = format_of(&masks::for_masks(schema));
         rouse_grammar::check(&grammar(&format)).map_err(|error| format!("{:.300}", error.to_string()))?;
-        let checked = Arc::new(Schema { format, validator });
+        let checked =
+            Arc::new(Schema { format, has_gaps: masks::has_gaps(schema), validator, fields: OnceLock::new() });
         cache().put(key, checked.clone());
         Ok(checked)
     }
@@ -99,11 +115,17 @@ impl Schemas {
 pub mod tests {
     use super::*;
 
+    /// A token for each byte, then one that ends a reply, and then `longer`.
+    pub fn matcher(format: &Value, longer: &[&str]) -> rouse_grammar::Matcher {
+        let bytes: Vec<u8> = (0..=255).chain(longer.concat().bytes()).collect();
+        let lengths: Vec<u32> =
+            [1; 256].into_iter().chain([0]).chain(longer.iter().map(|it| it.len() as u32)).collect();
+        rouse_grammar::Compiler::new(&bytes, &lengths, &[256]).unwrap().matcher(&grammar(format)).unwrap()
+    }
+
     /// Whether the masks let a model write `text` and then end.
     pub fn allows(format: &Value, text: &str) -> bool {
-        let (bytes, lengths): (Vec<u8>, Vec<u32>) = ((0..=255).collect(), [1; 256].into_iter().chain([0]).collect());
-        let compiler = rouse_grammar::Compiler::new(&bytes, &lengths, &[256]).unwrap();
-        let mut matcher = compiler.matcher(&grammar(format)).unwrap();
+        let mut matcher = matcher(format, &[]);
         text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
     }
 

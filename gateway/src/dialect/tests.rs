@@ -1,0 +1,300 @@
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+use rand::{Rng, SeedableRng};
+use rouse_api::ToolFormat::{self, *};
+use serde_json::json;
+
+use super::*;
+use crate::schema::Schemas;
+use crate::schema::tests::{allows, matcher};
+
+const FORMATS: [ToolFormat; 13] = [
+    Hermes,
+    Qwen3Xml,
+    Granite3,
+    Llama3,
+    Mistral,
+    MistralId,
+    MistralList,
+    Internlm2,
+    Harmony,
+    DeepseekV31,
+    DeepseekV32,
+    DeepseekV4,
+    DeepseekV41,
+];
+
+fn tools() -> Vec<Tool> {
+    let rich = json!({
+        "type": "object",
+        "properties": {
+            "text": {"type": "string"},
+            "count": {"type": "integer", "minimum": 0, "maximum": 99},
+            "tea": {"enum": ["烏龍茶", "true", 7]},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "tree": {"$ref": "#/$defs/tree"},
+        },
+        "required": ["text"],
+        "$defs": {"tree": {"type": "object", "properties": {"leaf": {"type": "string"}, "more": {"$ref": "#/$defs/tree"}}}},
+    });
+    let none = json!({"type": "object", "properties": {}, "additionalProperties": false});
+    let schemas = [("f", rich), ("f.g", none), ("any", json!({"type": "object"}))];
+    schemas.map(|(name, schema)| Tool { name: name.into(), parameters: Schemas::new().check(&schema).unwrap() }).into()
+}
+
+fn auto() -> Rules {
+    Rules { has_seen_tools: true, tools: tools(), parallel: true, ..Rules::default() }
+}
+
+fn answering(schema: Value) -> Rules {
+    let schema = Schemas::new().check(&schema).unwrap();
+    Rules { answer: Some(Answer { format: schema.format.clone(), schema: Some(schema) }), ..auto() }
+}
+
+/// With the kind of reasoning that the family has, if `is_open` says anything.
+fn syntax(format: ToolFormat, rules: Rules, is_open: Option<bool>) -> Arc<Syntax> {
+    let index =
+        [&[Harmony][..], &[Mistral, MistralId], &[Granite3]].iter().take_while(|it| !it.contains(&format)).count();
+    let thinking = is_open.map(|is_open| Thinking { markers: &reasoning::ALL[index], is_open });
+    Arc::new(Syntax { dialect: Dialect::of(format), thinking, rules })
+}
+
+fn markers(syntax: &Syntax) -> Vec<&'static str> {
+    let dialect = syntax.dialect;
+    let tags = dialect.tags.iter().flat_map(|it| [it.open, it.close, it.after_key[0], it.after_key[1]]);
+    let thinking =
+        syntax.thinking.iter().flat_map(|it| [it.markers.opens, &[it.markers.close], it.markers.wrappers].concat());
+    let lists = [dialect.triggers, dialect.opens, dialect.footers, dialect.strays, dialect.wrappers, &[dialect.close]];
+    lists.concat().into_iter().chain(tags).chain(thinking).filter(|marker| !marker.is_empty()).collect()
+}
+
+/// The pieces, which must be the same in one go, at every split in two, and character by character.
+fn parse(syntax: &Arc<Syntax>, output: &str) -> Vec<Piece> {
+    let run = |parts: &mut dyn Iterator<Item = &str>| {
+        let (mut parser, mut pieces) = (Parser::new(syntax.clone()), Vec::new());
+        for part in parts {
+            // As a stream does, it starts a new list each time.
+            let mut new = Vec::new();
+            parser.push(part, &mut new);
+            new.into_iter().for_each(|piece| append(&mut pieces, piece));
+        }
+        parser.finish(&mut pieces);
+        pieces
+    };
+    let whole = run(&mut output.split_inclusive(|_| true));
+    for (split, _) in output.char_indices() {
+        assert_eq!(run(&mut [&output[..split], &output[split..]].into_iter()), whole, "{output:?} split at {split}");
+    }
+    whole
+}
+
+fn calls(pieces: &[Piece]) -> Vec<(&str, &str)> {
+    let starts = pieces.iter().filter(|piece| matches!(piece, Piece::CallStart { .. })).count();
+    let call = |three: &'_ [Piece]| matches!(three, [Piece::CallStart { .. }, Piece::Arguments(_), Piece::CallEnd]);
+    let whole = pieces.windows(3).filter(|three| call(three)).map(|three| match three {
+        [Piece::CallStart { name }, Piece::Arguments(arguments), _] => (name.as_str(), arguments.as_str()),
+        _ => unreachable!(),
+    });
+    let whole: Vec<_> = whole.collect();
+    assert_eq!(whole.len(), starts, "{pieces:?}");
+    whole
+}
+
+/// A random way through the masks to an end, on which markers are likely wherever they are allowed.
+fn wander(syntax: &Syntax, rng: &mut StdRng) -> Option<String> {
+    let longer = [markers(syntax), vec!["烏", "\\\"", "\\\\", "null", "None", "{\"name\": \"", "\"}"]].concat();
+    let (mut matcher, mut output) = (matcher(&syntax.format().unwrap(), &longer), Vec::new());
+    for _ in 0..400 {
+        let mask = matcher.mask().unwrap();
+        let allowed = (0..257 + longer.len()).filter(|token| mask[token / 32] >> (token % 32) & 1 == 1);
+        let allowed: Vec<usize> = allowed.collect();
+        // Bytes beyond ASCII only where nothing else goes on, or they would seldom add up to characters.
+        let is_free = allowed.len() > 100;
+        let weight = |token: &usize| match *token {
+            256 => 12,
+            257.. => 10,
+            128.. if is_free => 0,
+            byte if b"\"}]".contains(&(byte as u8)) => 40,
+            _ => 1,
+        };
+        let token = *allowed.choose_weighted(rng, weight).ok()?;
+        matcher.accept(token as u32).unwrap();
+        match token {
+            256 => return String::from_utf8(output).ok(),
+            257.. => output.extend(longer[token - 257].bytes()),
+            byte => output.push(byte as u8),
+        }
+    }
+    None
+}
+
+#[test]
+fn whatever_a_grammar_allows_parses_to_the_same_valid_calls_however_it_is_split() {
+    let rng = &mut StdRng::seed_from_u64(6);
+    for format in FORMATS {
+        let (mut all_calls, mut with_markers) = (0, 0);
+        for round in 0..48 {
+            let rules = match round % 4 {
+                0 => answering(json!({"type": "string"})),
+                1 => auto(),
+                _ => Rules { must_call: true, parallel: rng.random(), ..auto() },
+            };
+            let syntax = syntax(format, rules, [None, Some(false), Some(true)][round % 3]);
+            let Some(output) = wander(&syntax, rng) else { continue };
+            let (pieces, rules) = (parse(&syntax, &output), &syntax.rules);
+            for (name, arguments) in calls(&pieces) {
+                let tool = rules.tools.iter().find(|tool| tool.name == name).unwrap();
+                // JSON's grammar allows lone surrogates and numbers beyond F64, which the validator then refuses.
+                let outcome = tool.parameters.validate(arguments);
+                let is_beyond_masks = |cause: &String| {
+                    cause.contains("out of range") || cause.contains("hex escape") || cause.contains("surrogate")
+                };
+                assert!(
+                    outcome.as_ref().err().is_none_or(is_beyond_masks),
+                    "{format:?} {output:?}: {arguments} {outcome:?}"
+                );
+                with_markers += usize::from(markers(&syntax).iter().any(|it| it.len() > 4 && arguments.contains(it)));
+                all_calls += 1;
+            }
+            let text: String =
+                pieces.iter().filter_map(|it| if let Piece::Text(text) = it { Some(&**text) } else { None }).collect();
+            let count = calls(&pieces).len();
+            assert!(!rules.must_call || count > 0 && text.is_empty(), "{format:?} {output:?}: {pieces:?}");
+            assert!(rules.parallel || count <= 1, "{format:?} {output:?}");
+            if rules.answer.is_some() {
+                assert!(
+                    (count > 0) != (text.starts_with('"') && text.ends_with('"')),
+                    "{format:?} {output:?}: {pieces:?}"
+                );
+            } else if format != Llama3 {
+                let mut leaked = syntax.dialect.triggers.iter().chain(syntax.dialect.strays);
+                let is_in_text =
+                    |marker: &&str| pieces.iter().any(|it| matches!(it, Piece::Text(text) if text.contains(marker)));
+                assert!(!leaked.any(is_in_text), "{format:?} {output:?}: {pieces:?}");
+            }
+        }
+        assert!(all_calls >= 12 && with_markers >= 2, "{format:?} made {all_calls} calls, {with_markers} with markers");
+    }
+}
+
+#[test]
+fn calls_with_markers_in_their_strings_come_back_as_they_were_written() {
+    for format in FORMATS {
+        let syntax = syntax(format, auto(), Some(true));
+        let (dialect, close) = (syntax.dialect, syntax.thinking.unwrap().markers.close);
+        let all = markers(&syntax).concat() + "\"}} \\ \n烏";
+        // A bare string cannot hold the one marker that ends it, but a string inside JSON can.
+        let bare = dialect.tags.as_ref().map_or(all.clone(), |tags| all.replace(tags.close, ""));
+        let written = [
+            ("f", json!({"text": bare, "count": 7, "tea": "true", "note": null, "tree": {"leaf": all, "more": {}}})),
+            ("f.g", json!({})),
+            ("f", json!({"text": "7", "tea": 7, "note": " \"x\" "})),
+            ("any", json!({"a": [1, {"b": "c"}], "d": "e"})),
+        ];
+        for some in written.chunks(if dialect.separator.is_some() { 4 } else { 1 }) {
+            let block = dialect.write(some.iter().map(|(name, arguments)| (*name, arguments)));
+            let output = format!("\nI {} think \n{close}\n\n{block}", dialect.opens[0]);
+            assert!(allows(&syntax.format().unwrap(), &output), "{format:?} {output}");
+            let pieces = parse(&syntax, &output);
+            let read =
+                calls(&pieces).into_iter().map(|(name, text)| (name, serde_json::from_str::<Value>(text).unwrap()));
+            assert_eq!(read.collect::<Vec<_>>(), some, "{format:?}");
+            assert_eq!(
+                (&pieces[0], pieces.len()),
+                (&Piece::Reasoning(format!("I {} think", dialect.opens[0])), 1 + 3 * some.len())
+            );
+        }
+    }
+}
+
+/// Each family's own spelling, written out here so that a slip in the table shows.
+#[test]
+fn each_family_is_read_as_its_publisher_writes() {
+    let dsml = |space: &str, block: &str| {
+        let tag = |name: &str| format!("｜DSML｜{space}{name}");
+        let (block, invoke, parameter) = (tag(block), tag("invoke"), tag("parameter"));
+        format!(
+            "Hi\n\n<{block}>\n<{invoke} name=\"f\">\n<{parameter} name=\"text\" string=\"true\">a</{parameter}>\n</{invoke}>\n</{block}>"
+        )
+    };
+    for (format, output) in [
+        (Hermes, "Hi\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a\"}}\n</tool_call>\n"),
+        (Qwen3Xml, "Hi\n\n<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n</function>\n</tool_call>"),
+        (Granite3, r#"Hi<|tool_call|>[{"name": "f", "arguments": {"text": "a"}}]"#),
+        (Llama3, r#"<|python_tag|>{"name": "f", "parameters": {"text": "a"}}"#),
+        (Mistral, r#"Hi[TOOL_CALLS]f[ARGS]{"text": "a"}"#),
+        (MistralId, r#"Hi[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"text": "a"}"#),
+        (MistralList, r#"Hi[TOOL_CALLS][{"name": "f", "arguments": {"text": "a"}, "id": "a1B2c3D4e"}]"#),
+        (Internlm2, "Hi<|action_start|><|plugin|>\n{\"name\": \"f\", \"parameters\": {\"text\": \"a\"}}<|action_end|>"),
+        (Harmony, r#"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"text": "a"}"#),
+        (Harmony, r#" to=functions.f<|channel|>commentary json<|message|>{"text": "a"}"#),
+        (
+            DeepseekV31,
+            r#"Hi<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"text": "a"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
+        ),
+        (DeepseekV32, &dsml("", "function_calls")),
+        (DeepseekV4, &dsml("", "tool_calls")),
+        (DeepseekV41, &dsml(" ", "calls")),
+    ] {
+        let syntax = syntax(format, auto(), Some(false));
+        assert!(allows(&syntax.format().unwrap(), output), "{output}");
+        let call = [Piece::CallStart { name: "f".into() }, Piece::Arguments(r#"{"text": "a"}"#.into()), Piece::CallEnd];
+        let text = output.starts_with("Hi").then(|| Piece::Text("Hi".into()));
+        assert_eq!(parse(&syntax, output), text.into_iter().chain(call).collect::<Vec<_>>(), "{output}");
+    }
+}
+
+#[test]
+fn text_and_reasoning_stay_whole_and_apart() {
+    let (free, json) = (Rules::default, || answering(json!({"type": "object"})));
+    let harmony = "<|channel|>analysis<|message|>r<|end|><|start|>assistant<|channel|>final<|message|>";
+    for (format, rules, is_open, output, reasoning, text) in [
+        (Hermes, auto(), None, " a <tool b <\n", "", " a <tool b <\n"),
+        (Hermes, free(), None, "<think>a <tool_call> ", "", "<think>a <tool_call> "),
+        (Hermes, free(), Some(false), "<think>\nr </thi\n</think>\n\nt <think>", "r </thi", "t <think>"),
+        (Hermes, free(), Some(false), " <thin", "", " <thin"),
+        (Hermes, free(), Some(true), "cut off </th", "cut off </th", ""),
+        (Hermes, json(), Some(true), "r</think>\n\n{\"a\": \"<tool_call>\"}", "r", "{\"a\": \"<tool_call>\"}"),
+        (Granite3, free(), Some(false), "<think>r</think><response>t</response>", "r", "t"),
+        (Mistral, auto(), Some(false), "[THINK]r[/THINK][t", "r", "[t"),
+        (
+            Llama3,
+            auto(),
+            None,
+            "It is {\"name\": \"f\", \"parameters\": {}}",
+            "",
+            "It is {\"name\": \"f\", \"parameters\": {}}",
+        ),
+        (Llama3, auto(), None, "{\"na", "", "{\"na"),
+        (Llama3, json(), None, "{\"name\": \"Ada\"}", "", "{\"name\": \"Ada\"}"),
+        (Harmony, free(), Some(false), &format!("{harmony}t"), "r", "t"),
+        (Harmony, json(), Some(false), &format!("{harmony}{{}}"), "r", "{}"),
+    ] {
+        let (syntax, mut want) = (syntax(format, rules, is_open), Vec::new());
+        assert!(syntax.format().is_none_or(|grammar| allows(&grammar, output)), "{output}");
+        [Piece::Reasoning(reasoning.into()), Piece::Text(text.into())].into_iter().for_each(|it| append(&mut want, it));
+        assert_eq!(parse(&syntax, output), want);
+    }
+}
+
+#[test]
+fn every_grammar_forbids_what_the_rules_forbid() {
+    for format in FORMATS {
+        let (dialect, none) = (Dialect::of(format), json!({}));
+        let write = |calls: &[&str]| dialect.write(calls.iter().map(|name| (*name, &none)));
+        let text = format!("{}text", dialect.text_open);
+        for (rules, output, allowed) in [
+            (auto(), write(&["f.g"]), true),
+            (auto(), text.clone(), true),
+            (auto(), write(&["f"]), false),
+            (auto(), write(&["other"]), false),
+            (Rules { tools: Vec::new(), ..auto() }, text.clone(), true),
+            (Rules { tools: Vec::new(), ..auto() }, write(&["f.g"]), false),
+            (Rules { must_call: true, ..auto() }, text, false),
+            (Rules { must_call: true, ..auto() }, String::new(), false),
+            (Rules { parallel: false, ..auto() }, write(&["f.g", "f.g"]), false),
+        ] {
+            assert_eq!(allows(&syntax(format, rules, None).format().unwrap(), &output), allowed, "{format:?} {output}");
+        }
+    }
+}

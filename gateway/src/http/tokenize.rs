@@ -1,0 +1,39 @@
+//! `/tokenize`, as vLLM has it: the tokens of a prompt, or of messages with their tools. It wakes nothing.
+
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use serde_json::json;
+
+use super::complete::{choose_model, read};
+use super::{Response, json_response};
+use crate::error::ApiError;
+use crate::generation::frontend_for;
+use crate::request::{Api, Body};
+use crate::{State, blocking};
+
+/// Clients count tokens to learn how much to cut, so this may be well past the context.
+const MIN_TOKENS: usize = 1 << 18;
+
+pub async fn tokenize(
+    state: Arc<State>,
+    endpoint: Option<String>,
+    tenant: &str,
+    incoming: Incoming,
+) -> Result<Response, ApiError> {
+    let mut body = Body::parse(&read(incoming).await?)?;
+    let conversation = body.conversation(tenant);
+    let (model, _) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
+    let (description, frontend) = frontend_for(&state, &state.queues.ticket(&model)).await?;
+    let (api, limit) = (
+        if body.has("messages") { Api::Chat } else { Api::Completion },
+        MIN_TOKENS.max(description.max_context as usize),
+    );
+    body.modernise()?;
+    let (tokens, _) = blocking(move || body.read(api, &frontend, &state.schemas, limit)).await?;
+    if tokens.len() > limit {
+        let message = format!("the text has more than {limit} tokens; count it in parts");
+        return Err(ApiError::bad_request("context_length_exceeded", message));
+    }
+    Ok(json_response(&json!({"count": tokens.len(), "max_model_len": description.max_context, "tokens": tokens})))
+}

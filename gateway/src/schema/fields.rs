@@ -1,0 +1,121 @@
+//! An object's schema property by property, for dialects that write each on its own.
+
+use serde_json::{Map, Value, json};
+
+use super::format_of;
+use super::masks::visit;
+
+/// References and branches are followed this deep. Beyond it, a value may be of any kind.
+const MAX_DEPTH: usize = 8;
+const OTHER_TYPES: [&str; 6] = ["null", "boolean", "integer", "number", "array", "object"];
+
+/// What a value may be.
+#[derive(Clone, Default)]
+pub struct Kinds {
+    pub has_any_string: bool,
+    /// Those that the schema lists.
+    pub strings: Vec<String>,
+    /// The types other than string.
+    pub others: Vec<&'static str>,
+}
+
+pub struct Property {
+    pub kinds: Kinds,
+    /// The value as JSON, as a part of a grammar.
+    pub format: Value,
+    pub is_required: bool,
+}
+
+pub struct Fields {
+    pub named: Vec<(String, Property)>,
+    /// What any other key has, if there may be any.
+    pub further: Option<Property>,
+}
+
+fn type_of(value: &Value) -> &'static str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(number) if number.is_f64() => "number",
+        Value::Number(_) => "integer",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
+
+fn target<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
+    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+}
+
+impl Kinds {
+    pub fn admits_other(&self, value: &Value) -> bool {
+        let kind = type_of(value);
+        self.others.contains(&kind) || kind == "integer" && self.others.contains(&"number")
+    }
+
+    /// `budget` bounds the work on branches that refer to one another.
+    fn add(&mut self, root: &Value, schema: &Value, depth: usize, budget: &mut usize) {
+        let listed = schema.get("const").map(std::slice::from_ref).or(schema["enum"].as_array().map(Vec::as_slice));
+        let branches = ["anyOf", "oneOf", "allOf"].into_iter().find_map(|keyword| schema[keyword].as_array());
+        let deeper = target(root, schema).map(std::slice::from_ref).or(branches.map(Vec::as_slice));
+        *budget = budget.saturating_sub(1);
+        if let Some(listed) = listed {
+            self.strings.extend(listed.iter().filter_map(Value::as_str).map(str::to_owned));
+            self.others.extend(listed.iter().filter(|value| !value.is_string()).map(type_of));
+        } else if let Some(deeper) = deeper.filter(|_| depth < MAX_DEPTH && *budget > 0) {
+            deeper.iter().for_each(|schema| self.add(root, schema, depth + 1, budget));
+        } else {
+            let types = &schema["type"];
+            let may_be = |kind: &str| {
+                types.is_null() || types == kind || types.as_array().is_some_and(|all| all.contains(&kind.into()))
+            };
+            self.has_any_string |= may_be("string");
+            self.others.extend(OTHER_TYPES.into_iter().filter(|kind| may_be(kind)));
+        }
+    }
+}
+
+/// A part of a schema that can stand alone. If it has references, all of the schema comes along for them.
+fn detached(root: &Value, part: &Value) -> Value {
+    let rebase = |schema: &mut Map<String, Value>| {
+        if let Some(Value::String(path)) = schema.get_mut("$ref") {
+            *path = path.replacen('#', "#/$defs/whole", 1);
+        }
+    };
+    let (mut own, mut whole) = (part.clone(), root.clone());
+    visit(&mut own, &mut { rebase });
+    if own != *part {
+        visit(&mut whole, &mut { rebase });
+        own["$defs"] = json!({"whole": whole});
+    }
+    own
+}
+
+impl Fields {
+    /// `root` is as the masks have it.
+    pub(super) fn of(root: &Value) -> Self {
+        let object =
+            std::iter::successors(Some(root), |schema| target(root, schema)).take(MAX_DEPTH).last().unwrap_or(root);
+        let property = |schema: &Value, is_required| {
+            let mut kinds = Kinds::default();
+            kinds.add(root, schema, 0, &mut 1024);
+            Property { kinds, format: format_of(&detached(root, schema)), is_required }
+        };
+        let is_required = |key: &str| object["required"].as_array().is_some_and(|all| all.contains(&key.into()));
+        let named = object["properties"].as_object().into_iter().flatten();
+        let further = match &object["additionalProperties"] {
+            Value::Null if object["properties"].is_null() => Some(&Value::Bool(true)),
+            Value::Null | Value::Bool(false) => None,
+            schema => Some(schema),
+        };
+        Self {
+            named: named.map(|(key, schema)| (key.clone(), property(schema, is_required(key)))).collect(),
+            further: further.map(|schema| property(schema, false)),
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Property> {
+        self.named.iter().find(|(name, _)| name == key).map(|(_, property)| property).or(self.further.as_ref())
+    }
+}
