@@ -26,11 +26,13 @@ fn main() {
 
     let mut nvrtc = native(&["nvrtc"], "cpp");
     nvrtc.push(generate::source_table(&out, kernel_files.iter().chain(&kernel_headers)));
-    let mut kernels = vec![Unit::host(generate::anchor(&out), &[])];
+    let mut kernels = Vec::new();
     for file in &kernel_files {
         let inputs = [&headers[..], &kernel_headers, std::slice::from_ref(file)].concat();
         kernels.push(Unit::kernel(generate::wrapper(&out, file), &inputs));
     }
+    // Last, so that even the last shared array has a whole slot, in which an overrun is known as its own.
+    kernels.push(Unit::host(generate::anchor(&out), &[]));
 
     // The driver comes first, as the others link to it.
     let libraries: [(&str, Vec<Unit>); 4] = [

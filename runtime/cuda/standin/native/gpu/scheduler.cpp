@@ -145,7 +145,7 @@ struct OwnedMachine : Machine {
         shared.resize(library.arrays.size());
         shared_base = library.shared_base();
         // No gap follows the last array, so device memory may lie there.
-        shared_span = (shared.size() - 1) * SHARED_SPACING + library.arrays.back().size;
+        shared_span = shared.size() * SHARED_SPACING;
     }
     ~OwnedMachine() { munmap(stacks, MAX_THREADS * STACK_BYTES); }
 };
