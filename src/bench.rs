@@ -19,7 +19,7 @@ pub struct Bench {
     #[arg(long, value_name = "KEY", env = "ROUSE_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 
-    /// The BFCL categories to draw chat requests from
+    /// The BFCL categories to draw chat requests from; also parallel, parallel_multiple and irrelevance
     #[arg(long, value_delimiter = ',', default_value = "simple,live_simple,multiple")]
     categories: Vec<Category>,
 

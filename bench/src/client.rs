@@ -134,6 +134,11 @@ impl Outcome {
         Ok(())
     }
 
+    /// Names and arguments.
+    pub fn calls(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.calls.values().map(|(name, arguments)| (name.as_str(), arguments.as_str()))
+    }
+
     pub fn ended_in_calls(&self) -> bool {
         !self.calls.is_empty() && self.finish_reason != "length"
     }

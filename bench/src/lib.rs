@@ -1,16 +1,19 @@
 //! A load generator for any OpenAI-compatible server. It streams every request, and times each chunk
 //! as a client sees it.
 
+mod bfcl;
 mod client;
 mod report;
+mod score;
 mod workload;
 
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
+pub use bfcl::Category;
 use futures::StreamExt;
 pub use report::Report;
-pub use workload::{Category, Workload};
+pub use workload::Workload;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -41,7 +44,9 @@ impl Bench {
         let bodies = self.workload.bodies(self.requests, self.seed)?;
         let client = client::Client::new(&self.url, self.api_key, self.model, self.max_tokens).await?;
         let started = Instant::now();
-        let sends = futures::stream::iter(bodies).map(|body| client.send(self.workload.path(), body));
+        let (path, client) = (self.workload.path(), &client);
+        let sends = futures::stream::iter(bodies)
+            .map(|(body, expected)| async move { (client.send(path, body).await, expected) });
         let outcomes = sends.buffer_unordered(self.concurrency.get()).collect().await;
         Ok(Report::new(outcomes, started.elapsed()))
     }

@@ -1,11 +1,13 @@
 //! A run's figures, as a table or JSON.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
 
 use crate::client::Outcome;
+use crate::score::Expected;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -14,6 +16,8 @@ pub struct Report {
     pub first_error: Option<String>,
     ended_in_calls: usize,
     invalid_calls: usize,
+    /// By BFCL category. A request that failed is wrong.
+    accuracy: BTreeMap<&'static str, Score>,
     seconds: f64,
     prompt_tokens: u64,
     cached_tokens: u64,
@@ -25,6 +29,14 @@ pub struct Report {
     tpot_ms: Option<Summary>,
     itl_ms: Option<Summary>,
     e2e_ms: Option<Summary>,
+}
+
+#[derive(Default, Serialize)]
+struct Score {
+    right: usize,
+    requests: usize,
+    /// The cases' ids.
+    wrong: Vec<String>,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -46,7 +58,16 @@ impl Summary {
 }
 
 impl Report {
-    pub(crate) fn new(outcomes: Vec<Result<Outcome, String>>, elapsed: Duration) -> Self {
+    pub(crate) fn new(outcomes: Vec<(Result<Outcome, String>, Option<Expected>)>, elapsed: Duration) -> Self {
+        let (outcomes, answers): (Vec<_>, Vec<_>) = outcomes.into_iter().unzip();
+        let mut accuracy: BTreeMap<_, Score> = BTreeMap::new();
+        for (outcome, expected) in outcomes.iter().zip(answers).filter_map(|(outcome, it)| Some((outcome, it?))) {
+            let score = accuracy.entry(expected.category).or_default();
+            let is_right = outcome.as_ref().is_ok_and(|outcome| expected.is_met_by(outcome.calls()));
+            (score.right, score.requests) = (score.right + usize::from(is_right), score.requests + 1);
+            score.wrong.extend((!is_right).then_some(expected.id));
+        }
+        accuracy.values_mut().for_each(|score| score.wrong.sort());
         let done = || outcomes.iter().flatten();
         let (seconds, completed) = (elapsed.as_secs_f64(), done().count());
         let (prompt_tokens, output_tokens): (u64, u64) =
@@ -60,6 +81,7 @@ impl Report {
             first_error: outcomes.iter().find_map(|outcome| outcome.as_ref().err().cloned()),
             ended_in_calls: done().filter(|it| it.ended_in_calls()).count(),
             invalid_calls: done().map(|it| it.invalid_calls).sum(),
+            accuracy,
             seconds,
             prompt_tokens,
             cached_tokens: done().map(|it| it.cached_tokens).sum(),
@@ -83,6 +105,9 @@ impl fmt::Display for Report {
             "tool calls       {} requests ended in calls; {} calls were invalid",
             self.ended_in_calls, self.invalid_calls
         )?;
+        for (category, Score { right, requests, .. }) in &self.accuracy {
+            writeln!(f, "accuracy         {right} of {requests} right in {category}")?;
+        }
         writeln!(
             f,
             "tokens           {} in ({} cached), {} out",
@@ -113,7 +138,12 @@ mod tests {
         let mut outcome = Outcome::default();
         outcome.arrivals = [100, 110, 140].map(Duration::from_millis).to_vec();
         (outcome.end_to_end, outcome.output_tokens) = (Duration::from_millis(140), 5);
-        let report = Report::new(vec![Err("refused".into()), Ok(outcome)], Duration::from_secs(2));
+        let no_call = |id: &str| Some(Expected { category: "c", id: id.into(), calls: Vec::new() });
+        let report = Report::new(
+            vec![(Err("refused".into()), no_call("a")), (Ok(outcome), no_call("b"))],
+            Duration::from_secs(2),
+        );
+        assert_eq!((report.accuracy["c"].right, &report.accuracy["c"].wrong[..]), (1, &["a".to_owned()][..]));
         assert_eq!((report.failed, report.requests_per_second, report.output_tokens_per_second), (1, 0.5, 2.5));
         assert_eq!([report.ttft_ms, report.tpot_ms, report.e2e_ms].map(|it| it.unwrap().median), [100.0, 10.0, 140.0]);
         assert_eq!(report.itl_ms, Some(Summary { mean: 20.0, median: 20.0, p99: 29.8 }));

@@ -49,7 +49,7 @@ def ends_in_calls(client, case):
 
 
 def test_required_calls_finish_and_fit_their_schemas(server):
-    files = [path.read_text().splitlines() for path in sorted(DATA.glob("*.jsonl"))]
+    files = [(DATA / f"{name}.jsonl").read_text().splitlines() for name in ["live_simple", "multiple", "simple"]]
     cases = [json.loads(line) for lines in files for line in random.Random(0).sample(lines, 50)]
     with ThreadPoolExecutor(8) as threads:
         finished = sum(threads.map(lambda case: ends_in_calls(server.client, case), cases))

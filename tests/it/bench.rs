@@ -17,7 +17,10 @@ async fn a_report_counts_what_was_sent_and_a_failure_is_not_hidden() {
     assert!(["ttft_ms", "tpot_ms", "itl_ms", "e2e_ms"].iter().all(|name| report[name]["p99"].is_f64()), "{report}");
 
     let (succeeded, output) = bench(&server, "--categories simple --requests 3 --max-tokens 4").await;
-    assert!(succeeded && output.contains("3 completed, 0 failed") && output.contains("TPOT"), "{output}");
+    assert!(
+        succeeded && output.contains("3 completed, 0 failed") && output.contains("0 of 3 right in simple"),
+        "{output}"
+    );
     let (succeeded, output) = bench(&server, "--random 5000 --requests 2").await;
     assert!(!succeeded && output.contains("2 of 2 requests failed") && output.contains("context length"), "{output}");
 }
