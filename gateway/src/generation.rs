@@ -14,13 +14,13 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tonic::{Code, Status};
 
+use crate::State;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::output::{Delta, Output, Step};
 use crate::queue::{Queues, Ticket};
-use crate::request::{Api, Body};
+use crate::request::Order;
 use crate::timing::Stage;
-use crate::{State, blocking};
 
 /// Workers that may be lost under one request. It could be the request that brings them down.
 const MAX_LOST_WORKERS: usize = 3;
@@ -45,19 +45,19 @@ pub async fn frontend_for(state: &State, ticket: &Ticket) -> Result<(Description
 pub fn generate(
     state: Arc<State>,
     mut ticket: Ticket,
-    api: Api,
     tenant: String,
-    body: Body,
+    order: Arc<Order>,
+    choice: usize,
 ) -> impl Stream<Item = Result<Delta, ApiError>> {
     try_stream! {
-        // Kept until the first token, in case the model's files change.
-        let mut kept_body = Some(body);
+        // Only until the first token can the model's files change under it.
+        let mut order = Some(order);
         'prepare: loop {
             let began = Instant::now();
             let (description, frontend) = frontend_for(&state, &ticket).await?;
-            let body = kept_body.clone().ok_or_else(|| ApiError::internal("the request has been lost"))?;
-            let (revision, context, shared) = (description.revision.clone(), description.max_context, state.clone());
-            let mut job = blocking(move || body.prepare(api, &description, frontend, &shared.schemas)).await?;
+            let (revision, context) = (description.revision.clone(), description.max_context);
+            let order_now = order.as_ref().ok_or_else(|| ApiError::internal("the request has been lost"))?;
+            let mut job = order_now.job(&state, description, frontend, choice).await?;
             job.request.tenant.clone_from(&tenant);
             ticket.timing.add(Stage::Prepare, began.elapsed());
             let mut output = Output::new(&job);
@@ -73,7 +73,7 @@ pub fn generate(
                         continue 'prepare;
                     }
                 };
-                kept_body = None;
+                order = None;
                 request.generated.push(token.token);
                 let delta = match output.push(&token)? {
                     Step::Delta(delta) => delta,

@@ -62,6 +62,8 @@ async fn a_special_token_opens_a_call_where_there_are_tools_and_shows_nowhere_el
     let request = with_tools(eager.clone());
     assert_fits(&calls(&server, &request, "tool_calls").await[0]);
     assert_eq!(server.answer(CHAT, &request).await["choices"][0]["logprobs"]["content"][0]["token"], MARKERS[0]);
+    let foreign = with_tools(json!({"logit_bias": {"306": 100}, "max_tokens": 5}));
+    assert_eq!(server.answer(CHAT, &foreign).await["choices"][0]["message"]["content"], "");
     assert_eq!(server.answer(CHAT, &chat(eager)).await["choices"][0]["message"]["content"], "");
 }
 

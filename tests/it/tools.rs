@@ -155,6 +155,8 @@ async fn response_format_holds_the_answer_to_its_schema_with_either_kind_of_toke
         let reply =
             server.answer(CHAT, &chat(json!({"response_format": format, "max_tokens": 500, "stop": "\""}))).await;
         assert_fits(&("tea.serve".into(), reply["choices"][0]["message"]["content"].as_str().unwrap().into()));
+        let reply = server.answer(CHAT, &chat(json!({"guided_choice": [" a"]}))).await;
+        assert_eq!(reply["choices"][0]["message"]["content"], " a");
         let reply = server.answer(CHAT, &chat(json!({"response_format": {"type": "json_object"}}))).await;
         assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().starts_with('{'), "{reply}");
     }

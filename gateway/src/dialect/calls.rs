@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::scan::{Choice, JsonPlace, Progress, begun, pattern};
+use super::scan::{Choice, JsonPlace, Progress, begun, certain, pattern};
 use super::table::Place;
 use super::tagged::TagReader;
 use super::{Piece, Syntax, append};
@@ -141,7 +141,7 @@ impl CallReader {
         let found = markers.map(|(marker, is_trigger)| (begun(&self.held, marker), marker, is_trigger)).max();
         let (length, marker, is_trigger) = found.unwrap_or_default();
         let before = &self.held[..self.held.len() - length];
-        let certain = if seeks_calls { before.trim_end().len() } else { before.len() };
+        let certain = if seeks_calls { certain(before) } else { before.len() };
         self.trims &= certain == 0;
         append(out, Piece::Text(self.held.drain(..certain).collect()));
         if length == 0 || length < marker.len() {

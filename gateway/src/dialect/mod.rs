@@ -69,7 +69,7 @@ pub struct Syntax {
 }
 
 impl Syntax {
-    pub fn is_constrained(&self) -> bool {
+    fn is_constrained(&self) -> bool {
         self.rules.has_seen_tools || self.rules.answer.is_some()
     }
 
@@ -79,11 +79,20 @@ impl Syntax {
         self.dialect.wrappers.iter().chain(of_thinking).copied()
     }
 
-    /// Whether a special token of this spelling means anything here.
+    /// Whether the masks may let a call to this tool break its schema.
+    pub fn has_gaps(&self, tool: &Tool) -> bool {
+        tool.parameters.has_gaps || self.dialect.tags.is_some() && tool.parameters.fields().has_gaps
+    }
+
+    /// Whether a special token of this spelling means anything outside a call.
     pub fn reads(&self, spelling: &str) -> bool {
         let of_thinking =
             self.thinking.iter().flat_map(|it| it.markers.opens.iter().copied().chain([it.markers.close]));
-        self.is_constrained() || self.wrappers().chain(of_thinking).any(|marker| marker.contains(spelling))
+        let Dialect { opens, headers, footers, close, .. } = self.dialect;
+        let of_calls =
+            opens.iter().chain(*headers).chain(*footers).chain([close]).filter(|_| self.rules.has_seen_tools);
+        self.rules.answer.is_some()
+            || self.wrappers().chain(of_thinking).chain(of_calls.copied()).any(|marker| marker.contains(spelling))
     }
 }
 

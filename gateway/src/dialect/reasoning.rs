@@ -2,7 +2,7 @@
 
 use rouse_checkpoint::Vocabulary;
 
-use super::scan::begun;
+use super::scan::{MAX_HELD_BYTES, begun, certain};
 use super::{Piece, append};
 
 pub struct Reasoning {
@@ -88,7 +88,7 @@ impl ThoughtReader {
             State::Inside { has_begun } => {
                 self.held.push(c);
                 let marker = begun(&self.held, self.markers.close);
-                let certain = self.held[..self.held.len() - marker].trim_end().len();
+                let certain = certain(&self.held[..self.held.len() - marker]);
                 append(out, Piece::Reasoning(self.held.drain(..certain).collect()));
                 let has_begun = has_begun || certain > 0;
                 self.state =
@@ -99,7 +99,9 @@ impl ThoughtReader {
                 let start = self.held.trim_ascii_start();
                 if self.markers.opens.contains(&start) {
                     (self.state, self.held) = (State::Inside { has_begun: false }, String::new());
-                } else if !self.markers.opens.iter().any(|open| open.starts_with(start)) {
+                } else if self.held.len() > MAX_HELD_BYTES
+                    || !self.markers.opens.iter().any(|open| open.starts_with(start))
+                {
                     return Some(std::mem::take(&mut self.held));
                 }
             }

@@ -2,6 +2,7 @@
 
 use super::table::{ID, ID_LENGTH, NAME};
 
+pub const MAX_HELD_BYTES: usize = 256;
 /// In a pattern, any character. No name holds it.
 const ANY: char = '\0';
 
@@ -53,6 +54,12 @@ pub fn begun(text: &str, marker: &str) -> usize {
         .rev()
         .find(|length| text.as_bytes().ends_with(&marker.as_bytes()[..*length]))
         .unwrap_or(0)
+}
+
+/// How much of `held` is sure to be text, if the rest is white space that a marker may follow. A long run of that is
+/// let go, or it would be looked through again for every character.
+pub fn certain(held: &str) -> usize {
+    if held.len() > MAX_HELD_BYTES { held.len() } else { held.trim_end().len() }
 }
 
 /// Where in a JSON text a character lies.

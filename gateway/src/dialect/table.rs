@@ -107,6 +107,7 @@ const LLAMA3: Dialect = Dialect {
     place: Place::Alone,
     triggers: &["<|python_tag|>", r#"{"name": ""#, r#"{"type": "function", "name": ""#],
     opens: &["", "<|python_tag|>"],
+    wrappers: &["<|python_tag|>"],
     headers: &[NAMED_PARAMETERS, r#"{"type": "function", "name": "{name}", "parameters": "#],
     ..USUAL
 };

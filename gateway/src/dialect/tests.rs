@@ -298,3 +298,42 @@ fn every_grammar_forbids_what_the_rules_forbid() {
         }
     }
 }
+
+#[test]
+fn a_grammar_of_tags_stays_small_and_says_where_it_has_gaps() {
+    let object = |properties: Value, more: Value| {
+        let mut schema = json!({"type": "object", "properties": properties});
+        schema.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        schema
+    };
+    let many = |reference: &str| (0..800).map(|index| (index.to_string(), json!({"$ref": reference}))).collect();
+    let looping = json!({
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "$ref": "#/x",
+        "x": {"$ref": "#/y", "additionalProperties": [{"$ref": "#"}]},
+        "y": {"$ref": "#/x"},
+    });
+    for (schema, has_gaps) in [
+        (object(many("#/$defs/d"), json!({"$defs": {"d": {"type": "integer"}}})), false),
+        (object(many("#"), json!({})), true),
+        (object(json!({"a": {"type": ["string", "null"]}}), json!({})), false),
+        (object(json!({"a": {"type": ["string", "integer"], "minimum": 5}}), json!({})), true),
+        (object(json!({"a": {"type": "integer"}}), json!({"additionalProperties": true})), true),
+        (looping, true),
+    ] {
+        let tool = Tool { name: "f".into(), parameters: Schemas::new().check(&schema).unwrap() };
+        let syntax = syntax(Qwen3Xml, Rules { tools: vec![tool.clone()], ..auto() }, None);
+        assert!(syntax.format().unwrap().to_string().len() < 2 << 20);
+        assert_eq!(syntax.has_gaps(&tool), has_gaps, "{:.200}", schema.to_string());
+    }
+}
+
+#[test]
+fn a_long_run_of_white_space_is_not_held_back() {
+    for is_open in [None, Some(false), Some(true)] {
+        let (mut parser, mut pieces) = (Parser::new(syntax(Hermes, auto(), is_open)), Vec::new());
+        parser.push(&format!("{0}a{0}", " ".repeat(1000)), &mut pieces);
+        let [Piece::Text(text) | Piece::Reasoning(text)] = &pieces[..] else { panic!("{pieces:?}") };
+        assert!(text.len() - text.find('a').unwrap() > 700);
+    }
+}

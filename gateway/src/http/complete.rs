@@ -22,7 +22,7 @@ use crate::generation::generate;
 use crate::metrics::Record;
 use crate::output::Delta;
 use crate::reply::{Form, Reply};
-use crate::request::{Api, Body};
+use crate::request::{Api, Body, Order};
 use crate::timing::Timing;
 
 /// About two million tokens of text. Beyond it: 413.
@@ -48,7 +48,8 @@ pub async fn complete(
     incoming: Incoming,
     id: &str,
 ) -> Result<Response, ApiError> {
-    let mut body = Body::parse(&read(incoming).await?)?;
+    let content = read(incoming).await?;
+    let mut body = Body::parse(&content)?;
     let conversation = body.conversation(&tenant);
     let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
     let streams = body.take("stream")? == Some(true);
@@ -56,15 +57,16 @@ pub async fn complete(
         body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
 
     let chat = if body.modernise()? { Form::Functions } else { Form::Chat };
-    let bodies = body.choices()?;
-    let reply = Reply::new(if api == Api::Chat { chat } else { Form::Completion }, id, shown_name, bodies.len());
+    let (count, order) = (body.choices()?, Order::new(api, content, body));
+    let reply = Reply::new(if api == Api::Chat { chat } else { Form::Completion }, id, shown_name, count);
 
     let mut record = Record::new(state.clone(), &model.name, model.tier());
-    let tickets: Vec<_> = bodies.iter().map(|_| state.queues.ticket(&model)).collect();
+    let tickets: Vec<_> = (0..count).map(|_| state.queues.ticket(&model)).collect();
     let timing = tickets[0].timing.clone();
-    let choices = bodies.into_iter().zip(tickets).enumerate().map(|(index, (body, ticket))| {
-        generate(state.clone(), ticket, api, tenant.clone(), body).map_ok(move |delta| (index, delta)).boxed()
-    });
+    let choices =
+        tickets.into_iter().zip(std::iter::repeat_n(order, count)).enumerate().map(|(index, (ticket, order))| {
+            generate(state.clone(), ticket, tenant.clone(), order, index).map_ok(move |delta| (index, delta)).boxed()
+        });
     let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
     let outcome =
         if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };

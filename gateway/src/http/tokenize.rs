@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hyper::body::Incoming;
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use super::complete::{choose_model, read};
 use super::{Response, json_response};
@@ -14,6 +15,8 @@ use crate::{State, blocking};
 
 /// Clients count tokens to learn how much to cut, so this may be well past the context.
 const MIN_TOKENS: usize = 1 << 18;
+/// Encoding that many takes hundreds of megabytes.
+static TURNS: Semaphore = Semaphore::const_new(2);
 
 pub async fn tokenize(
     state: Arc<State>,
@@ -29,8 +32,12 @@ pub async fn tokenize(
         if body.has("messages") { Api::Chat } else { Api::Completion },
         MIN_TOKENS.max(description.max_context as usize),
     );
-    body.modernise()?;
-    let (tokens, _) = blocking(move || body.read(api, &frontend, &state.schemas, limit)).await?;
+    let turn = TURNS.acquire().await;
+    let (tokens, _) = blocking(move || {
+        let _turn = turn;
+        body.read(api, &frontend, &state.schemas, limit)
+    })
+    .await?;
     if tokens.len() > limit {
         let message = format!("the text has more than {limit} tokens; count it in parts");
         return Err(ApiError::bad_request("context_length_exceeded", message));

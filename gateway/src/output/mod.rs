@@ -61,6 +61,16 @@ pub struct End {
     pub completion_tokens: usize,
 }
 
+/// The call or answer that is being written.
+#[derive(Clone)]
+struct Open {
+    /// As an error calls it.
+    what: String,
+    schema: Arc<Schema>,
+    is_held: bool,
+    json: String,
+}
+
 #[derive(Clone)]
 pub struct Output {
     frontend: Arc<Frontend>,
@@ -72,8 +82,7 @@ pub struct Output {
     has_logprobs: bool,
     names_tokens_by_id: bool,
     has_called: bool,
-    /// The call or answer that is being written: what to call it in an error, its schema, and its JSON so far.
-    open: Option<(String, Arc<Schema>, String)>,
+    open: Option<Open>,
     held: Delta,
     /// As it was just after what is held back began.
     restart: Option<Arc<Output>>,
@@ -130,7 +139,7 @@ impl Output {
         if let Some(finish_reason) = finish_reason {
             self.held.pieces.push(Piece::Text(self.stops.flush()));
             self.held.end = Some(End { finish_reason, ..self.totals });
-        } else if self.open.as_ref().is_some_and(|(_, schema, _)| schema.has_gaps) {
+        } else if self.open.as_ref().is_some_and(|open| open.is_held) {
             self.restart = self.restart.take().or_else(|| Some(Arc::new(self.clone())));
             return Ok(Step::Delta(Delta::default()));
         }
@@ -154,7 +163,9 @@ impl Output {
     fn parse(&mut self, token: &GeneratedToken) -> Vec<Piece> {
         let vocabulary = &self.frontend.vocabulary;
         let mut bytes = &vocabulary.tokens()[token.token as usize][..];
-        let is_mute = vocabulary.is_special_marker(token.token) && !self.syntax.reads(&String::from_utf8_lossy(bytes));
+        let is_mute = vocabulary.is_special_marker(token.token)
+            && self.open.is_none()
+            && !self.syntax.reads(&String::from_utf8_lossy(bytes));
         if token.finish() == Finish::Stop || is_mute {
             bytes = &[];
         } else if !bytes.is_empty() && std::mem::take(&mut self.drops_first_space) {
@@ -176,18 +187,25 @@ impl Output {
             Piece::Reasoning(_) => {}
             Piece::Text(text) => {
                 if let Some(schema) = rules.answer.as_ref().and_then(|answer| answer.schema.as_ref()) {
-                    self.open.get_or_insert_with(|| ("an answer".into(), schema.clone(), String::new())).2 += text;
+                    let begin = || Open {
+                        what: "an answer".into(),
+                        schema: schema.clone(),
+                        is_held: schema.has_gaps,
+                        json: String::new(),
+                    };
+                    self.open.get_or_insert_with(begin).json += text;
                 }
                 *text = self.stops.push(text);
             }
             Piece::CallStart { name } => {
                 let tool =
                     rules.tools.iter().find(|tool| tool.name == *name).expect("a parser knows only the rules' tools");
-                (self.open, self.has_called) =
-                    (Some((format!("a call to `{name}`"), tool.parameters.clone(), String::new())), true);
+                let (what, schema) = (format!("a call to `{name}`"), tool.parameters.clone());
+                self.open = Some(Open { what, schema, is_held: self.syntax.has_gaps(tool), json: String::new() });
+                self.has_called = true;
                 self.held.pieces.push(Piece::Text(self.stops.flush()));
             }
-            Piece::Arguments(text) => self.open.iter_mut().for_each(|(.., json)| *json += text),
+            Piece::Arguments(text) => self.open.iter_mut().for_each(|open| open.json += text),
             Piece::CallEnd => self.close()?,
         }
         self.held.pieces.push(piece);
@@ -195,7 +213,7 @@ impl Output {
     }
 
     fn close(&mut self) -> Result<(), String> {
-        let Some((what, schema, json)) = self.open.take() else { return Ok(()) };
+        let Some(Open { what, schema, json, .. }) = self.open.take() else { return Ok(()) };
         schema.validate(&json).map_err(|cause| format!("{what} that does not fit its schema: {cause}"))?;
         self.held.validated.push(self.attempt == 1);
         (self.restart, self.attempt) = (None, 1);

@@ -71,7 +71,9 @@ impl Adapter<'_> {
         };
         if !habits.shows_later_system {
             let all: Vec<Value> = messages.extract_if(.., |message| is_system(message)).collect();
-            all.iter().for_each(|message| add(messages, content(message)));
+            if !all.is_empty() {
+                add(messages, &all.iter().map(content).collect::<Vec<_>>().join("\n\n"));
+            }
         }
         let functions = || tools.iter().map(|tool| &tool["function"]);
         match self.dialect.roles {
@@ -231,7 +233,11 @@ fn alternate(messages: Vec<Value>) -> Vec<Value> {
                 out.push(turn("assistant", FILLER))
             }
             Some(last) if out[last]["role"] == role => {
-                message["content"] = join(content(&out.remove(last)), content(&message))
+                // In place, since there may be thousands in a row.
+                if let Value::String(mut text) = out.remove(last)["content"].take() {
+                    text.extend([if text.is_empty() { "" } else { "\n\n" }, content(&message)]);
+                    message["content"] = text.into();
+                }
             }
             _ => {}
         }

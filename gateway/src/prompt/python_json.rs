@@ -10,12 +10,16 @@ use serde_json::Value;
 use super::tokenizer::MARK_CHARACTERS;
 
 const MAX_INDENT: usize = 16;
+/// Indenting what is nested deep could make gigabytes of a request. It may grow by this factor.
+const MAX_GROWTH: usize = 32;
 
 struct Style {
     indent: Option<usize>,
     after_item: String,
     after_key: String,
     ascii: bool,
+    /// Writing stops beyond this.
+    max_bytes: usize,
 }
 
 pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
@@ -28,18 +32,23 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|given| given.try_into().ok());
     let [after_item, after_key] =
         separators.unwrap_or([if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()]);
-    let style =
-        Style { indent, after_item, after_key, ascii: options.get::<Option<bool>>("ensure_ascii")? == Some(true) };
+    let max_bytes = indent.map_or(usize::MAX, |_| MAX_GROWTH * value.to_string().len());
+    let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
     let mut out = String::new();
-    style.value(&value, 0, &mut out);
-    Ok(out)
+    Style { indent, after_item, after_key, ascii, max_bytes }.value(&value, 0, &mut out);
+    if out.len() > max_bytes {
+        Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deep to indent"))
+    } else {
+        Ok(out)
+    }
 }
 
 /// With every option at its default.
 pub fn dumps(value: &Value) -> String {
     let mut out = String::new();
-    Style { indent: None, after_item: ", ".into(), after_key: ": ".into(), ascii: false }.value(value, 0, &mut out);
+    Style { indent: None, after_item: ", ".into(), after_key: ": ".into(), ascii: false, max_bytes: usize::MAX }
+        .value(value, 0, &mut out);
     out
 }
 
@@ -65,6 +74,9 @@ impl Style {
         let line = |depth: usize| indent.map(|width| format!("\n{}", " ".repeat(width * depth))).unwrap_or_default();
         out.push(open);
         for (index, (key, item)) in members.enumerate() {
+            if out.len() > self.max_bytes {
+                return;
+            }
             out.extend([if index > 0 { &self.after_item } else { "" }, &line(depth + 1)]);
             if let Some(key) = key {
                 self.string(key, out);
@@ -117,5 +129,7 @@ mod tests {
             let template = format!("{{{{ value | tojson({arguments}) }}}}");
             assert_eq!(jinja.render_str(&template, minijinja::context! { value }).unwrap(), want);
         }
+        let deep = (0..100).fold(serde_json::json!(vec![0; 1000]), |inner, _| serde_json::json!([inner]));
+        assert!(jinja.render_str("{{ deep | tojson(indent=4) }}", minijinja::context! { deep }).is_err());
     }
 }

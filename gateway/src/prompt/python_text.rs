@@ -35,10 +35,14 @@ fn repr(value: &Value) -> String {
     format!("{quote}{}{quote}", escaped.collect::<String>())
 }
 
-/// As `str.strip`, to which four control characters are white space too.
+/// To Python, four control characters are white space too.
+pub fn is_space(c: char) -> bool {
+    c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+/// As `str.strip`.
 pub fn trim(value: &Value, characters: Option<&str>) -> String {
-    let is_trimmed =
-        |c: char| characters.map_or(c.is_whitespace() || ('\x1c'..='\x1f').contains(&c), |all| all.contains(c));
+    let is_trimmed = |c: char| characters.map_or(is_space(c), |all| all.contains(c));
     string(value).trim_matches(is_trimmed).to_owned()
 }
 

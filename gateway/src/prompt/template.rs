@@ -40,6 +40,16 @@ fn from_json(text: &str) -> Result<minijinja::Value, Error> {
     Ok(minijinja::Value::from_serialize(value))
 }
 
+/// `transformers` has a tag that marks the assistant's text for training, and changes nothing in it.
+fn without_generation_tags(source: &str) -> String {
+    let plain = |rest: &str| match rest.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
+        Some("generation") => rest.replacen("generation", "if true", 1),
+        Some("endgeneration") => rest.replacen("endgeneration", "endif", 1),
+        _ => rest.to_owned(),
+    };
+    source.split("{%").map(plain).collect::<Vec<_>>().join("{%")
+}
+
 impl Template {
     /// Templates are compiled on first use, so a missing or broken one leaves completions working.
     pub fn new(
@@ -66,7 +76,9 @@ impl Template {
         });
         let (has_tool_template, reasoning) =
             (tool.is_some(), chat.iter().chain(&tool).find_map(|it| Reasoning::taught_by(it)));
-        jinja.set_loader(move |name| Ok(if name == TOOL { tool.clone() } else { chat.clone() }));
+        jinja.set_loader(move |name| {
+            Ok(if name == TOOL { &tool } else { &chat }.as_deref().map(without_generation_tags))
+        });
         Self { jinja, has_tool_template, special_tokens, format, habits: Default::default(), reasoning }
     }
 
@@ -130,8 +142,7 @@ mod tests {
 
     #[test]
     fn a_template_sees_what_it_would_in_python() {
-        let source =
-            "{% if tools is iterable %}tools{% endif %}\n  {% if true %}{{ ' a '.strip() }}{{ eos_token }}{% endif %}";
+        let source = "{% if tools is iterable %}tools{% endif %}\n  {% generation %}{{ ' a '.strip() }}{{ eos_token }}{%- endgeneration %}";
         let template =
             Template::new(Some(source.into()), None, [("eos_token".into(), "</s>".into())].into(), ToolFormat::Hermes);
         for (tools, want) in [(Value::Null, "a</s>"), (serde_json::json!([]), "toolsa</s>")] {

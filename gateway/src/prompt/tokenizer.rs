@@ -11,11 +11,27 @@ use serde_json::Value;
 use tokenizers::normalizers::{NormalizerWrapper, Replace, Sequence};
 use tokenizers::{AddedToken, Error};
 
+use super::python_text::is_space;
+
 /// Unicode sets these aside for a program's own use. A user's own `ESCAPE` is escaped too.
 pub const MARK_CHARACTERS: [char; 3] = [ESCAPE, '\u{fdd1}', '\u{fdd2}'];
 const ESCAPE: char = '\u{fdd0}';
 const BREAK: &str = "\u{fdd0}\u{fdd1}";
 const LITERAL_ESCAPE: &str = "\u{fdd0}\u{fdd2}";
+/// Templates look these up, and write none as a tag.
+const STRUCTURAL_KEYS: [&str; 11] = [
+    "role",
+    "content",
+    "name",
+    "id",
+    "type",
+    "function",
+    "arguments",
+    "description",
+    "parameters",
+    "tool_calls",
+    "reasoning_content",
+];
 /// More than ordinary text has, so that a prompt which fits is nearly always encoded once.
 const FIRST_BYTES_PER_TOKEN: usize = 6;
 /// Cutting a text can add a few tokens at the cut, but never this many.
@@ -74,17 +90,26 @@ impl Tokenizer {
             Value::Array(items) => items.iter_mut().for_each(|item| self.mark_all(item)),
             Value::Object(map) => {
                 map.values_mut().for_each(|item| self.mark_all(item));
-                *map = std::mem::take(map).into_iter().map(|(key, item)| (self.mark(&key), item)).collect();
+                *map = std::mem::take(map).into_iter().map(|(key, item)| (self.mark_key(&key), item)).collect();
             }
             _ => {}
         }
+    }
+
+    /// A template may write a schema's keys as tags.
+    fn mark_key(&self, key: &str) -> String {
+        let start = &key[..key.floor_char_boundary(self.longest)];
+        let is_control =
+            |open| self.controls.find_overlapping_iter(&format!("{open}{start}>")).any(|it| it.start() == 0);
+        let is_risky = !STRUCTURAL_KEYS.contains(&key) && ["<", "</"].into_iter().any(is_control);
+        [if is_risky { BREAK } else { "" }, &self.mark(key)].concat()
     }
 
     fn mark(&self, text: &str) -> String {
         let text = text.replace(ESCAPE, LITERAL_ESCAPE);
         // A template may trim this string and put another straight after it, which could finish a
         // spelling that this one begins.
-        let trimmed = text.trim_end();
+        let trimmed = text.trim_end_matches(is_space);
         let tail = trimmed.len().saturating_sub(self.longest)..trimmed.len();
         let unfinished = tail.filter(|start| trimmed.get(*start..).is_some_and(|rest| self.beginnings.contains(rest)));
         let mut starts: Vec<usize> =
@@ -177,6 +202,15 @@ mod tests {
                 assert_eq!(String::from_utf8(bytes).unwrap(), format!("{}{second}", first.trim_end()));
             }
         }
+    }
+
+    #[test]
+    fn nor_does_a_key_that_is_written_as_a_tag_or_a_text_that_is_trimmed() {
+        let tokenizer = Tokenizer::new(BYTE_LEVEL).unwrap();
+        let tags = ["|end|", "|end|> x", "tool_call"].map(|key| format!("<{0}></{0}>", tokenizer.mark_key(key)));
+        let trimmed = tokenizer.mark("<|\x1f").trim_matches(is_space).to_owned() + "end|>";
+        let tokens = tokenizer.encode_rendered(&(tags.concat() + &trimmed), 100).unwrap();
+        assert!(tokens.iter().all(|token| *token < 300), "{tokens:?}");
     }
 
     #[test]

@@ -1,6 +1,8 @@
 //! Brings messages, as clients send them, into the one form that chat templates handle. Templates
 //! fail silently as often as loudly: they drop unknown roles, and print lists and nulls.
 
+use std::collections::HashMap;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -54,9 +56,8 @@ pub fn normalise(messages: Vec<Message>, reasoning: Option<&Reasoning>) -> Resul
     // Most templates show no ids, so a model matches results to calls by their order alone.
     for turn in messages.chunk_by_mut(|_, (_, next)| next.role == Role::Tool) {
         if let [(_, Message { tool_calls: Some(calls), .. }), results @ ..] = turn {
-            results.sort_by_cached_key(|(_, result)| {
-                calls.iter().position(|call| call.id == result.tool_call_id).unwrap_or(usize::MAX)
-            });
+            let places: HashMap<_, _> = calls.iter().enumerate().rev().map(|(place, call)| (&call.id, place)).collect();
+            results.sort_by_cached_key(|(_, result)| places.get(&result.tool_call_id).copied().unwrap_or(usize::MAX));
         }
     }
     messages.into_iter().map(|(index, message)| message.into_value(index, reasoning)).collect()
@@ -74,10 +75,11 @@ impl Message {
         // The template would split it off itself, but cannot see a marker that has been made plain text.
         if let Some(markers) = markers
             && self.role == Role::Assistant
+            && self.reasoning_content.is_none()
             && let Some((reasoning, answer)) = content.split_once(markers.close)
         {
             let reasoning = reasoning.trim_start().trim_start_matches(markers.opens[0]).trim_matches('\n');
-            self.reasoning_content.get_or_insert(reasoning.to_owned());
+            self.reasoning_content = Some(reasoning.to_owned());
             content = answer.trim_start_matches('\n').to_owned();
         }
         let mut message = json!({"role": self.role, "content": content});
@@ -132,6 +134,7 @@ mod tests {
             {"role": "assistant", "content": null, "tool_calls": [call("1", json!("{\"k\": 1}")), call("2", json!("")), call("3", json!("{\"k"))]},
             {"role": "tool", "tool_call_id": "2", "content": "second"},
             {"role": "tool", "tool_call_id": "1", "content": "first"},
+            {"role": "assistant", "content": "a </think> b", "reasoning": "r"},
         ]);
         let want = json!([
             {"role": "system", "content": "a\nb"},
@@ -139,6 +142,7 @@ mod tests {
             {"role": "assistant", "content": "", "tool_calls": [call("1", json!({"k": 1})), call("2", json!({})), call("3", json!("{\"k"))]},
             {"role": "tool", "tool_call_id": "1", "content": "first"},
             {"role": "tool", "tool_call_id": "2", "content": "second"},
+            {"role": "assistant", "content": "a </think> b", "reasoning_content": "r"},
         ]);
         assert_eq!(
             Value::from(normalise(serde_json::from_value(sent).unwrap(), Reasoning::taught_by("</think>")).unwrap()),

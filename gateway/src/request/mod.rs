@@ -3,6 +3,7 @@
 
 mod answer;
 mod messages;
+mod order;
 mod prompt;
 mod sampling;
 mod tools;
@@ -18,6 +19,7 @@ use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::schema::{self, Schemas};
+pub use order::Order;
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
@@ -37,10 +39,10 @@ pub enum Api {
 }
 
 /// A JSON object, whose fields are taken out one by one.
-#[derive(Clone)]
 pub struct Body(Map<String, Value>);
 
 /// A request that is ready for a worker, and what is needed to read its output.
+#[derive(Clone)]
 pub struct Job {
     pub request: GenerateRequest,
     pub frontend: Arc<Frontend>,
@@ -157,6 +159,7 @@ impl Body {
         schemas: &Schemas,
         context: usize,
     ) -> Result<(Vec<u32>, Syntax), ApiError> {
+        self.choices().and(self.modernise())?;
         self.refuse_unsupported()?;
         let (offered, rules) = self.rules(api, schemas)?;
         if api == Api::Completion {
@@ -168,19 +171,13 @@ impl Body {
         Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }))
     }
 
-    /// One body for each of `n` choices. Given seeds count up, so that the choices differ.
-    pub fn choices(mut self) -> Result<Vec<Self>, ApiError> {
+    /// How many choices it asks for.
+    pub fn choices(&mut self) -> Result<usize, ApiError> {
         let count = self.number("n", 1..=MAX_CHOICES)?.unwrap_or(1);
         if self.0.get("best_of").is_some_and(|best_of| *best_of == count) {
             self.0.swap_remove("best_of");
         }
-        let mut all = vec![self; count];
-        for (seed, index) in all.iter_mut().filter_map(|body| body.0.get_mut("seed")).zip(0..) {
-            if let Some(first) = seed.as_u64().or(seed.as_i64().map(i64::cast_unsigned)) {
-                *seed = first.wrapping_add(index).into();
-            }
-        }
-        Ok(all)
+        Ok(count)
     }
 
     pub fn prepare(
@@ -207,11 +204,13 @@ impl Body {
         };
         // Like a call, an answer with a schema is never cut by a stop string.
         let stop = Some(self.stop_strings()?).filter(|_| syntax.rules.answer.is_none()).unwrap_or_default();
+        // A pattern or a choice may itself begin with a space.
+        let is_exact = syntax.rules.answer.as_ref().is_some_and(|answer| answer.schema.is_none());
         Ok(Job {
             request,
             syntax: Arc::new(syntax),
             stop,
-            drops_first_space: api == Api::Chat && frontend.vocabulary.pads_first_word(),
+            drops_first_space: api == Api::Chat && !is_exact && frontend.vocabulary.pads_first_word(),
             names_tokens_by_id: self.take("return_tokens_as_token_ids")?.unwrap_or_default(),
             frontend,
         })

@@ -7,6 +7,8 @@ use super::masks::visit;
 
 /// References and branches are followed this deep. Beyond it, a value may be of any kind.
 const MAX_DEPTH: usize = 8;
+/// Each property has its own copy of what it refers to. Beyond this in all, masks let the rest be any JSON.
+const MAX_COPIED_BYTES: usize = 512 << 10;
 const OTHER_TYPES: [&str; 6] = ["null", "boolean", "integer", "number", "array", "object"];
 
 /// What a value may be.
@@ -30,6 +32,8 @@ pub struct Fields {
     pub named: Vec<(String, Property)>,
     /// What any other key has, if there may be any.
     pub further: Option<Property>,
+    /// Whether output in this form may break the schema where JSON would not.
+    pub has_gaps: bool,
 }
 
 fn type_of(value: &Value) -> &'static str {
@@ -76,20 +80,31 @@ impl Kinds {
     }
 }
 
-/// A part of a schema that can stand alone. If it has references, all of the schema comes along for them.
-fn detached(root: &Value, part: &Value) -> Value {
-    let rebase = |schema: &mut Map<String, Value>| {
-        if let Some(Value::String(path)) = schema.get_mut("$ref") {
-            *path = path.replacen('#', "#/$defs/whole", 1);
-        }
+/// A part of a schema with all that it refers to, so that it can stand alone. That is paid for from `budget`, in bytes.
+fn detached(root: &Value, part: &Value, budget: &mut usize) -> Option<Value> {
+    let (mut paths, mut definitions) = (Vec::<String>::new(), Map::new());
+    let relink = |mut schema: Value, paths: &mut Vec<String>| {
+        visit(&mut schema, &mut |schema| {
+            if let Some(Value::String(path)) = schema.get_mut("$ref") {
+                let index = paths.iter().position(|known| known == path).unwrap_or(paths.len());
+                paths.extend((index == paths.len()).then(|| path.clone()));
+                *path = format!("#/$defs/{index}");
+            }
+        });
+        schema
     };
-    let (mut own, mut whole) = (part.clone(), root.clone());
-    visit(&mut own, &mut { rebase });
-    if own != *part {
-        visit(&mut whole, &mut { rebase });
-        own["$defs"] = json!({"whole": whole});
+    let mut own = relink(part.clone(), &mut paths);
+    while let Some(path) = paths.get(definitions.len()) {
+        let mut target = root.pointer(path.strip_prefix('#')?).filter(|_| *budget > 0)?.clone();
+        *budget = budget.saturating_sub(target.to_string().len());
+        // A reference to the whole brings only what is reached from it.
+        target.as_object_mut().into_iter().for_each(|it| it.retain(|key, _| key != "$defs" && key != "definitions"));
+        definitions.insert(definitions.len().to_string(), relink(target, &mut paths));
     }
-    own
+    if !definitions.is_empty() {
+        own.as_object_mut()?.insert("$defs".into(), definitions.into());
+    }
+    Some(own).filter(|own| !own.is_array())
 }
 
 impl Fields {
@@ -97,10 +112,15 @@ impl Fields {
     pub(super) fn of(root: &Value) -> Self {
         let object =
             std::iter::successors(Some(root), |schema| target(root, schema)).take(MAX_DEPTH).last().unwrap_or(root);
-        let property = |schema: &Value, is_required| {
-            let mut kinds = Kinds::default();
+        let (mut budget, mut has_gaps) = (MAX_COPIED_BYTES, false);
+        let mut property = |schema: &Value, is_required| {
+            let (mut kinds, alone) = (Kinds::default(), detached(root, schema, &mut budget));
             kinds.add(root, schema, 0, &mut 1024);
-            Property { kinds, format: format_of(&detached(root, schema)), is_required }
+            // A bare text that reads as a number or a list is taken for one, whatever else its schema asks of that.
+            let is_ambiguous =
+                kinds.has_any_string && kinds.others.iter().any(|kind| !["null", "boolean"].contains(kind));
+            has_gaps |= alone.is_none() || is_ambiguous;
+            Property { kinds, format: format_of(&alone.unwrap_or(json!({}))), is_required }
         };
         let is_required = |key: &str| object["required"].as_array().is_some_and(|all| all.contains(&key.into()));
         let named = object["properties"].as_object().into_iter().flatten();
@@ -109,10 +129,10 @@ impl Fields {
             Value::Null | Value::Bool(false) => None,
             schema => Some(schema),
         };
-        Self {
-            named: named.map(|(key, schema)| (key.clone(), property(schema, is_required(key)))).collect(),
-            further: further.map(|schema| property(schema, false)),
-        }
+        let named: Vec<_> = named.map(|(key, schema)| (key.clone(), property(schema, is_required(key)))).collect();
+        let further = further.map(|schema| property(schema, false));
+        // A further key may repeat a named one.
+        Self { has_gaps: has_gaps || further.is_some() && !named.is_empty(), named, further }
     }
 
     pub fn get(&self, key: &str) -> Option<&Property> {
