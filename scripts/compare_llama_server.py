@@ -7,27 +7,21 @@ Run it through `scripts/measure speed`, which sets everything up.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from servers import download, gguf, running
-
-SLOTS = 8
-SLOT_CONTEXT = 4096
-Report = dict[str, Any]
+from peers import SLOTS, bench, llama_server
+from servers import Json, download, running
 
 
 @dataclass
 class Measure:
     name: str
     flags: str
-    figure: Callable[[Report], float]
+    figure: Callable[[Json], float]
 
 
 def measures(bfcl_requests: int) -> list[Measure]:
@@ -50,13 +44,6 @@ def measures(bfcl_requests: int) -> list[Measure]:
     ]
 
 
-def bench(rouse: str, url: str, flags: str, seed: int) -> Report:
-    command = [rouse, "bench", "--json", "--url", url, "--seed", str(seed), *flags.split()]
-    # A failed request is printed and counts for nothing, but does not end the comparison.
-    report: Report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
-    return report
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rouse", required=True, help="a release build of rouse")
@@ -68,9 +55,7 @@ def main() -> None:
     options = parser.parse_args()
 
     threads = options.threads
-    llama = [str(options.llama / "llama-server"), "--model", str(gguf(options.llama, options.model))]
-    llama += f"--port PORT --jinja --threads {threads} --threads-batch {threads} --parallel {SLOTS}".split()
-    llama += f"--ctx-size {SLOTS * SLOT_CONTEXT} --cache-type-k f16 --cache-type-v f16 --flash-attn".split()
+    llama = [*llama_server(options.llama, options.model, threads), "--flash-attn"]
     rouse = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
     servers = {
         "rouse": [*rouse, "--threads", str(threads)],
