@@ -52,6 +52,10 @@ impl ApiError {
         )
     }
 
+    pub fn schemas_busy(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "schemas_busy", message).retry_after(5.0)
+    }
+
     pub fn internal(cause: impl Display) -> Self {
         Self::new(
             StatusCode::INTERNAL_SERVER_ERROR,

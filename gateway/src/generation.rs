@@ -60,7 +60,7 @@ pub fn generate(
             let mut job = order_now.job(&state, description, frontend, choice).await?;
             job.request.tenant.clone_from(&tenant);
             ticket.timing.add(Stage::Prepare, began.elapsed());
-            let mut output = Output::new(&job);
+            let (mut output, costs) = (Output::new(&job), state.metrics.grammar_costs(&ticket.model));
             let room = job.request.max_tokens.min(context) as usize + 1;
             let (another_ticket, mut request) = (ticket.issuer(), job.request);
             let start = |ticket, request| read_ahead(tokens(state.queues.clone(), ticket, revision.clone(), request), room);
@@ -74,6 +74,7 @@ pub fn generate(
                     }
                 };
                 order = None;
+                token.grammar_cost.into_iter().for_each(&costs);
                 request.generated.push(token.token);
                 let delta = match output.push(&token)? {
                     Step::Delta(delta) => delta,
@@ -147,6 +148,7 @@ fn is_unreached(status: &Status) -> bool {
 fn verdict(status: &Status, ticket: &Ticket) -> Option<ApiError> {
     match status.code() {
         Code::InvalidArgument => Some(ApiError::bad_request("invalid_value", status.message())),
+        Code::ResourceExhausted if is_from_worker(status) => Some(ApiError::schemas_busy(status.message())),
         Code::Internal if is_from_worker(status) => Some(ApiError::internal(status.message())),
         Code::DeadlineExceeded if is_from_worker(status) => Some(ticket.timed_out(status.message())),
         _ => None,

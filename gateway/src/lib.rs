@@ -24,15 +24,13 @@ use std::sync::Arc;
 
 use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::rpc::pool_client::PoolClient;
+pub use rouse_grammar::THREAD_STACK_BYTES;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 use crate::error::ApiError;
 pub use crate::http::{Certificate, CertificateError, Front};
 pub use crate::preview::Preview;
-
-/// The stack that any thread needs which compiles or validates a schema. Only what is used is resident.
-pub const THREAD_STACK_BYTES: usize = 128 << 20;
 
 pub struct Gateway {
     state: Arc<State>,

@@ -9,7 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use rouse_api::rpc::{Tier, WorkerEntry};
+use rouse_api::rpc::{GrammarCost, Tier, WorkerEntry};
 
 use crate::State;
 use crate::error::ApiError;
@@ -28,6 +28,8 @@ pub struct Metrics {
     structured_outputs: Family<Labels, Counter>,
     first_token: Histograms,
     duration: Histograms,
+    grammar_compile: Histograms,
+    grammar_mask: Histograms,
 }
 
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -44,6 +46,8 @@ impl Metrics {
         let mut registry = Registry::with_prefix("rouse");
         // From 5 ms to 11 minutes.
         let seconds = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 18)));
+        // From 25 microseconds to 7 seconds.
+        let short = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(25e-6, 4.0, 10)));
         Self {
             requests: register(&mut registry, "requests", "Requests that have ended, by outcome", Family::default()),
             prompt_tokens: register(
@@ -77,7 +81,19 @@ impl Metrics {
                 seconds(),
             ),
             duration: register(&mut registry, "request_duration_seconds", "From arrival to the last token", seconds()),
+            grammar_compile: register(&mut registry, "grammar_compile_seconds", "Of a request's grammar", short()),
+            grammar_mask: register(&mut registry, "grammar_mask_seconds", "Of one token's mask", short()),
             registry,
+        }
+    }
+
+    /// What counts the costs that come with one request's tokens.
+    pub fn grammar_costs(&self, model: &str) -> impl Fn(GrammarCost) + use<> {
+        let [compile, mask] =
+            [&self.grammar_compile, &self.grammar_mask].map(|it| it.get_or_create_owned(&model_label(model)));
+        move |cost| {
+            cost.compile_seconds.into_iter().for_each(|seconds| compile.observe(seconds.into()));
+            mask.observe(cost.mask_seconds.into());
         }
     }
 

@@ -4,24 +4,21 @@
 
 #include <memory>
 
+#include "allowance.h"
+#include "compiler.h"
 #include "rust/cxx.h"
 
 namespace rouse {
 
 using xgrammar::CompiledGrammar;
-using xgrammar::GrammarCompiler;
 using xgrammar::GrammarMatcher;
-
-struct Compilers {
-  GrammarCompiler caching;
-  GrammarCompiler plain;
-};
 
 void check(rust::Str structural_tag);
 
-std::unique_ptr<Compilers> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
-                                        rust::Slice<const uint32_t> end_tokens, int64_t cache_bytes);
-std::unique_ptr<CompiledGrammar> compile(const Compilers& compilers, rust::Str structural_tag);
+std::unique_ptr<Compiler> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,
+                                       rust::Slice<const uint32_t> end_tokens, size_t cache_bytes);
+std::unique_ptr<CompiledGrammar> compile(const Compiler& compiler, rust::Str structural_tag);
+size_t memory_bytes(const CompiledGrammar& grammar);
 
 std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar);
 bool accept(GrammarMatcher& matcher, uint32_t token);

@@ -1,16 +1,19 @@
 //! XGrammar behind a safe interface. A grammar is written as structural-tag JSON.
 //!
-//! Checking and compiling can take long and cannot be cancelled, so they belong on a thread that
-//! nothing else waits for.
+//! Checking and compiling can take long, so they belong within [`limited`], on a thread that nothing else waits for.
 
+mod any_order;
 mod bridge;
+mod limits;
 
+pub use any_order::{Occurs, any_order};
 use cxx::UniquePtr;
+pub use limits::{Allowance, Refusal, THREAD_STACK_BYTES, limited};
 // Links the library that the bridge calls.
 use rouse_xgrammar_upstream as _;
 
-/// Bounds one compiler's cache. Beyond it, the grammars least recently used are compiled again.
-const CACHE_BYTES: i64 = 256 << 20;
+/// Bounds one compiler's cache. Beyond it, the masks least recently used are computed again.
+const CACHE_BYTES: usize = 96 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -27,9 +30,10 @@ pub fn check(grammar: &str) -> Result<(), Error> {
     Ok(bridge::check(grammar)?)
 }
 
-/// Compiles grammars for one vocabulary, and caches them.
+/// Compiles grammars for one vocabulary. It keeps the masks of each rule, so a tool that it has seen in any
+/// grammar needs none computed.
 pub struct Compiler {
-    inner: UniquePtr<bridge::Compilers>,
+    inner: UniquePtr<bridge::Compiler>,
     mask_words: usize,
 }
 
@@ -45,10 +49,24 @@ impl Compiler {
         Ok(Self { inner, mask_words: lengths.len().div_ceil(32) })
     }
 
-    /// A matcher at the start of the grammar.
-    pub fn matcher(&self, grammar: &str) -> Result<Matcher, Error> {
-        let inner = bridge::new_matcher(&*bridge::compile(&self.inner, grammar)?)?;
-        Ok(Matcher { inner, mask: vec![0; self.mask_words] })
+    pub fn compile(&self, grammar: &str) -> Result<Grammar, Error> {
+        Ok(Grammar { inner: bridge::compile(&self.inner, grammar)?, mask_words: self.mask_words })
+    }
+}
+
+pub struct Grammar {
+    inner: UniquePtr<bridge::CompiledGrammar>,
+    mask_words: usize,
+}
+
+impl Grammar {
+    pub fn memory_bytes(&self) -> usize {
+        bridge::memory_bytes(&self.inner)
+    }
+
+    /// A matcher at its start.
+    pub fn matcher(&self) -> Result<Matcher, Error> {
+        Ok(Matcher { inner: bridge::new_matcher(&self.inner)?, mask: vec![0; self.mask_words] })
     }
 }
 
@@ -71,5 +89,9 @@ impl Matcher {
     pub fn mask(&mut self) -> Result<&[u32], Error> {
         bridge::fill_mask(self.inner.pin_mut(), &mut self.mask)?;
         Ok(&self.mask)
+    }
+
+    pub fn last_mask(&self) -> &[u32] {
+        &self.mask
     }
 }

@@ -7,22 +7,27 @@ use std::process::Command;
 use std::{env, fs};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=Cargo.toml");
-    println!("cargo::rerun-if-changed=hooks.cc");
-    let root = bundled_sources()?;
-    let includes = ["include", "cpp", "3rdparty/picojson", "3rdparty/dlpack/include"].map(|dir| root.join(dir));
+    for own in ["Cargo.toml", "allowance.cc", "allowance.h", "prelude.h", "hooked"] {
+        println!("cargo::rerun-if-changed={own}");
+    }
+    let (root, own) = (bundled_sources()?, PathBuf::from(env::var("CARGO_MANIFEST_DIR")?));
+    let includes = ["", "include", "cpp", "3rdparty/picojson", "3rdparty/dlpack/include"].map(|dir| root.join(dir));
+    let includes = [&includes[..], std::slice::from_ref(&own)].concat();
 
     let mut build = cc::Build::new();
     for dir in ["cpp", "cpp/support", "cpp/converter_ext"] {
         let mut files: Vec<PathBuf> =
             fs::read_dir(root.join(dir))?.map(|entry| entry.map(|entry| entry.path())).collect::<Result<_, _>>()?;
-        // `hooks.cc` takes the place of `logging.cc`.
-        files.retain(|file| file.extension().is_some_and(|ext| ext == "cc") && !file.ends_with("logging.cc"));
+        // The bridge includes the compiler's source, for a class that has no header.
+        files.retain(|file| file.extension().is_some_and(|ext| ext == "cc") && !file.ends_with("grammar_compiler.cc"));
         files.sort();
-        build.files(files);
+        // A file in `hooked` takes the place of the one with its name.
+        let hooked = |file: &Path| Some(own.join("hooked").join(file.file_name()?)).filter(|path| path.exists());
+        build.files(files.into_iter().map(|file| hooked(&file).unwrap_or(file)));
     }
     build
-        .file("hooks.cc")
+        .file("allowance.cc")
+        .flags(["-include", "prelude.h"])
         .cpp(true)
         .std("c++17")
         .includes(&includes)

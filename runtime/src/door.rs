@@ -8,6 +8,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
 
 use crate::grammars::Grammars;
+use crate::guide::{Guide, Nudge};
 use crate::sequence::{Reply, Sequence};
 
 pub struct Door {
@@ -27,15 +28,17 @@ impl Door {
         Self { admissions, permits, grammars, vocab_size, max_context: allowance.max_context as usize }
     }
 
-    pub async fn admit(&self, mut request: GenerateRequest) -> Result<(Sequence, mpsc::Receiver<Reply>), Status> {
+    pub fn admit(
+        &self,
+        mut request: GenerateRequest,
+        nudge: Nudge,
+    ) -> Result<(Sequence, mpsc::Receiver<Reply>), Status> {
         let admission =
             self.admissions.clone().try_acquire_owned().map_err(|_| Status::unavailable("the worker is full"))?;
         self.check(&request)?;
-        let matcher = match request.grammar.take() {
-            Some(grammar) => Some(self.grammars.clone().matcher(grammar, request.generated.clone()).await?),
-            None => None,
-        };
-        Ok(Sequence::new(request, self.max_context, matcher, admission))
+        let guide =
+            request.grammar.take().map(|text| Guide::new(self.grammars.get(text), request.generated.clone(), nudge));
+        Ok(Sequence::new(request, self.max_context, guide, admission))
     }
 
     /// Waits until every request that it admitted has ended. It then never admits another.

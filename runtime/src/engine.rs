@@ -9,6 +9,7 @@ use rouse_backend::Backend;
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
+use crate::guide::Nudge;
 use crate::replica::{Keepsake, Replica};
 use crate::sequence::Sequence;
 use crate::share::share;
@@ -22,6 +23,7 @@ enum Command<B: Backend> {
     Reserve(u64, oneshot::Sender<()>),
     Install(Box<Replica<B>>, watch::Sender<Usage>),
     Submit(Box<Sequence>),
+    Nudge,
     Drain(bool),
     Remove(Option<oneshot::Sender<Keepsake>>, oneshot::Sender<()>),
     Release,
@@ -64,6 +66,11 @@ impl<B: Backend> Engine<B> {
         self.send(placement, Command::Reserve(bytes, grant));
         granted.await.ok();
         room
+    }
+
+    pub fn nudge(&self, placement: u64) -> Nudge {
+        let engine = self.clone();
+        Arc::new(move || engine.send(placement, Command::Nudge))
     }
 
     pub fn submit(&self, placement: u64, sequence: Sequence) {
@@ -159,6 +166,7 @@ impl<B: Backend> Device<'_, B> {
             (Command::Reserve(bytes, grant), _) => {
                 self.tenants.push(Tenant { placement, bytes, grant: Some(grant), serving: None })
             }
+            (Command::Nudge, _) => {}
             (Command::Release, _) => self.tenants.retain(|tenant| tenant.placement != placement),
             (Command::Install(replica, usage), Some(tenant)) => tenant.serving = Some((replica, usage)),
             (Command::Submit(sequence), Some(Tenant { serving: Some((replica, _)), .. })) => {

@@ -1,53 +1,98 @@
-//! Compiles one model's grammars, away from the engine's thread.
+//! Compiles one model's grammars, away from the engine's thread, and keeps them.
 
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use lru::LruCache;
-use rouse_grammar::{Compiler, Matcher};
-use tokio::sync::Semaphore;
+use rouse_grammar::{Compiler, Grammar, Refusal, limited};
 use tonic::Status;
 
 use crate::heap;
 use crate::load::Notes;
 
-/// New grammars that compile at once. More would only take cores from the engine.
-const PARALLEL_COMPILES: usize = 4;
-const MAX_KNOWN: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// Beyond this, the grammars least recently used are compiled again.
+const MAX_KEPT_BYTES: usize = 160 << 20;
+/// What a grammar counts for at least, so that refusals are bounded too.
+const ENTRY_BYTES: usize = 16 << 10;
+
+/// A grammar as it compiles, once for all who ask.
+pub type Compiling = Shared<BoxFuture<'static, Result<Arc<Grammar>, Status>>>;
+
+struct Kept {
+    entries: LruCache<blake3::Hash, (Compiling, usize)>,
+    bytes: usize,
+}
 
 pub struct Grammars {
     notes: Arc<Notes>,
     /// Made for the first grammar, since sorting the vocabulary would otherwise delay every wake.
     compiler: OnceLock<Result<Compiler, rouse_grammar::Error>>,
-    turns: Arc<Semaphore>,
-    /// Grammars that have compiled before. They take no turn, so slow new ones cannot hold them up.
-    known: Mutex<LruCache<blake3::Hash, ()>>,
+    kept: Mutex<Kept>,
+}
+
+pub fn refused(refusal: Refusal) -> Status {
+    match refusal {
+        Refusal::Busy => Status::resource_exhausted(format!("{refusal}; try again")),
+        _ => unusable(refusal),
+    }
+}
+
+fn unusable(cause: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("the schemas cannot be compiled: {cause}; simplify them, or offer fewer tools"))
 }
 
 impl Grammars {
     pub fn new(notes: Arc<Notes>) -> Arc<Self> {
-        let turns = Arc::new(Semaphore::new(PARALLEL_COMPILES));
-        Arc::new(Self { notes, compiler: OnceLock::new(), turns, known: Mutex::new(LruCache::new(MAX_KNOWN)) })
+        let kept = Mutex::new(Kept { entries: LruCache::unbounded(), bytes: 0 });
+        Arc::new(Self { notes, compiler: OnceLock::new(), kept })
     }
 
-    /// A matcher that has followed the tokens already generated.
-    pub async fn matcher(self: Arc<Self>, grammar: String, generated: Vec<u32>) -> Result<Matcher, Status> {
-        let key = blake3::hash(grammar.as_bytes());
-        let is_known = self.known.lock().unwrap_or_else(PoisonError::into_inner).get(&key).is_some();
-        let turn = if is_known { None } else { self.turns.clone().acquire_owned().await.ok() };
-        let compile = move || {
-            let _turn = turn;
-            let Notes { token_bytes, token_lengths, end_tokens, .. } = &*self.notes;
-            let compiler = self
-                .compiler
-                .get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens).inspect(|_| heap::trim()));
-            let mut matcher = compiler.as_ref().map_err(Clone::clone)?.matcher(&grammar)?;
-            self.known.lock().unwrap_or_else(PoisonError::into_inner).put(key, ());
-            generated.into_iter().try_for_each(|token| matcher.accept(token)).map(|()| matcher)
-        };
-        let outcome =
-            tokio::task::spawn_blocking(compile).await.map_err(|error| Status::internal(error.to_string()))?;
-        outcome
-            .map_err(|error| Status::invalid_argument(format!("the schema cannot be compiled: {error}; simplify it")))
+    fn kept(&self) -> MutexGuard<'_, Kept> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A new grammar starts to compile at once. Admission bounds how many do.
+    pub fn get(self: &Arc<Self>, text: String) -> Compiling {
+        let (key, mut kept) = (blake3::hash(text.as_bytes()), self.kept());
+        if let Some((known, _)) = kept.entries.get(&key) {
+            return known.clone();
+        }
+        let own = self.clone();
+        let task = tokio::task::spawn_blocking(move || {
+            let outcome = own.compile(&text);
+            own.settle(key, &outcome);
+            outcome
+        });
+        let compiling = task.map(|ended| ended.map_err(|error| Status::internal(error.to_string()))?).boxed().shared();
+        kept.entries.put(key, (compiling.clone(), 0));
+        compiling
+    }
+
+    fn compile(&self, text: &str) -> Result<Arc<Grammar>, Status> {
+        let Notes { token_bytes, token_lengths, end_tokens, .. } = &*self.notes;
+        let compiler = self
+            .compiler
+            .get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens).inspect(|_| heap::trim()));
+        let compiler = compiler.as_ref().map_err(unusable)?;
+        limited(|| compiler.compile(text))
+            .inspect_err(|_| heap::trim())
+            .map_err(refused)?
+            .map(Arc::new)
+            .map_err(unusable)
+    }
+
+    /// Counts a grammar's size, now that it is known. One that was turned away may be tried again.
+    fn settle(&self, key: blake3::Hash, outcome: &Result<Arc<Grammar>, Status>) {
+        let Kept { entries, bytes } = &mut *self.kept();
+        if outcome.as_ref().is_err_and(|status| status.code() == tonic::Code::ResourceExhausted) {
+            *bytes -= entries.pop(&key).map_or(0, |(_, size)| size);
+        } else if let Some((_, size @ 0)) = entries.peek_mut(&key) {
+            *size = ENTRY_BYTES + outcome.as_ref().map_or(0, |grammar| grammar.memory_bytes());
+            *bytes += *size;
+        }
+        while *bytes > MAX_KEPT_BYTES {
+            *bytes -= entries.pop_lru().map_or(*bytes, |(_, (_, size))| size);
+        }
     }
 }

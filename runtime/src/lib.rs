@@ -9,6 +9,7 @@ mod decoder;
 mod door;
 mod engine;
 mod grammars;
+mod guide;
 #[allow(unsafe_code)]
 mod heap;
 mod held;

@@ -30,8 +30,6 @@ pub struct Replica<B: Backend> {
     meter: Meter,
     prefixes: Prefixes,
     end_tokens: Vec<u32>,
-    /// A mask of zeros.
-    nothing_allowed: Vec<u32>,
     planned_bytes: u64,
     measured_bytes: u64,
     /// With only what never changes filled in.
@@ -73,7 +71,6 @@ impl<B: Backend> Replica<B> {
             meter: kept.meter,
             prefixes: kept.prefixes,
             end_tokens: model.notes.end_tokens.clone(),
-            nothing_allowed: vec![0; model.config.vocab_size.div_ceil(32)],
             planned_bytes: allowance.device_bytes,
             claim: Claim {
                 block_bytes: plan.kv_bytes_per_token * BLOCK_TOKENS as u64,
@@ -133,7 +130,7 @@ impl<B: Backend> Replica<B> {
         self.complete(backend, started)?;
 
         let mut specs = vec![SampleSpec::GREEDY; batch.spans().iter().filter(|span| span.samples).count()];
-        self.scheduler.launch().for_each(|(row, sequence)| specs[row] = sequence.sample_spec(&self.nothing_allowed));
+        self.scheduler.launch().for_each(|(row, sequence)| specs[row] = sequence.sample_spec());
         self.decoder.sample(backend, &specs)?;
         self.launched = Some(batch);
         if backend.budget().looks_ahead { Ok(()) } else { self.complete(backend, started) }

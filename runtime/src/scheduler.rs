@@ -6,6 +6,7 @@
 //!
 //! A step is planned, launched and completed. The next may be planned while one is launched: a sequence
 //! then goes on from the token that the device is about to pick, and if that ends it, its row is wasted.
+//! So is a row whose mask is not ready at the launch. That sequence then sits out until it is.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -51,7 +52,7 @@ impl Running {
     }
 
     fn pending(&self) -> usize {
-        self.length() - self.position()
+        Some(self.length() - self.position()).filter(|left| *left > 1 || !self.sequence.awaits_guide()).unwrap_or(0)
     }
 
     fn token(&self, position: usize) -> Token {
@@ -141,7 +142,7 @@ impl Scheduler {
     pub fn plan(&mut self, budget: StepBudget, now: Instant) -> Batch {
         self.waiting
             .retain_mut(|sequence| sequence.keeps_waiting(blocks_of(sequence) > self.longest, self.is_draining, now));
-        self.retire(|running| running.sequence.is_abandoned());
+        self.retire(|running| running.sequence.has_ended());
         let Some(preempted) = self.make_room() else { return Batch::default() };
 
         let decodes = self.running.iter().filter(|running| running.pending() == 1).count();
@@ -207,9 +208,14 @@ impl Scheduler {
     }
 
     /// Launches the planned step, once the last is complete. Returns the sequences that get a token, by row.
-    pub fn launch(&mut self) -> impl Iterator<Item = (usize, &mut Sequence)> {
-        self.running.iter_mut().for_each(|running| running.launched = std::mem::take(&mut running.planned));
-        self.running.iter_mut().filter_map(|running| Some((running.launched.pick?, &mut running.sequence)))
+    pub fn launch(&mut self) -> impl Iterator<Item = (usize, &Sequence)> {
+        for running in &mut self.running {
+            running.launched = std::mem::take(&mut running.planned);
+            if running.launched.pick.is_some() && !running.sequence.prepare_pick() {
+                running.launched = Part { tokens: running.launched.tokens - 1, pick: None };
+            }
+        }
+        self.running.iter().filter_map(|running| Some((running.launched.pick?, &running.sequence)))
     }
 
     /// Ends the launched step, with its picks.

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
 use rouse_backend::{Adjustment, Sample, SampleSpec};
-use rouse_grammar::Matcher;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
+use crate::guide::Guide;
 use crate::meter::Meter;
 
 pub type Reply = Result<GeneratedToken, Status>;
@@ -24,7 +24,7 @@ pub struct Sequence {
     sampling: Sampling,
     logprobs: Option<usize>,
     ignore_eos: bool,
-    matcher: Option<Matcher>,
+    guide: Option<Guide>,
     max_wait: Option<Duration>,
     waited: Duration,
     stalled_since: Option<Instant>,
@@ -33,11 +33,10 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    /// `matcher` has already accepted what the request has generated elsewhere.
     pub fn new(
         request: GenerateRequest,
         max_context: usize,
-        matcher: Option<Matcher>,
+        guide: Option<Guide>,
         admission: OwnedSemaphorePermit,
     ) -> (Self, mpsc::Receiver<Reply>) {
         let prompt_length = request.prompt.len();
@@ -54,7 +53,7 @@ impl Sequence {
             sampling: request.sampling.unwrap_or_else(Sampling::neutral),
             logprobs: request.logprobs.map(|count| count as usize),
             ignore_eos: request.ignore_eos,
-            matcher,
+            guide,
             max_wait: (request.max_wait_ms > 0).then(|| Duration::from_millis(request.max_wait_ms)),
             waited: Duration::from_millis(request.waited_ms),
             stalled_since: None,
@@ -69,8 +68,20 @@ impl Sequence {
         self.tokens.len() + 1 >= self.max_length
     }
 
-    pub fn is_abandoned(&self) -> bool {
-        self.replies.is_closed()
+    /// Whether it has been given up, or its grammar has failed it.
+    pub fn has_ended(&mut self) -> bool {
+        let refreshed = self.guide.as_mut().map_or(Ok(()), Guide::refresh);
+        refreshed.map_err(|status| self.fail(status)).is_err() || self.replies.is_closed()
+    }
+
+    /// Whether another pass over its last token would be in vain, for want of a mask.
+    pub fn awaits_guide(&self) -> bool {
+        self.guide.as_ref().is_some_and(Guide::is_late)
+    }
+
+    /// Returns whether the next token can be picked now.
+    pub fn prepare_pick(&mut self) -> bool {
+        self.guide.as_mut().is_none_or(|guide| guide.prepare(&self.tokens[self.prompt_length..]))
     }
 
     /// Ends a waiting request that has been given up, or has been stalled for longer than it may be.
@@ -84,7 +95,7 @@ impl Sequence {
                     self.tokens.len()
                 ))
             }
-            _ => return !self.is_abandoned(),
+            _ => return !self.has_ended(),
         };
         self.fail(status);
         false
@@ -94,12 +105,11 @@ impl Sequence {
         self.replies.try_send(Err(status)).ok();
     }
 
-    /// How to pick the next token. A grammar that breaks here allows nothing, which fails this
-    /// request alone.
-    pub fn sample_spec<'a>(&'a mut self, nothing_allowed: &'a [u32]) -> SampleSpec<'a> {
+    /// How to pick the next token, once that has been prepared.
+    pub fn sample_spec(&self) -> SampleSpec<'_> {
         SampleSpec {
             adjustments: self.adjustments(),
-            mask: self.matcher.as_mut().map(|matcher| matcher.mask().unwrap_or(nothing_allowed)),
+            mask: self.guide.as_ref().map(|guide| guide.mask().expect("the pick has been prepared")),
             temperature: self.sampling.temperature,
             min_p: self.sampling.min_p,
             top_k: self.sampling.top_k as usize,
@@ -143,7 +153,7 @@ impl Sequence {
     }
 
     fn accept(&mut self, sample: Option<Sample>, end_tokens: &[u32]) -> Reply {
-        let Sample { token, logprobs } = sample.ok_or_else(|| match self.matcher {
+        let Sample { token, logprobs } = sample.ok_or_else(|| match self.guide {
             Some(_) => {
                 Status::invalid_argument("no token can continue the output within its schema; loosen the schema")
             }
@@ -151,15 +161,14 @@ impl Sequence {
         })?;
         self.tokens.push(token);
         self.waited = Duration::ZERO;
+        let grammar_cost = self.guide.as_mut().and_then(Guide::take_cost);
         // A grammar allows an end token only at its end, and nothing can follow that.
-        let finish = if end_tokens.contains(&token) && (!self.ignore_eos || self.matcher.is_some()) {
+        let finish = if end_tokens.contains(&token) && (!self.ignore_eos || self.guide.is_some()) {
             Finish::Stop
         } else if self.tokens.len() >= self.max_length {
             Finish::Length
         } else {
-            if let Some(matcher) = &mut self.matcher {
-                matcher.accept(token).map_err(|error| Status::internal(error.to_string()))?;
-            }
+            self.guide.iter_mut().for_each(|guide| guide.look_ahead(&self.tokens[self.prompt_length..]));
             Finish::None
         };
         let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unwrap_or_default();
@@ -168,6 +177,7 @@ impl Sequence {
             finish: finish.into(),
             cached_tokens: self.cached_tokens.unwrap_or_default().min(self.prompt_length) as u32,
             logprob,
+            grammar_cost,
             alternatives: top.into_iter().map(|(token, logprob)| Alternative { token, logprob }).collect(),
         })
     }

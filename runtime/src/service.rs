@@ -118,7 +118,7 @@ impl<B: Backend> worker_server::Worker for Worker<B> {
         let placement = request.placement;
         let door =
             self.host.board.door(placement).ok_or_else(|| Status::unavailable("the model is not serving here"))?;
-        let (sequence, replies) = door.admit(request).await?;
+        let (sequence, replies) = door.admit(request, self.host.engine.nudge(placement))?;
         self.host.engine.submit(placement, sequence);
         Ok(Response::new(ReceiverStream::new(replies)))
     }

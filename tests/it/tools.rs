@@ -161,3 +161,20 @@ async fn response_format_holds_the_answer_to_its_schema_with_either_kind_of_toke
         assert!(reply["choices"][0]["message"]["content"].as_str().unwrap().starts_with('{'), "{reply}");
     }
 }
+
+#[tokio::test]
+async fn a_schema_past_the_limits_is_refused_without_a_wake_while_others_are_answered() {
+    let server = Server::tiny(&[]).await;
+    let property = |index: u32| (index.to_string(), json!({"type": "integer", "multipleOf": 1 + index % 1000}));
+    let schema = json!({"type": "object", "properties": (0..3000).map(property).collect::<Value>()});
+    let slow = chat(json!({"tools": [{"function": {"name": "f", "parameters": schema}}]}));
+    let refused = async || server.refuses(CHAT, &slow, 400, "more than the limit").await;
+    refused().await;
+    assert_eq!(server.worker().await, None);
+    let ordinary = with_tools(json!({"tool_choice": "required", "parallel_tool_calls": false}));
+    tokio::select! {
+        () = refused() => panic!("the ordinary request has waited for the slow one"),
+        made = calls(&server, &ordinary, "tool_calls") => assert_fits(&made[0]),
+    }
+    server.until_metric(r#"rouse_grammar_compile_seconds_count{model="m"} 2"#).await;
+}

@@ -2,52 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::table::{ID, ID_LENGTH, NAME, Place};
 use super::{Syntax, Thinking, Tool, tagged};
+use crate::schema::formats::{constant, either, optional, regex, repeated, sequence, text_without};
 
 /// As much as templates put around reasoning.
 const SPACE: &str = "[ \\n]{0,2}";
 
-pub fn constant(text: &str) -> Value {
-    json!({"type": "const_string", "value": text})
-}
-
-fn regex(pattern: &str) -> Value {
-    json!({"type": "regex", "pattern": pattern})
-}
-
-pub fn text_without(markers: &[&str]) -> Value {
-    json!({"type": "any_text", "excludes": markers})
-}
-
-pub fn optional(content: Value) -> Value {
-    json!({"type": "optional", "content": content})
-}
-
-fn group(kind: &str, mut elements: Vec<Value>) -> Value {
-    match elements.len() {
-        0 => constant(""),
-        1 => elements.remove(0),
-        _ => json!({"type": kind, "elements": elements}),
-    }
-}
-
-pub fn sequence(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("sequence", elements.into_iter().filter(|element| element["value"] != "").collect())
-}
-
-pub fn either(elements: impl IntoIterator<Item = Value>) -> Value {
-    group("or", elements.into_iter().collect())
-}
-
-/// Any of these spellings, for one tool.
-fn spelt(spellings: &[&str], name: &str) -> Value {
-    let named = |text: &str| constant(&text.replace(NAME, name));
+/// Any of these spellings.
+fn spelt(spellings: &[&str]) -> Value {
+    let id = || regex(&format!("[A-Za-z0-9]{{{ID_LENGTH}}}"));
     either(spellings.iter().map(|spelling| match spelling.split_once(ID) {
-        Some((before, after)) => sequence([named(before), regex(&format!("[A-Za-z0-9]{{{ID_LENGTH}}}")), named(after)]),
-        None => named(spelling),
+        Some((before, after)) => sequence([constant(before), id(), constant(after)]),
+        None => constant(spelling),
     }))
 }
 
@@ -69,59 +38,47 @@ impl Syntax {
         let reply = self.is_constrained().then(|| self.reply())?;
         let Some(Thinking { markers, is_open }) = self.thinking else { return Some(reply) };
         let rest = [text_without(&[markers.close]), constant(markers.close), regex(SPACE)];
-        let open = [regex(SPACE), spelt(markers.opens, "")];
+        let open = [regex(SPACE), spelt(markers.opens)];
         Some(sequence([if is_open { sequence(rest) } else { optional(sequence(open.into_iter().chain(rest))) }, reply]))
     }
 
     fn arguments(&self, tool: &Tool) -> Value {
-        let as_json = || tool.parameters.format.clone();
+        let as_json = || tool.parameters.arguments().clone();
         self.dialect.tags.as_ref().map_or_else(as_json, |tags| tagged::format(tags, &tool.parameters))
     }
 
-    /// Of a dialect whose calls stand anywhere. Those have one plain header and footer.
-    fn tags(&self) -> Vec<Value> {
-        let tag = |tool: &Tool| {
-            let (begin, end) = (self.dialect.headers[0].replace(NAME, &tool.name), self.dialect.footers[0]);
-            json!({"type": "tag", "begin": begin, "content": self.arguments(tool), "end": end})
-        };
-        self.rules.tools.iter().map(tag).collect()
+    /// One call, less the `trigger` that it begins with. What all tools spell alike stands once, in rules that are the
+    /// same in every grammar, so that their masks are compiled only once.
+    fn call(&self, trigger: &str) -> Value {
+        let calls = self.dialect.headers.iter().map(|header| {
+            let (before, after) = header[trigger.len()..].split_once(NAME).expect("a header names its tool");
+            let named = |tool: &Tool| sequence([constant(&tool.name), spelt(&[after]), self.arguments(tool)]);
+            sequence([constant(before), either(self.rules.tools.iter().map(named))])
+        });
+        sequence([either(calls), spelt(self.dialect.footers)])
     }
 
     fn block(&self) -> Value {
         let dialect = self.dialect;
-        let separator = dialect.separator.filter(|_| self.rules.parallel);
-        let tags = if dialect.place == Place::Anywhere {
-            self.tags()
-        } else {
-            // XGrammar wants an end for a tag that holds a list of tags, and can have no id in an end.
-            let (footers, ends) =
-                if dialect.tags.is_some() { (&[""][..], dialect.footers) } else { (dialect.footers, &[""][..]) };
-            let call =
-                |tool: &Tool| sequence([spelt(dialect.headers, &tool.name), self.arguments(tool), spelt(footers, "")]);
-            vec![json!({"type": "tag", "begin": "", "content": either(self.rules.tools.iter().map(call)), "end": ends})]
+        let calls = match dialect.separator.filter(|_| self.rules.parallel) {
+            Some(separator) => sequence([self.call(""), repeated(sequence([constant(separator), self.call("")]))]),
+            None => self.call(""),
         };
-        let calls = json!({
-            "type": "tags_with_separator",
-            "tags": tags,
-            "separator": separator.unwrap_or_default(),
-            "at_least_one": true,
-            "stop_after_first": separator.is_none(),
-        });
-        sequence([spelt(dialect.opens, ""), calls, constant(dialect.close)])
+        sequence([spelt(dialect.opens), calls, constant(dialect.close)])
     }
 
     fn reply(&self) -> Value {
         let (dialect, rules) = (self.dialect, &self.rules);
         let lead = (!dialect.lead.is_empty()).then(|| optional(constant(dialect.lead)));
-        let only_calls = (!rules.tools.is_empty()).then(|| sequence(lead.into_iter().chain([self.block()])));
+        let only_calls = || (!rules.tools.is_empty()).then(|| sequence(lead.iter().cloned().chain([self.block()])));
         let or_calls =
-            |text: Value| either(only_calls.clone().into_iter().chain([sequence([constant(dialect.text_open), text])]));
+            |text: Value| either(only_calls().into_iter().chain([sequence([constant(dialect.text_open), text])]));
         let of_thinking =
             self.thinking.iter().flat_map(|it| it.markers.opens.iter().copied().chain([it.markers.close]));
         let strays: Vec<&str> = dialect.strays.iter().copied().chain(of_thinking).collect();
         let text = text_without(&[dialect.triggers, &strays].concat());
         match (dialect.place, &rules.answer) {
-            _ if rules.must_call => either(only_calls),
+            _ if rules.must_call => either(only_calls()),
             (_, Some(answer)) => or_calls(answer.format.clone()),
             (Place::Alone, _) if dialect.text_open.is_empty() => {
                 let firsts: Vec<&str> = dialect.triggers.iter().chain(&strays).copied().collect();
@@ -130,13 +87,11 @@ impl Syntax {
             (Place::Alone, _) => or_calls(text),
             _ if rules.tools.is_empty() => text,
             (Place::AfterText, _) => sequence([text, optional(self.block())]),
-            (Place::Anywhere, _) => json!({
-                "type": "triggered_tags",
-                "triggers": dialect.triggers,
-                "tags": self.tags(),
-                "stop_after_first": !rules.parallel,
-                "excludes": strays,
-            }),
+            (Place::Anywhere, _) => {
+                let call = sequence([constant(dialect.triggers[0]), self.call(dialect.triggers[0])]);
+                let more = if rules.parallel { repeated(sequence([call, text.clone()])) } else { optional(call) };
+                sequence([text, more])
+            }
         }
     }
 }

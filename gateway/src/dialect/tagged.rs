@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use rouse_grammar::{Occurs, any_order};
 use serde_json::{Value, json};
 
-use super::grammar::{constant, either, optional, sequence, text_without};
 use super::scan::{Choice, JsonPlace, Progress, begun};
 use super::table::Tags;
 use super::{Piece, append};
+use crate::schema::formats::{constant, either, regex, sequence, text_without};
 use crate::schema::{Kinds, Property, Schema};
 
-/// The grammar of all of a call's arguments, in the schema's order.
+/// The grammar of all of a call's arguments, in any order.
 pub fn format(tags: &Tags, schema: &Schema) -> Value {
     let tag = |key: Value, Property { kinds, format, .. }: &Property| {
         let closed = |after_key: &str, value: Value| sequence([constant(after_key), value, constant(tags.close)]);
@@ -27,14 +28,10 @@ pub fn format(tags: &Tags, schema: &Schema) -> Value {
         sequence([constant(tags.open), key, either(as_string.into_iter().chain(as_json)), constant(tags.after_close)])
     };
     let fields = schema.fields();
-    let named = fields.named.iter().map(|(key, property)| {
-        let tag = tag(constant(key), property);
-        if property.is_required { tag } else { optional(tag) }
-    });
-    let any_key = json!({"type": "regex", "pattern": "[A-Za-z_][A-Za-z0-9_.-]{0,63}"});
-    let further =
-        fields.further.iter().map(|property| json!({"type": "star", "content": tag(any_key.clone(), property)}));
-    sequence(named.chain(further))
+    let named = fields.named.iter().map(|(key, property)| (property.occurs(), tag(constant(key), property)));
+    let any_key = regex("[A-Za-z_][A-Za-z0-9_.-]{0,63}");
+    let further = fields.further.iter().map(|property| (Occurs::Repeatedly, tag(any_key.clone(), property)));
+    any_order([constant(""), constant("")], named.chain(further).collect())
 }
 
 #[derive(Clone)]

@@ -337,3 +337,17 @@ fn a_long_run_of_white_space_is_not_held_back() {
         assert!(text.len() - text.find('a').unwrap() > 700);
     }
 }
+
+#[test]
+fn arguments_come_in_any_order_but_whole_and_only_once() {
+    for format in FORMATS {
+        let (dialect, grammar) = (Dialect::of(format), syntax(format, auto(), None).format().unwrap());
+        let call = |arguments: Value| dialect.write([("f", &arguments)].into_iter());
+        let nested = json!({"more": {"more": {}, "leaf": "b"}, "leaf": "c"});
+        let tree = if dialect.tags.is_some() { json!({"leaf": "c"}) } else { nested };
+        assert!(allows(&grammar, &call(json!({"tree": tree, "tea": 7, "text": "a", "count": 1}))), "{format:?}");
+        assert!(!allows(&grammar, &call(json!({"tea": 7, "count": 1}))), "{format:?}");
+        let twice = call(json!({"count": 1, "text": "a", "again": 2})).replace("again", "count");
+        assert!(!allows(&grammar, &twice), "{format:?}");
+    }
+}

@@ -3,9 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use super::Body;
-use super::tools::check_schema;
+use super::tools::{check_schema, within_limits};
 use crate::dialect::Answer;
 use crate::error::ApiError;
+use crate::schema::formats::{constant, either, regex};
 use crate::schema::{self, MAX_SCHEMA_BYTES, Schemas};
 
 const KINDS: [&str; 4] = ["json", "regex", "choice", "grammar"];
@@ -25,11 +26,10 @@ fn guided(schemas: &Schemas, kind: &str, given: Value, param: &str) -> Result<An
             return of_schema(schemas, &schema, param);
         }
         ("json", schema) => return of_schema(schemas, &schema, param),
-        ("regex", Value::String(pattern)) => json!({"type": "regex", "pattern": pattern}),
+        ("regex", Value::String(pattern)) => regex(&pattern),
         ("grammar", Value::String(grammar)) => json!({"type": "grammar", "grammar": grammar}),
         ("choice", Value::Array(texts)) if !texts.is_empty() && texts.iter().all(Value::is_string) => {
-            let choices: Value = texts.into_iter().map(|text| json!({"type": "const_string", "value": text})).collect();
-            json!({"type": "or", "elements": choices})
+            either(texts.iter().filter_map(Value::as_str).map(constant))
         }
         ("choice", _) => return Err(ApiError::invalid(param, "must be a list of at least one string")),
         _ => return Err(ApiError::invalid(param, "must be a string")),
@@ -66,7 +66,10 @@ impl Body {
         if let [(first, ..), (second, ..), ..] = &given[..] {
             return Err(ApiError::invalid(first, format!("cannot be used together with `{second}`; leave one out")));
         }
-        given.pop().map(|(param, kind, value)| guided(schemas, kind, value, &param)).transpose()
+        given
+            .pop()
+            .map(|(param, kind, value)| within_limits(&param, || guided(schemas, kind, value.clone(), &param)))
+            .transpose()
     }
 
     /// Its schema.

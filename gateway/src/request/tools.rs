@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rouse_grammar::Refusal;
 use serde_json::{Value, json};
 
 use super::{Api, Body};
@@ -11,6 +12,18 @@ use crate::schema::{Schema, Schemas};
 
 const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 256;
+
+/// Runs the checks of all that `param` holds.
+pub(super) fn within_limits<T: Send>(
+    param: &str,
+    checks: impl Fn() -> Result<T, ApiError> + Sync,
+) -> Result<T, ApiError> {
+    rouse_grammar::limited(checks).map_err(|refusal| match refusal {
+        Refusal::Busy => ApiError::schemas_busy(format!("{refusal}; try again")),
+        _ => ApiError::bad_request("invalid_schema", format!("`{param}` cannot be compiled: {refusal}; simplify it"))
+            .at(param),
+    })?
+}
 
 pub(super) fn check_schema(
     schemas: &Schemas,
@@ -63,6 +76,18 @@ fn check_tool(index: usize, offered: &Value, schemas: &Schemas) -> Result<Tool, 
     })
 }
 
+fn check_tools(offered: &[Value], schemas: &Schemas) -> Result<Vec<Tool>, ApiError> {
+    let mut tools: Vec<Tool> = Vec::new();
+    for (index, offered) in offered.iter().enumerate() {
+        let tool = check_tool(index, offered, schemas)?;
+        if tools.iter().any(|earlier| earlier.name == tool.name) {
+            return Err(ApiError::invalid("tools", format!("has two tools named `{}`; rename one", tool.name)));
+        }
+        tools.push(tool);
+    }
+    Ok(tools)
+}
+
 impl Body {
     /// Rewrites `functions` and `function_call` as tools. Returns whether the reply is to have the older form too.
     pub fn modernise(&mut self) -> Result<bool, ApiError> {
@@ -91,15 +116,7 @@ impl Body {
         if offered.len() > MAX_TOOLS {
             return Err(ApiError::invalid("tools", format!("may hold at most {MAX_TOOLS} tools")));
         }
-        let mut tools: Vec<Tool> = Vec::new();
-        for (index, offered) in offered.iter().enumerate() {
-            let tool = check_tool(index, offered, schemas)?;
-            if tools.iter().any(|earlier| earlier.name == tool.name) {
-                return Err(ApiError::invalid("tools", format!("has two tools named `{}`; rename one", tool.name)));
-            }
-            tools.push(tool);
-        }
-
+        let tools = within_limits("tools", || check_tools(&offered, schemas))?;
         for tool in &mut offered {
             tool["type"] = "function".into();
         }

@@ -1,5 +1,6 @@
 //! An object's schema property by property, for dialects that write each on its own.
 
+use rouse_grammar::Occurs;
 use serde_json::{Map, Value, json};
 
 use super::format_of;
@@ -8,7 +9,7 @@ use super::masks::visit;
 /// References and branches are followed this deep. Beyond it, a value may be of any kind.
 const MAX_DEPTH: usize = 8;
 /// Each property has its own copy of what it refers to. Beyond this in all, masks let the rest be any JSON.
-const MAX_COPIED_BYTES: usize = 512 << 10;
+pub(super) const MAX_COPIED_BYTES: usize = 512 << 10;
 const OTHER_TYPES: [&str; 6] = ["null", "boolean", "integer", "number", "array", "object"];
 
 /// What a value may be.
@@ -52,6 +53,17 @@ fn target<'a>(root: &'a Value, schema: &Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 
+/// What a chain of references leads to.
+pub(super) fn resolved<'a>(root: &'a Value, schema: &'a Value) -> &'a Value {
+    std::iter::successors(Some(schema), |schema| target(root, schema)).take(MAX_DEPTH).last().unwrap_or(schema)
+}
+
+impl Property {
+    pub fn occurs(&self) -> Occurs {
+        if self.is_required { Occurs::Once } else { Occurs::AtMostOnce }
+    }
+}
+
 impl Kinds {
     pub fn admits_other(&self, value: &Value) -> bool {
         let kind = type_of(value);
@@ -81,7 +93,7 @@ impl Kinds {
 }
 
 /// A part of a schema with all that it refers to, so that it can stand alone. That is paid for from `budget`, in bytes.
-fn detached(root: &Value, part: &Value, budget: &mut usize) -> Option<Value> {
+pub(super) fn detached(root: &Value, part: &Value, budget: &mut usize) -> Option<Value> {
     let (mut paths, mut definitions) = (Vec::<String>::new(), Map::new());
     let relink = |mut schema: Value, paths: &mut Vec<String>| {
         visit(&mut schema, &mut |schema| {
@@ -110,8 +122,7 @@ fn detached(root: &Value, part: &Value, budget: &mut usize) -> Option<Value> {
 impl Fields {
     /// `root` is as the masks have it.
     pub(super) fn of(root: &Value) -> Self {
-        let object =
-            std::iter::successors(Some(root), |schema| target(root, schema)).take(MAX_DEPTH).last().unwrap_or(root);
+        let object = resolved(root, root);
         let (mut budget, mut has_gaps) = (MAX_COPIED_BYTES, false);
         let mut property = |schema: &Value, is_required| {
             let (mut kinds, alone) = (Kinds::default(), detached(root, schema, &mut budget));

@@ -30,6 +30,8 @@ const UNENFORCED: [&str; 19] = [
     "dependentSchemas",
     "unevaluatedProperties",
 ];
+/// Without these, many properties have the same schema, and share its rules.
+const ANNOTATIONS: [&str; 6] = ["description", "title", "default", "examples", "$comment", "deprecated"];
 /// Beside a reference or alternatives, masks follow only one of the two.
 const SHAPING: [&str; 10] =
     ["type", "enum", "const", "properties", "required", "items", "minimum", "maximum", "minItems", "maxItems"];
@@ -59,6 +61,7 @@ pub fn visit(schema: &mut Value, change: &mut impl FnMut(&mut Keywords)) {
 pub fn for_masks(schema: &Value) -> Value {
     let mut schema = schema.clone();
     visit(&mut schema, &mut |schema| {
+        schema.retain(|keyword, _| !ANNOTATIONS.contains(&&**keyword));
         alternatives(schema);
         strings(schema);
         numbers(schema);
@@ -82,7 +85,7 @@ fn may_be(schema: &Keywords, kind: &str) -> bool {
     schema.get("type").is_some_and(|it| it == kind || it.as_array().is_some_and(|all| all.contains(&kind.into())))
 }
 
-fn lacks(schema: &Keywords, keywords: &[&str]) -> bool {
+pub(super) fn lacks(schema: &Keywords, keywords: &[&str]) -> bool {
     keywords.iter().all(|keyword| !schema.contains_key(*keyword))
 }
 

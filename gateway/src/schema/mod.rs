@@ -1,7 +1,9 @@
 //! Users' JSON Schemas: checked once before any model is woken, and then used to validate output,
 //! since masks leave some keywords unenforced.
 
+mod arguments;
 mod fields;
+pub mod formats;
 mod masks;
 
 use std::num::NonZeroUsize;
@@ -25,12 +27,13 @@ const MAX_CACHED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_WHITESPACE: u32 = 24;
 
 pub struct Schema {
-    /// The schema as a part of a grammar.
+    /// The schema as a part of a grammar, with properties in its own order.
     pub format: Value,
     /// Whether output may break it in spite of the masks.
     pub has_gaps: bool,
     validator: Validator,
     fields: OnceLock<Fields>,
+    arguments: OnceLock<Value>,
 }
 
 fn describe(error: &ValidationError<'_>) -> String {
@@ -59,6 +62,11 @@ fn format_of(masked: &Value) -> Value {
 impl Schema {
     pub fn fields(&self) -> &Fields {
         self.fields.get_or_init(|| Fields::of(&self.format["json_schema"]))
+    }
+
+    /// As `format`, with properties in any order.
+    pub fn arguments(&self) -> &Value {
+        self.arguments.get_or_init(|| arguments::format(&self.format["json_schema"]))
     }
 
     pub fn validate(&self, text: &str) -> Result<(), String> {
@@ -104,8 +112,13 @@ impl Schemas {
             .map_err(|error| describe(&error))?;
         let format = format_of(&masks::for_masks(schema));
         rouse_grammar::check(&grammar(&format)).map_err(|error| format!("{:.300}", error.to_string()))?;
-        let checked =
-            Arc::new(Schema { format, has_gaps: masks::has_gaps(schema), validator, fields: OnceLock::new() });
+        let checked = Arc::new(Schema {
+            format,
+            has_gaps: masks::has_gaps(schema),
+            validator,
+            fields: OnceLock::new(),
+            arguments: OnceLock::new(),
+        });
         cache().put(key, checked.clone());
         Ok(checked)
     }
@@ -120,7 +133,12 @@ pub mod tests {
         let bytes: Vec<u8> = (0..=255).chain(longer.concat().bytes()).collect();
         let lengths: Vec<u32> =
             [1; 256].into_iter().chain([0]).chain(longer.iter().map(|it| it.len() as u32)).collect();
-        rouse_grammar::Compiler::new(&bytes, &lengths, &[256]).unwrap().matcher(&grammar(format)).unwrap()
+        rouse_grammar::Compiler::new(&bytes, &lengths, &[256])
+            .unwrap()
+            .compile(&grammar(format))
+            .unwrap()
+            .matcher()
+            .unwrap()
     }
 
     /// Whether the masks let a model write `text` and then end.
@@ -153,12 +171,21 @@ pub mod tests {
             (of(json!({"type": "integer", "maximum": u64::MAX})), r#"{"a": 7}"#, true),
             (of(json!({"type": "array", "items": [{"type": "null"}, {"const": 1}]})), r#"{"a": [null, 1]}"#, true),
             (of(json!({"anyOf": [{"not": {}}, {"type": "null"}]})), r#"{"a": 1}"#, false),
+            (of(json!({"type": "array", "items": {"type": "null"}})), r#"{"a": [null,null, null]}"#, true),
+            (of(json!({"type": "array", "items": {"type": "null"}})), r#"{"a": [null,]}"#, false),
+            (of(json!({"type": "array", "items": {"type": "null"}, "minItems": 1})), r#"{"a": []}"#, false),
+            (json!({"type": "object", "properties": {"\"é\n": {"type": "null"}}}), r#"{"\"é\n":null}"#, true),
             (of(json!(false)), "{}", true),
             (either.clone(), r#"{"a": null}"#, true),
             (either, r#"{"a": 1}"#, false),
             (of(json!({})), r#"{"a": 1, "b": 2}"#, false),
         ] {
-            assert_eq!(allows(&Schemas::new().check(&schema).unwrap().format, text), allowed, "{schema} {text}");
+            let checked = Schemas::new().check(&schema).unwrap();
+            assert_eq!(
+                [&checked.format, checked.arguments()].map(|it| allows(it, text)),
+                [allowed; 2],
+                "{schema} {text}"
+            );
         }
     }
 }

@@ -1,4 +1,7 @@
-//! XGrammar through the bridge, on a vocabulary of single bytes.
+//! XGrammar through the bridge, on small vocabularies.
+
+mod limits;
+mod masks;
 
 use rouse_grammar::{Compiler, Matcher, check};
 use serde_json::{Value, json};
@@ -10,9 +13,15 @@ fn grammar(format: Value) -> String {
     json!({"type": "structural_tag", "format": format}).to_string()
 }
 
+/// A token for each byte, the two above, and then `longer`.
+fn compiler(longer: &[String]) -> Compiler {
+    let bytes: Vec<u8> = (0..=255).chain(longer.concat().bytes()).collect();
+    let lengths: Vec<u32> = [1; 256].into_iter().chain([0, 0]).chain(longer.iter().map(|it| it.len() as u32)).collect();
+    Compiler::new(&bytes, &lengths, &[END]).unwrap()
+}
+
 fn matcher(format: Value) -> Matcher {
-    let (bytes, lengths): (Vec<u8>, Vec<u32>) = ((0..=255).collect(), [1; 256].into_iter().chain([0, 0]).collect());
-    Compiler::new(&bytes, &lengths, &[END]).unwrap().matcher(&grammar(format)).unwrap()
+    compiler(&[]).compile(&grammar(format)).unwrap().matcher().unwrap()
 }
 
 fn allowed_after(matcher: &mut Matcher, text: &str) -> Vec<u32> {

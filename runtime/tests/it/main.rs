@@ -24,6 +24,7 @@ mod batching;
 mod devices;
 mod families;
 mod gpu;
+mod grammars;
 mod harness;
 mod operations;
 mod residency;

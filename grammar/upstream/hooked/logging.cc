@@ -1,4 +1,4 @@
-// XGrammar's logging hooks. Its warnings quote users' schemas, which must reach no log.
+// XGrammar's errors, without the place in its sources.
 #include <stdexcept>
 #include <string>
 
@@ -7,7 +7,5 @@ namespace xgrammar {
 [[noreturn]] void LogFatalImpl(const std::string&, int, const std::string& message) {
   throw std::runtime_error(message);
 }
-
-void LogMessageImpl(const std::string&, int, int, const std::string&) {}
 
 }  // namespace xgrammar

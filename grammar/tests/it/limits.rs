@@ -1,0 +1,54 @@
+use std::time::Duration;
+
+use rouse_grammar::{Allowance, Refusal, limited};
+
+use super::masks::{SAMPLE, masks_along, pieces, sample_format};
+use super::*;
+
+const AMPLE: Allowance = Allowance { time: Duration::from_secs(600), mebibytes: 1024 };
+
+#[test]
+fn a_compile_that_is_stopped_anywhere_leaves_the_compiler_sound() {
+    let (longer, text) = (pieces(SAMPLE), grammar(sample_format("brew")));
+    let want = masks_along(&compiler(&longer).compile(&text).unwrap());
+    let mut stops = 0;
+    for step in 0.. {
+        let compiler = compiler(&longer);
+        let allowance = Allowance { time: Duration::from_micros(50 * step), ..AMPLE };
+        let outcome = allowance.bound(|| compiler.compile(&text));
+        assert!(masks_along(&compiler.compile(&text).unwrap()) == want, "after a stop at {:?}", allowance.time);
+        let Err(refusal) = outcome else { break };
+        assert_eq!(refusal, Refusal::TooSlow(allowance.time));
+        stops += 1;
+    }
+    assert!(stops > 0);
+}
+
+#[test]
+fn a_grammar_that_takes_too_much_memory_is_refused_and_one_that_takes_less_is_not() {
+    let within = |mebibytes, count: usize| {
+        let elements: Value = (0..count).map(|it| json!({"type": "const_string", "value": it.to_string()})).collect();
+        let text = grammar(json!({"type": "or", "elements": elements}));
+        Allowance { mebibytes, ..AMPLE }.bound(|| check(&text).unwrap_or_default())
+    };
+    assert_eq!([within(1, 10_000), within(1, 10), within(64, 10_000)], [Err(Refusal::TooLarge(1)), Ok(()), Ok(())]);
+}
+
+#[test]
+fn matching_is_stopped_too_though_it_may_allocate_nothing() {
+    let mut matcher = matcher(json!({"type": "grammar", "grammar": "root ::= tree\ntree ::= tree tree | \"a\""}));
+    let time = Duration::from_millis(20);
+    let endless = || while matcher.accept(b'a'.into()).is_ok() {};
+    assert_eq!(Allowance { time, ..AMPLE }.bound(endless), Err(Refusal::TooSlow(time)));
+}
+
+#[test]
+fn work_that_is_not_quick_starts_again_on_another_thread() {
+    let (own, text) = (std::thread::current().id(), grammar(sample_format("brew")));
+    let work = |is_slow_here: bool| {
+        let is_here = std::thread::current().id() == own;
+        while check(&text).is_ok() && is_here && is_slow_here {}
+        is_here
+    };
+    assert_eq!([limited(|| work(false)), limited(|| work(true))], [Ok(true), Ok(false)]);
+}

@@ -1,0 +1,154 @@
+//! One request's grammar, as the engine sees it: the mask for the next token is ready, or it is not yet.
+//!
+//! The engine never waits for one. A grammar compiles elsewhere while the prompt is prefilled, and a mask that proves
+//! slow is filled elsewhere too, while other sequences go on.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use rouse_api::rpc::GrammarCost;
+use rouse_grammar::{Allowance, Grammar, Matcher, limited};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tonic::Status;
+
+use crate::grammars::{Compiling, refused};
+
+/// The most that a mask may take of the engine's thread. An ordinary one takes a hundredth of it.
+const INLINE: Allowance = Allowance { time: Duration::from_millis(10), mebibytes: 16 };
+/// After a mask that took longer, the next is filled elsewhere from the start.
+const SLOW: Duration = Duration::from_millis(2);
+
+/// Makes the engine look at its sequences again.
+pub type Nudge = Arc<dyn Fn() + Send + Sync>;
+
+/// A matcher, and how far through the output it is.
+struct Follower {
+    grammar: Arc<Grammar>,
+    /// With the number of tokens that its last mask comes after. `None` if it must start from the beginning.
+    matcher: Option<(Matcher, usize)>,
+    is_slow: bool,
+    cost: GrammarCost,
+}
+
+impl Follower {
+    fn new(grammar: Arc<Grammar>, waited: Duration) -> Self {
+        let cost = GrammarCost { compile_seconds: Some(waited.as_secs_f32()), mask_seconds: 0.0 };
+        Self { grammar, matcher: None, is_slow: false, cost }
+    }
+
+    fn follow(&mut self, output: &[u32]) -> Result<(), rouse_grammar::Error> {
+        let (started, known) = (Instant::now(), self.matcher.take());
+        let (mut matcher, followed) = known.map_or_else(|| self.grammar.matcher().map(|new| (new, 0)), Ok)?;
+        output[followed..].iter().try_for_each(|token| matcher.accept(*token))?;
+        matcher.mask()?;
+        self.matcher = Some((matcher, output.len()));
+        self.is_slow = started.elapsed() > SLOW;
+        self.cost.mask_seconds += started.elapsed().as_secs_f32();
+        Ok(())
+    }
+
+    async fn follow_elsewhere(self, output: Vec<u32>) -> Result<Self, Status> {
+        let follow = move || {
+            let own = std::sync::Mutex::new(self);
+            let followed = limited(|| own.lock().expect("a panic ends the task").follow(&output)).map_err(refused)?;
+            followed.map_err(|error| Status::invalid_argument(format!("the output has left its grammar: {error}")))?;
+            Ok(own.into_inner().expect("a panic ends the task"))
+        };
+        tokio::task::spawn_blocking(follow).await.map_err(|error| Status::internal(error.to_string()))?
+    }
+}
+
+enum State {
+    Here(Follower),
+    Away(oneshot::Receiver<Result<Follower, Status>>),
+    Broken(Status),
+}
+
+pub struct Guide {
+    state: State,
+    /// Whether a step has found the mask missing that is being made.
+    has_missed: bool,
+    runtime: Handle,
+    nudge: Nudge,
+}
+
+impl Guide {
+    /// `output` is what the request has generated on other workers.
+    pub fn new(grammar: Compiling, output: Vec<u32>, nudge: Nudge) -> Self {
+        let (started, known) = (Instant::now(), grammar.clone().now_or_never());
+        let mut guide =
+            Self { state: State::Broken(Status::ok("")), has_missed: false, runtime: Handle::current(), nudge };
+        guide.state = match known {
+            Some(Ok(known)) if output.is_empty() => State::Here(Follower::new(known, Duration::ZERO)),
+            _ => guide
+                .away(async move { Follower::new(grammar.await?, started.elapsed()).follow_elsewhere(output).await }),
+        };
+        guide
+    }
+
+    fn away(&self, work: impl Future<Output = Result<Follower, Status>> + Send + 'static) -> State {
+        let ((sender, receiver), nudge) = (oneshot::channel(), self.nudge.clone());
+        self.runtime.spawn(async move {
+            sender.send(work.await).ok();
+            nudge();
+        });
+        State::Away(receiver)
+    }
+
+    /// Takes up what has been done elsewhere.
+    pub fn refresh(&mut self) -> Result<(), Status> {
+        if let State::Away(receiver) = &mut self.state {
+            match receiver.try_recv() {
+                Ok(outcome) => self.state = outcome.map_or_else(State::Broken, State::Here),
+                Err(TryRecvError::Closed) => self.state = State::Broken(Status::unavailable("the worker is stopping")),
+                Err(TryRecvError::Empty) => {}
+            }
+        }
+        if let State::Broken(status) = &self.state { Err(status.clone()) } else { Ok(()) }
+    }
+
+    /// Until it has missed a step, a mask is expected by the end of the next.
+    pub fn is_late(&self) -> bool {
+        self.has_missed && !matches!(self.state, State::Here(_))
+    }
+
+    /// Starts on the mask that comes after `output`, if it is likely to be slow.
+    pub fn look_ahead(&mut self, output: &[u32]) {
+        if matches!(self.state, State::Here(Follower { is_slow: true, .. })) {
+            self.send_away(output);
+        }
+    }
+
+    fn send_away(&mut self, output: &[u32]) {
+        if let State::Here(follower) = std::mem::replace(&mut self.state, State::Broken(Status::ok(""))) {
+            self.state = self.away(follower.follow_elsewhere(output.to_vec()));
+        }
+    }
+
+    /// Returns whether the mask that comes after `output` is ready.
+    pub fn prepare(&mut self, output: &[u32]) -> bool {
+        self.has_missed = true;
+        let (Ok(()), State::Here(follower)) = (self.refresh(), &mut self.state) else { return false };
+        let is_ready = follower.matcher.as_ref().is_some_and(|(_, followed)| *followed == output.len())
+            || matches!(INLINE.bound(|| follower.follow(output)), Ok(Ok(())));
+        if !is_ready {
+            self.send_away(output);
+        }
+        self.has_missed = !is_ready;
+        is_ready
+    }
+
+    /// The mask that has been prepared.
+    pub fn mask(&self) -> Option<&[u32]> {
+        let State::Here(follower) = &self.state else { return None };
+        follower.matcher.as_ref().map(|(matcher, _)| matcher.last_mask())
+    }
+
+    /// Since it was last asked.
+    pub fn take_cost(&mut self) -> Option<GrammarCost> {
+        let State::Here(follower) = &mut self.state else { return None };
+        Some(std::mem::take(&mut follower.cost))
+    }
+}
