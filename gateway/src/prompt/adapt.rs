@@ -11,6 +11,9 @@ use crate::schema::visit;
 
 /// For a turn that a template insists on, and the conversation lacks.
 const FILLER: &str = "...";
+/// A model that has never met a result would otherwise only repeat its call.
+const AFTER_RESULTS: &str =
+    "Now answer the user in plain text, using this result. Call a function only if something is still missing.";
 
 fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
@@ -176,7 +179,8 @@ impl Adapter<'_> {
             _ if results.is_empty() => {}
             _ => {
                 let blocks = results.iter().map(|it| format!("<tool_response>\n{}\n</tool_response>", content(it)));
-                out.push(turn("user", &blocks.collect::<Vec<_>>().join("\n")));
+                let reminder = (!self.habits.shows_tools).then(|| AFTER_RESULTS.to_owned());
+                out.push(turn("user", &blocks.chain(reminder).collect::<Vec<_>>().join("\n")));
             }
         }
     }
