@@ -45,6 +45,10 @@ pub struct Models {
     /// Requests that a replica runs at once; the rest wait
     #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
     max_batch: NonZeroU32,
+
+    /// Compute one token of a reply in each step, and verify no drafts of the next
+    #[arg(long)]
+    no_speculation: bool,
 }
 
 pub fn batch(text: &str) -> Result<NonZeroU32, String> {
@@ -82,7 +86,8 @@ impl Models {
     fn specs(&self, contents: &[Vec<u8>], current: &[ModelSpec]) -> anyhow::Result<Vec<ModelSpec>> {
         let Self { park_after, release_after, max_wait, max_context, max_batch, .. } = *self;
         let scaling = Scaling { park_after, release_after, max_wait, ..Scaling::default() };
-        let defaults = ModelSpec { max_context, max_batch, scaling, ..ModelSpec::default() };
+        let defaults =
+            ModelSpec { max_context, max_batch, scaling, speculates: !self.no_speculation, ..ModelSpec::default() };
         let from_flag = |NamedSource { name, source, aliases }: NamedSource| ModelSpec {
             name,
             source: source.to_string(),

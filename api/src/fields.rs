@@ -92,9 +92,19 @@ pub struct ModelFields {
     pub chat_template: Option<String>,
     /// How the model writes tool calls. Left out, as its chat template teaches it.
     pub tool_format: Option<ToolFormat>,
+    /// Drafts of a reply's next tokens, which make it faster and leave it the same.
+    pub speculation: Option<SpeculationFields>,
     /// How many replicas it has, and when they sleep.
     #[schemars(extend("default" = {}))]
     pub scaling: Option<ScalingFields>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SpeculationFields {
+    /// Whether there are any drafts.
+    #[schemars(extend("default" = ModelSpec::default().speculates))]
+    enabled: Option<bool>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -180,6 +190,7 @@ impl ModelFields {
             max_batch,
             chat_template: self.chat_template.clone(),
             tool_format: self.tool_format,
+            speculates: self.speculation.as_ref().and_then(|it| it.enabled).unwrap_or(defaults.speculates),
             scaling: Scaling {
                 min_replicas,
                 max_replicas,

@@ -139,7 +139,7 @@ mod tests {
     fn every_field_is_read_however_the_file_was_saved() {
         let text = manifest(
             "aliases: [{name: org/M, weight: 3}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
-             scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
+             speculation: {enabled: false}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
         );
         let positive = |number| NonZeroU32::new(number).unwrap();
         let want = ModelSpec {
@@ -152,6 +152,7 @@ mod tests {
             max_context: Some(positive(99)),
             chat_template: None,
             tool_format: None,
+            speculates: false,
             max_batch: positive(512),
             scaling: Scaling {
                 min_replicas: 6,

@@ -29,6 +29,8 @@ pub struct ModelSpec {
     /// Left out, the checkpoint's own template, and the format that the template teaches.
     pub chat_template: Option<String>,
     pub tool_format: Option<ToolFormat>,
+    /// Whether its steps verify drafts.
+    pub speculates: bool,
     pub scaling: Scaling,
 }
 
@@ -80,6 +82,7 @@ impl Default for ModelSpec {
             max_batch: const { NonZeroU32::new(64).unwrap() },
             chat_template: None,
             tool_format: None,
+            speculates: true,
             scaling: Scaling::default(),
         }
     }

@@ -27,6 +27,8 @@ pub struct Outcome {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
+    pub drafted_tokens: u64,
+    pub accepted_tokens: u64,
     pub finish_reason: String,
     /// Finished calls that name no offered tool, or do not fit its schema.
     pub invalid_calls: usize,
@@ -114,6 +116,8 @@ impl Outcome {
             (self.prompt_tokens, self.output_tokens) =
                 (count(&usage["prompt_tokens"]), count(&usage["completion_tokens"]));
             self.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
+            [self.drafted_tokens, self.accepted_tokens] =
+                ["drafted_tokens", "accepted_tokens"].map(|name| count(&chunk["speculation"][name]));
         }
         let (choice, text) = (&chunk["choices"][0], |value: &Value| value.as_str().unwrap_or_default().to_owned());
         let (delta, calls) =

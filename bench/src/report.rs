@@ -22,6 +22,7 @@ pub struct Report {
     prompt_tokens: u64,
     cached_tokens: u64,
     output_tokens: u64,
+    speculation: Option<Speculation>,
     requests_per_second: f64,
     output_tokens_per_second: f64,
     total_tokens_per_second: f64,
@@ -29,6 +30,13 @@ pub struct Report {
     tpot_ms: Option<Summary>,
     itl_ms: Option<Summary>,
     e2e_ms: Option<Summary>,
+}
+
+#[derive(Serialize)]
+struct Speculation {
+    acceptance_rate: f64,
+    /// Of all steps that gave a request a token, the one that read its prompt too.
+    tokens_per_step: f64,
 }
 
 #[derive(Default, Serialize)]
@@ -72,6 +80,8 @@ impl Report {
         let (seconds, completed) = (elapsed.as_secs_f64(), done().count());
         let (prompt_tokens, output_tokens): (u64, u64) =
             (done().map(|it| it.prompt_tokens).sum(), done().map(|it| it.output_tokens).sum());
+        let (drafted, accepted): (u64, u64) =
+            (done().map(|it| it.drafted_tokens).sum(), done().map(|it| it.accepted_tokens).sum());
         let per_token = |it: &Outcome| {
             (it.end_to_end - *it.arrivals.first()?).checked_div(it.output_tokens.saturating_sub(1) as u32)
         };
@@ -86,6 +96,10 @@ impl Report {
             prompt_tokens,
             cached_tokens: done().map(|it| it.cached_tokens).sum(),
             output_tokens,
+            speculation: (drafted > 0).then(|| Speculation {
+                acceptance_rate: accepted as f64 / drafted as f64,
+                tokens_per_step: output_tokens as f64 / output_tokens.saturating_sub(accepted) as f64,
+            }),
             requests_per_second: completed as f64 / seconds,
             output_tokens_per_second: output_tokens as f64 / seconds,
             total_tokens_per_second: (prompt_tokens + output_tokens) as f64 / seconds,
@@ -113,6 +127,13 @@ impl fmt::Display for Report {
             "tokens           {} in ({} cached), {} out",
             self.prompt_tokens, self.cached_tokens, self.output_tokens
         )?;
+        if let Some(Speculation { acceptance_rate, tokens_per_step }) = self.speculation {
+            writeln!(
+                f,
+                "drafts           {:.0}% accepted; {tokens_per_step:.2} tokens a step",
+                acceptance_rate * 100.0
+            )?;
+        }
         writeln!(f, "requests/s       {:.3}", self.requests_per_second)?;
         writeln!(f, "output tokens/s  {:.1}", self.output_tokens_per_second)?;
         writeln!(f, "total tokens/s   {:.1}", self.total_tokens_per_second)?;

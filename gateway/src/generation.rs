@@ -59,6 +59,7 @@ pub fn generate(
             let order_now = order.as_ref().ok_or_else(|| ApiError::internal("the request has been lost"))?;
             let mut job = order_now.job(&state, description, frontend, choice).await?;
             job.request.tenant.clone_from(&tenant);
+            job.request.speculates = state.queues.find(&ticket.model).is_ok_and(|model| model.speculates);
             ticket.timing.add(Stage::Prepare, began.elapsed());
             let (mut output, costs) = (Output::new(&job), state.metrics.grammar_costs(&ticket.model));
             let room = job.request.max_tokens.min(context) as usize + 1;

@@ -25,6 +25,8 @@ pub struct Metrics {
     prompt_tokens: Family<Labels, Counter>,
     cached_tokens: Family<Labels, Counter>,
     completion_tokens: Family<Labels, Counter>,
+    drafted_tokens: Family<Labels, Counter>,
+    accepted_tokens: Family<Labels, Counter>,
     structured_outputs: Family<Labels, Counter>,
     first_token: Histograms,
     duration: Histograms,
@@ -66,6 +68,18 @@ impl Metrics {
                 &mut registry,
                 "completion_tokens",
                 "Output tokens of answered requests",
+                Family::default(),
+            ),
+            drafted_tokens: register(
+                &mut registry,
+                "drafted_tokens",
+                "Tokens of drafts that were verified",
+                Family::default(),
+            ),
+            accepted_tokens: register(
+                &mut registry,
+                "accepted_tokens",
+                "Those that were right, and saved a step",
                 Family::default(),
             ),
             structured_outputs: register(
@@ -191,6 +205,8 @@ impl Record {
             metrics.prompt_tokens.get_or_create(&self.model).inc_by(end.prompt_tokens as u64);
             metrics.cached_tokens.get_or_create(&self.model).inc_by(end.cached_tokens as u64);
             metrics.completion_tokens.get_or_create(&self.model).inc_by(end.completion_tokens as u64);
+            metrics.drafted_tokens.get_or_create(&self.model).inc_by(end.drafted_tokens as u64);
+            metrics.accepted_tokens.get_or_create(&self.model).inc_by(end.accepted_tokens as u64);
         }
     }
 }

@@ -40,6 +40,8 @@ std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar) {
 
 bool accept(GrammarMatcher& matcher, uint32_t token) { return matcher.AcceptToken(static_cast<int32_t>(token)); }
 
+void roll_back(GrammarMatcher& matcher, size_t tokens) { matcher.Rollback(static_cast<int>(tokens)); }
+
 void fill_mask(GrammarMatcher& matcher, rust::Slice<uint32_t> mask) {
   int64_t words = static_cast<int64_t>(mask.size());
   DLTensor tensor{mask.data(), DLDevice{kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};

@@ -22,6 +22,7 @@ size_t memory_bytes(const CompiledGrammar& grammar);
 
 std::unique_ptr<GrammarMatcher> new_matcher(const CompiledGrammar& grammar);
 bool accept(GrammarMatcher& matcher, uint32_t token);
+void roll_back(GrammarMatcher& matcher, size_t tokens);
 void fill_mask(GrammarMatcher& matcher, rust::Slice<uint32_t> mask);
 
 }  // namespace rouse

@@ -36,6 +36,7 @@ mod ffi {
         fn memory_bytes(grammar: &CompiledGrammar) -> usize;
         fn new_matcher(grammar: &CompiledGrammar) -> Result<UniquePtr<GrammarMatcher>>;
         fn accept(matcher: Pin<&mut GrammarMatcher>, token: u32) -> Result<bool>;
+        fn roll_back(matcher: Pin<&mut GrammarMatcher>, tokens: usize) -> Result<()>;
         fn fill_mask(matcher: Pin<&mut GrammarMatcher>, mask: &mut [u32]) -> Result<()>;
     }
 }

@@ -91,7 +91,8 @@ impl Matcher {
         Ok(&self.mask)
     }
 
-    pub fn last_mask(&self) -> &[u32] {
-        &self.mask
+    /// Takes back the last tokens that it accepted.
+    pub fn roll_back(&mut self, tokens: usize) -> Result<(), Error> {
+        Ok(bridge::roll_back(self.inner.pin_mut(), tokens)?)
     }
 }

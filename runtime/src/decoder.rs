@@ -94,7 +94,7 @@ impl<B: Backend> Decoder<B> {
         matrices.chain(buffers.map(Allocation::measured_bytes)).chain(rest).sum()
     }
 
-    /// Stores the batch's KV, and leaves on the device a row of logits for each span that samples.
+    /// Stores the batch's KV, and leaves on the device a row of logits for each row that is sampled.
     pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
         let Self { config, layout, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } =
             self;

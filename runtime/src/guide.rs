@@ -26,8 +26,12 @@ pub type Nudge = Arc<dyn Fn() + Send + Sync>;
 /// A matcher, and how far through the output it is.
 struct Follower {
     grammar: Arc<Grammar>,
-    /// With the number of tokens that its last mask comes after. `None` if it must start from the beginning.
-    matcher: Option<(Matcher, usize)>,
+    /// `None` if it must start from the beginning.
+    matcher: Option<Matcher>,
+    /// The tokens of output that the matcher has taken. After those it has taken a draft's.
+    followed: usize,
+    /// For the token after the output, and after each of the draft's.
+    masks: Vec<Vec<u32>>,
     is_slow: bool,
     cost: GrammarCost,
 }
@@ -35,15 +39,22 @@ struct Follower {
 impl Follower {
     fn new(grammar: Arc<Grammar>, waited: Duration) -> Self {
         let cost = GrammarCost { compile_seconds: Some(waited.as_secs_f32()), mask_seconds: 0.0 };
-        Self { grammar, matcher: None, is_slow: false, cost }
+        Self { grammar, matcher: None, followed: 0, masks: Vec::new(), is_slow: false, cost }
     }
 
     fn follow(&mut self, output: &[u32]) -> Result<(), rouse_grammar::Error> {
-        let (started, known) = (Instant::now(), self.matcher.take());
-        let (mut matcher, followed) = known.map_or_else(|| self.grammar.matcher().map(|new| (new, 0)), Ok)?;
-        output[followed..].iter().try_for_each(|token| matcher.accept(*token))?;
-        matcher.mask()?;
-        self.matcher = Some((matcher, output.len()));
+        let (started, masks) = (Instant::now(), std::mem::take(&mut self.masks));
+        let (mut matcher, followed) = match self.matcher.take() {
+            Some(mut matcher) => matcher.roll_back(masks.len() - 1).map(|()| (matcher, self.followed))?,
+            None => (self.grammar.matcher()?, 0),
+        };
+        self.followed = output.len();
+        self.advance(&mut matcher, &output[followed..], started).map(|()| self.matcher = Some(matcher))
+    }
+
+    fn advance(&mut self, matcher: &mut Matcher, tokens: &[u32], started: Instant) -> Result<(), rouse_grammar::Error> {
+        tokens.iter().try_for_each(|token| matcher.accept(*token))?;
+        self.masks.push(matcher.mask()?.to_vec());
         self.is_slow = started.elapsed() > SLOW;
         self.cost.mask_seconds += started.elapsed().as_secs_f32();
         Ok(())
@@ -131,7 +142,7 @@ impl Guide {
     pub fn prepare(&mut self, output: &[u32]) -> bool {
         self.has_missed = true;
         let (Ok(()), State::Here(follower)) = (self.refresh(), &mut self.state) else { return false };
-        let is_ready = follower.matcher.as_ref().is_some_and(|(_, followed)| *followed == output.len())
+        let is_ready = follower.followed == output.len() && !follower.masks.is_empty()
             || matches!(INLINE.bound(|| follower.follow(output)), Ok(Ok(())));
         if !is_ready {
             self.send_away(output);
@@ -140,10 +151,21 @@ impl Guide {
         is_ready
     }
 
-    /// The mask that has been prepared.
-    pub fn mask(&self) -> Option<&[u32]> {
-        let State::Here(follower) = &self.state else { return None };
-        follower.matcher.as_ref().map(|(matcher, _)| matcher.last_mask())
+    /// Goes on by a draft's token. Returns whether the mask after it is ready.
+    pub fn extend(&mut self, token: u32) -> bool {
+        let State::Here(follower @ Follower { is_slow: false, .. }) = &mut self.state else { return false };
+        let (Some(mut matcher), ready) = (follower.matcher.take(), follower.masks.len()) else { return false };
+        match INLINE.bound(|| follower.advance(&mut matcher, &[token], Instant::now())) {
+            Ok(Ok(())) => follower.matcher = Some(matcher),
+            _ => follower.masks.truncate(ready),
+        }
+        follower.matcher.is_some()
+    }
+
+    /// The mask that has been prepared for after this many tokens of a draft.
+    pub fn mask(&self, drafted: usize) -> &[u32] {
+        let State::Here(follower) = &self.state else { unreachable!("the mask has been prepared") };
+        &follower.masks[drafted]
     }
 
     /// Since it was last asked.

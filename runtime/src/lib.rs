@@ -7,6 +7,7 @@
 mod board;
 mod decoder;
 mod door;
+mod draft;
 mod engine;
 mod grammars;
 mod guide;
@@ -18,6 +19,7 @@ mod load;
 mod meter;
 mod pins;
 mod replica;
+mod sampling;
 mod scheduler;
 mod sequence;
 mod service;

@@ -8,18 +8,23 @@ use rouse_backend::Batch;
 /// The weight that older samples keep at each new one.
 const MEMORY: f32 = 0.98;
 
-#[derive(Default)]
-struct Ratio {
+#[derive(Clone, Copy, Default)]
+pub struct Ratio {
     above: f32,
     below: f32,
 }
 
 impl Ratio {
-    fn add(&mut self, above: f32, below: f32) {
+    pub fn add(&mut self, above: f32, below: f32) {
         (self.above, self.below) = (self.above * MEMORY + above, self.below * MEMORY + below);
     }
 
-    fn get(&self) -> Option<f32> {
+    /// As if there had also been `weight` of samples with the value `prior`.
+    pub fn beside(self, prior: f32, weight: f32) -> f32 {
+        (self.above + prior * weight) / (self.below + weight)
+    }
+
+    pub fn get(&self) -> Option<f32> {
         (self.below > 0.0).then(|| self.above / self.below)
     }
 }
@@ -33,9 +38,10 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn step(&mut self, batch: &Batch, took: Duration) {
-        if batch.tokens().len() == batch.spans().len() {
-            self.step.add(took.as_secs_f32(), 1.0);
+    /// `tokens` are those that it gave.
+    pub fn step(&mut self, batch: &Batch, tokens: usize, took: Duration) {
+        if batch.only_decodes() {
+            self.step.add(took.as_secs_f32(), (tokens as f32 / batch.spans().len() as f32).max(1.0));
         } else {
             self.prefill.add(batch.tokens().len() as f32, took.as_secs_f32());
         }

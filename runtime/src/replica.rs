@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, Usage};
-use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Packing, Result, SampleSpec};
+use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Packing, Result};
 use rouse_checkpoint::{HOT_PREFIX_TOKENS, Layout, MemoryPlan};
 use tonic::Status;
 
 use crate::decoder::{Decoder, Sizes};
+use crate::draft::Drafter;
 use crate::kv::{KvCache, Prefixes};
 use crate::load::{Image, Packed, Uploaded};
 use crate::meter::Meter;
@@ -22,6 +23,7 @@ const SHORTAGE_PAUSE: Duration = Duration::from_secs(5);
 pub struct Keepsake {
     prefixes: Prefixes,
     meter: Meter,
+    drafter: Option<Drafter>,
 }
 
 pub struct Replica<B: Backend> {
@@ -62,8 +64,9 @@ impl<B: Backend> Replica<B> {
             Sizes { step_tokens, max_batch, max_context: allowance.max_context as usize, blocks: floor..=limit };
         let decoder = Decoder::new(backend, &uploaded.addresses, config, layout, weights, sizes)?;
         backend.await_uploads(&uploaded.store)?;
+        let drafter = kept.drafter.unwrap_or_else(|| Drafter::new(model.notes.clone()));
         Ok(Self {
-            scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), max_batch, step_tokens),
+            scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), drafter, max_batch, step_tokens),
             short_since: None,
             launched: None,
             measured_bytes: decoder.measured_bytes(),
@@ -129,17 +132,20 @@ impl<B: Backend> Replica<B> {
         self.decoder.forward(backend, &batch)?;
         self.complete(backend, started)?;
 
-        let mut specs = vec![SampleSpec::GREEDY; batch.spans().iter().filter(|span| span.samples).count()];
-        self.scheduler.launch().for_each(|(row, sequence)| specs[row] = sequence.sample_spec());
-        self.decoder.sample(backend, &specs)?;
+        self.scheduler.launch();
+        self.decoder.sample(backend, &self.scheduler.sample_specs(&batch))?;
         self.launched = Some(batch);
-        if backend.budget().looks_ahead { Ok(()) } else { self.complete(backend, started) }
+        let looks_ahead = backend.budget().looks_ahead && !self.scheduler.needs_picks(backend.budget());
+        if looks_ahead { Ok(()) } else { self.complete(backend, started) }
     }
 
     fn complete(&mut self, backend: &B, started: Instant) -> Result<()> {
         if let Some(batch) = self.launched.take() {
-            self.scheduler.complete(self.decoder.picks(backend)?, &self.end_tokens, &mut self.meter);
-            self.meter.step(&batch, started.elapsed());
+            let tokens = self.scheduler.complete(self.decoder.picks(backend)?, &self.end_tokens, &mut self.meter);
+            self.meter.step(&batch, tokens, started.elapsed());
+            if batch.only_decodes() {
+                self.scheduler.drafter.pace.step(batch.tokens().len(), started.elapsed());
+            }
         }
         Ok(())
     }
@@ -173,6 +179,6 @@ impl<B: Backend> Replica<B> {
         let kv = self.decoder.kv_mut();
         let read = |block| backend.read_block(kv, block).ok();
         let prefixes = self.prefixes.renew(self.scheduler.kv().hottest(), read, HOT_PREFIX_TOKENS / BLOCK_TOKENS);
-        Keepsake { prefixes, meter: self.meter }
+        Keepsake { prefixes, meter: self.meter, drafter: Some(self.scheduler.drafter) }
     }
 }

@@ -1,15 +1,16 @@
 //! One request inside the engine: its tokens so far, how the next is picked, and where it goes.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
-use rouse_backend::{Adjustment, Sample, SampleSpec};
+use rouse_backend::{Sample, SampleSpec};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
+use crate::draft::{Drafter, Guess, MAX_DRAFT};
 use crate::guide::Guide;
 use crate::meter::Meter;
+use crate::sampling;
 
 pub type Reply = Result<GeneratedToken, Status>;
 
@@ -19,6 +20,11 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// Prompt tokens that the prefix cache held when the request was first admitted.
     pub cached_tokens: Option<usize>,
+    /// Tokens that the next step takes after the last, in case they are picked.
+    pub draft: Vec<u32>,
+    /// Those of the draft, and perhaps one more, which was not worth a row.
+    guesses: Vec<Guess>,
+    speculates: bool,
     prompt_length: usize,
     max_length: usize,
     sampling: Sampling,
@@ -48,6 +54,9 @@ impl Sequence {
             tenant: request.tenant,
             tokens: [request.prompt, request.generated].concat(),
             cached_tokens: None,
+            draft: Vec::new(),
+            guesses: Vec::new(),
+            speculates: request.speculates,
             prompt_length,
             max_length,
             sampling: request.sampling.unwrap_or_else(Sampling::neutral),
@@ -105,51 +114,68 @@ impl Sequence {
         self.replies.try_send(Err(status)).ok();
     }
 
-    /// How to pick the next token, once that has been prepared.
-    pub fn sample_spec(&self) -> SampleSpec<'_> {
+    /// Guesses at the token after the draft, and returns its chance.
+    pub fn guess(&mut self, drafter: &Drafter) -> Option<f32> {
+        let drafted = self.draft.len();
+        let has_room = drafted < MAX_DRAFT && self.tokens.len() + drafted + 1 < self.max_length;
+        if self.guesses.len() == drafted && self.speculates && has_room && self.prepare_pick() {
+            let mask = self.guide.as_ref().map(|guide| guide.mask(drafted));
+            self.guesses.extend(drafter.guess(&self.tenant, &self.tokens, &self.draft, mask));
+        }
+        self.guesses.get(drafted).map(|guess| guess.chance)
+    }
+
+    /// Adds the last guess to the draft, if the grammar lets it.
+    pub fn extend_draft(&mut self) -> bool {
+        let token = self.guesses[self.draft.len()].token;
+        let is_taken = self.guide.as_mut().is_none_or(|guide| guide.extend(token));
+        self.draft.extend(is_taken.then_some(token));
+        is_taken
+    }
+
+    /// How to pick the token after this many of the draft's, once that has been prepared.
+    pub fn sample_spec(&self, drafted: usize) -> SampleSpec<'_> {
+        let (prompt, output) = self.tokens.split_at(self.prompt_length);
         SampleSpec {
-            adjustments: self.adjustments(),
-            mask: self.guide.as_ref().map(|guide| guide.mask().expect("the pick has been prepared")),
-            temperature: self.sampling.temperature,
-            min_p: self.sampling.min_p,
-            top_k: self.sampling.top_k as usize,
-            top_p: self.sampling.top_p,
-            draw: draw(self.sampling.seed, self.tokens.len()),
+            mask: self.guide.as_ref().map(|guide| guide.mask(drafted)),
             logprobs: self.logprobs,
+            ..sampling::spec(&self.sampling, prompt, [output, &self.draft[..drafted]])
         }
     }
 
-    /// Repetition counts the prompt too; presence and frequency count only the output.
-    fn adjustments(&self) -> Vec<Adjustment> {
-        let Sampling { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.sampling;
-        let neutral = |token: u32| Adjustment { token, penalty: 1.0, bias: 0.0 };
-        let mut all = BTreeMap::new();
-        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
-            for &token in &self.tokens[self.prompt_length..] {
-                all.entry(token).or_insert(Adjustment { bias: -presence_penalty, ..neutral(token) }).bias -=
-                    frequency_penalty;
+    /// Takes a step's picks for as long as the draft has foreseen them, and sends them on. Returns how many it took, and
+    /// whether the sequence goes on.
+    pub fn advance(
+        &mut self,
+        picks: &mut [Option<Sample>],
+        end_tokens: &[u32],
+        meter: &mut Meter,
+        drafter: &mut Drafter,
+    ) -> (usize, bool) {
+        let (draft, guesses) = (std::mem::take(&mut self.draft), std::mem::take(&mut self.guesses));
+        for (row, pick) in picks.iter_mut().enumerate() {
+            let drafted_tokens = if row == 0 { draft.len() as u32 } else { 0 };
+            let reply = self.accept(pick.take(), end_tokens);
+            let reply = reply.map(|reply| GeneratedToken { drafted_tokens, follows_draft: row > 0, ..reply });
+            let (picked, goes_on) =
+                reply.as_ref().map_or((None, false), |it| (Some(it.token), it.finish() == Finish::None));
+            guesses.get(row).zip(picked).into_iter().for_each(|(guess, picked)| drafter.learn(guess, picked));
+            if !goes_on {
+                let computed = self.prompt_length.saturating_sub(self.cached_tokens.unwrap_or_default());
+                meter.request(computed, self.tokens.len() - self.prompt_length);
+                if self.speculates {
+                    drafter.remember(&self.tenant, &self.tokens, self.prompt_length);
+                }
+            }
+            if self.replies.try_send(reply).is_err() || !goes_on {
+                return (row + 1, false);
+            }
+            if draft.get(row).copied() != picked {
+                self.guide.iter_mut().for_each(|guide| guide.look_ahead(&self.tokens[self.prompt_length..]));
+                return (row + 1, true);
             }
         }
-        if repetition_penalty != 1.0 {
-            for &token in &self.tokens {
-                all.entry(token).or_insert(neutral(token)).penalty = repetition_penalty;
-            }
-        }
-        for (&token, bias) in &self.sampling.logit_bias {
-            all.entry(token).or_insert(neutral(token)).bias += bias;
-        }
-        all.into_values().collect()
-    }
-
-    /// Takes the next token and sends it on. Returns whether the sequence goes on.
-    pub fn advance(&mut self, sample: Option<Sample>, end_tokens: &[u32], meter: &mut Meter) -> bool {
-        let reply = self.accept(sample, end_tokens);
-        let goes_on = reply.as_ref().is_ok_and(|reply| reply.finish() == Finish::None);
-        if !goes_on {
-            let computed = self.prompt_length.saturating_sub(self.cached_tokens.unwrap_or_default());
-            meter.request(computed, self.tokens.len() - self.prompt_length);
-        }
-        self.replies.try_send(reply).is_ok() && goes_on
+        unreachable!("there is a pick after the draft's last token")
     }
 
     fn accept(&mut self, sample: Option<Sample>, end_tokens: &[u32]) -> Reply {
@@ -168,7 +194,6 @@ impl Sequence {
         } else if self.tokens.len() >= self.max_length {
             Finish::Length
         } else {
-            self.guide.iter_mut().for_each(|guide| guide.look_ahead(&self.tokens[self.prompt_length..]));
             Finish::None
         };
         let (logprob, top) = logprobs.map(|logprobs| (logprobs.chosen, logprobs.top)).unwrap_or_default();
@@ -178,15 +203,9 @@ impl Sequence {
             cached_tokens: self.cached_tokens.unwrap_or_default().min(self.prompt_length) as u32,
             logprob,
             grammar_cost,
+            drafted_tokens: 0,
+            follows_draft: false,
             alternatives: top.into_iter().map(|(token, logprob)| Alternative { token, logprob }).collect(),
         })
     }
-}
-
-/// A uniform number in `[0, 1)` that depends on nothing but its arguments, so a stream can go on
-/// from any position on any worker.
-fn draw(seed: u64, position: usize) -> f64 {
-    let hash = blake3::hash([seed, position as u64].map(u64::to_le_bytes).as_flattened());
-    let bits = u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]);
-    (bits >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -24,3 +24,18 @@ async fn a_report_counts_what_was_sent_and_a_failure_is_not_hidden() {
     let (succeeded, output) = bench(&server, "--random 5000 --requests 2").await;
     assert!(!succeeded && output.contains("2 of 2 requests failed") && output.contains("context length"), "{output}");
 }
+
+#[tokio::test]
+async fn drafts_are_reported_unless_they_are_turned_off() {
+    for (flags, has_drafts) in [(&[][..], true), (&["--no-speculation"], false)] {
+        let server = Server::tiny(flags).await;
+        // The second run repeats the first.
+        let twice = "--random 9 --max-token-id 300 --max-tokens 64 --requests 1 --json";
+        let (_, (_, output)) = (bench(&server, twice).await, bench(&server, twice).await);
+        let report: Value = serde_json::from_str(&output).unwrap();
+        assert_eq!(report["speculation"]["tokens_per_step"].as_f64() > Some(1.5), has_drafts, "{report}");
+        let metrics = server.get("/metrics").await.text().await.unwrap();
+        let accepted = metrics.lines().find_map(|line| line.strip_prefix(r#"rouse_accepted_tokens_total{model="m"} "#));
+        assert_eq!(accepted.unwrap() != "0", has_drafts);
+    }
+}

@@ -206,6 +206,16 @@ spec:
                     absolute path
                   rule: >-
                     self.matches('^(s3://[^/]+(/.*)?|(hf://)?[A-Za-z0-9_][-A-Za-z0-9_.]*/[A-Za-z0-9_][-A-Za-z0-9_.]*(@.+)?/?|/.+)$')
+              speculation:
+                description: Drafts of a reply's next tokens, which make it faster and leave it the same.
+                nullable: true
+                properties:
+                  enabled:
+                    default: true
+                    description: Whether there are any drafts.
+                    nullable: true
+                    type: boolean
+                type: object
               toolFormat:
                 description: How the model writes tool calls. Left out, as its chat template teaches it.
                 enum:

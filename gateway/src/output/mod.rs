@@ -53,12 +53,15 @@ pub struct ScoredToken {
     pub logprob: f32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct End {
     pub finish_reason: &'static str,
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub completion_tokens: usize,
+    pub drafted_tokens: usize,
+    /// Each has saved a step.
+    pub accepted_tokens: usize,
 }
 
 /// The call or answer that is being written.
@@ -106,12 +109,7 @@ impl Output {
             held: Delta::default(),
             restart: None,
             attempt: 1,
-            totals: End {
-                finish_reason: "",
-                prompt_tokens: job.request.prompt.len(),
-                cached_tokens: 0,
-                completion_tokens: 0,
-            },
+            totals: End { prompt_tokens: job.request.prompt.len(), ..End::default() },
         }
     }
 
@@ -121,6 +119,8 @@ impl Output {
             self.totals.cached_tokens = token.cached_tokens as usize;
         }
         self.totals.completion_tokens += 1;
+        self.totals.drafted_tokens += token.drafted_tokens as usize;
+        self.totals.accepted_tokens += usize::from(token.follows_draft);
         if self.has_logprobs {
             let alternatives = token.alternatives.iter().map(|other| self.score(other.token, other.logprob)).collect();
             self.held.logprobs.push(Logprobs { chosen: self.score(token.token, token.logprob), alternatives });

@@ -6,7 +6,7 @@ mod logprobs;
 
 use serde_json::{Value, json};
 
-use crate::output::Delta;
+use crate::output::{Delta, End};
 use choice::Choice;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,8 @@ impl Reply {
 
     /// The prompt counts once, however many choices there are.
     fn with_usage(&self, mut envelope: Value) -> Value {
-        let completion_tokens: usize = self.choices.iter().filter_map(|it| Some(it.end?.completion_tokens)).sum();
+        let sum = |count: fn(End) -> usize| self.choices.iter().filter_map(|it| it.end.map(count)).sum::<usize>();
+        let completion_tokens = sum(|end| end.completion_tokens);
         let usage = self.choices[0].end.map(|end| {
             json!({
                 "prompt_tokens": end.prompt_tokens,
@@ -77,6 +78,8 @@ impl Reply {
             })
         });
         envelope["usage"] = usage.into();
+        envelope["speculation"] =
+            json!({"drafted_tokens": sum(|end| end.drafted_tokens), "accepted_tokens": sum(|end| end.accepted_tokens)});
         envelope
     }
 }

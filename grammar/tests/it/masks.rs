@@ -46,20 +46,15 @@ fn a_mask_allows_exactly_the_tokens_that_the_parser_takes_whatever_was_compiled_
     let [fresh, used] = [fresh, used].map(|compiler| compiler.compile(&grammar(sample_format("brew"))).unwrap());
     let masks = masks_along(&fresh);
     assert!(masks == masks_along(&used));
-    for (position, mask) in masks.iter().enumerate() {
-        let start = || {
-            let mut matcher = fresh.matcher().unwrap();
-            SAMPLE.bytes().take(position).for_each(|byte| matcher.accept(byte.into()).unwrap());
-            matcher
-        };
-        let mut matcher = start();
-        for token in (0..128).chain(256..258 + longer.len()) {
+    let mut matcher = fresh.matcher().unwrap();
+    for (position, (mask, next)) in masks.iter().zip(SAMPLE.bytes().map(u32::from).chain([END])).enumerate() {
+        for token in 0..258 + longer.len() {
             let is_taken = matcher.accept(token as u32).is_ok();
             assert_eq!(mask[token / 32] >> (token % 32) & 1 == 1, is_taken, "token {token} at byte {position}");
-            if is_taken {
-                matcher = start();
-            }
+            matcher.roll_back(is_taken.into()).unwrap();
         }
+        assert!(matcher.mask().unwrap() == mask);
+        matcher.accept(next).unwrap();
     }
 }
 

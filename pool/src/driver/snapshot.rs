@@ -67,6 +67,7 @@ impl Driver {
             rates: model.rates,
             lacks_room: model.lacks_room(),
             update_failure,
+            speculates: model.spec.speculates,
             stall: group.stall.clone().filter(|_| model.lacks_room() || self.has_no_worker(unit)),
         }
     }

@@ -24,25 +24,34 @@ pub struct Span {
     pub rows: Range<usize>,
     /// The position of the first row in its sequence.
     pub position: usize,
-    /// Whether a token is to be picked after the last row.
-    pub samples: bool,
+    /// How many of its last rows a token is to be picked after.
+    pub samples: usize,
     /// Where the sequence's block table lies in [`Batch::blocks`].
     pub blocks: Range<usize>,
 }
 
 impl Batch {
     /// `blocks` holds the sequence's KV from position 0 through the last of `tokens`.
-    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, blocks: &[u32], samples: bool) {
+    pub fn push(&mut self, tokens: impl IntoIterator<Item = Token>, position: usize, blocks: &[u32], samples: usize) {
         let first = self.tokens.len();
         self.tokens.extend(tokens);
         let rows = first..self.tokens.len();
-        assert!(!rows.is_empty() && position + rows.len() <= blocks.len() * BLOCK_TOKENS);
+        assert!(rows.len() >= samples.max(1) && position + rows.len() <= blocks.len() * BLOCK_TOKENS);
         self.spans.push(Span { rows, position, samples, blocks: self.blocks.len()..self.blocks.len() + blocks.len() });
         self.blocks.extend_from_slice(blocks);
     }
 
     pub fn tokens(&self) -> &[Token] {
         &self.tokens
+    }
+
+    /// The rows that a token is picked after, in the order of the picks.
+    pub fn sampled_rows(&self) -> impl Iterator<Item = usize> + Clone {
+        self.spans.iter().flat_map(|span| span.rows.end - span.samples..span.rows.end)
+    }
+
+    pub fn only_decodes(&self) -> bool {
+        self.spans.iter().all(|span| span.samples == span.rows.len())
     }
 
     pub fn blocks(&self) -> &[u32] {

@@ -50,6 +50,8 @@ pub struct StepBudget {
     pub prefill: usize,
     /// When streams are waiting for their next token.
     pub mixed: usize,
+    /// About as many rows as take as long to compute as the weights take to read.
+    pub free_rows: usize,
     /// Whether to stage a step before the last one's picks have come back.
     pub looks_ahead: bool,
 }
@@ -58,6 +60,7 @@ pub struct StepBudget {
 #[derive(Clone, Copy, Debug)]
 pub struct StepLimits {
     pub rows: usize,
+    /// Bounds the rows that are sampled, too.
     pub sequences: usize,
     /// Tokens in a sequence.
     pub context: usize,
@@ -212,7 +215,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
-    /// Copies the last row of each span that samples.
+    /// Copies the rows that are sampled.
     fn gather(&self, step: &Self::Step, input: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
     /// Picks a token from each row of `scale * logits`, which it may overwrite.

@@ -113,7 +113,12 @@ impl Attention {
             qkv.extend(&rows[(positions.start - first) * self.width()..][..positions.len() * self.width()]);
             if !positions.is_empty() {
                 let blocks: Vec<u32> = blocks.iter().copied().map(&place).collect();
-                batch.push(positions.clone().map(|_| Token::Known(0)), positions.start, &blocks, !is_stored);
+                batch.push(
+                    positions.clone().map(|_| Token::Known(0)),
+                    positions.start,
+                    &blocks,
+                    usize::from(!is_stored),
+                );
             }
         }
         (batch, qkv)
@@ -137,7 +142,7 @@ impl Attention {
         };
 
         let mut everywhere = Batch::default();
-        everywhere.push(vec![Token::Known(0); rows], 0, &(0..blocks).collect::<Vec<_>>(), false);
+        everywhere.push(vec![Token::Known(0); rows], 0, &(0..blocks).collect::<Vec<_>>(), 0);
         store(&mut kv, (everywhere, vec![f32::NAN; rows * self.width()]))?;
         if self.sequences.iter().any(|it| it.stored > 0) {
             store(&mut kv, self.batch(true, |block| block))?;

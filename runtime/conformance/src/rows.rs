@@ -35,7 +35,7 @@ pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
     all
 }
 
-/// Embeds some tokens, and gathers the last row of each span that samples.
+/// Embeds some tokens, and gathers the rows that are sampled.
 pub struct Embed {
     table: Vec<f32>,
     width: usize,
@@ -43,8 +43,8 @@ pub struct Embed {
 
 impl Embed {
     const TOKENS: [u32; 6] = [20, 0, 7, 16, 15, 7];
-    /// Each span's rows, and whether it samples.
-    const SPANS: [(std::ops::Range<usize>, bool); 3] = [(0..3, true), (3..5, false), (5..6, true)];
+    /// Each span's rows, and how many of them are sampled.
+    const SPANS: [(std::ops::Range<usize>, usize); 3] = [(0..3, 2), (3..5, 0), (5..6, 1)];
 
     pub fn run<B: Backend>(&self, rig: &Rig<'_, B>) -> Result<Vec<f32>> {
         let (backend, mut batch) = (rig.backend, Batch::default());
@@ -52,7 +52,7 @@ impl Embed {
             batch.push(Self::TOKENS[rows].iter().map(|token| Token::Known(*token)), 0, &[0], samples);
         }
         let mut step = rig.step(StepLimits { rows: 6, sequences: 3, ..SMALLEST })?;
-        let (mut embedded, mut last) = (rig.empty(6, self.width, Full)?, rig.empty(2, self.width, Half)?);
+        let (mut embedded, mut last) = (rig.empty(6, self.width, Full)?, rig.empty(3, self.width, Half)?);
         backend.stage(&mut step, &batch)?;
         backend.embed(&step, &rig.matrix(&self.table, self.width)?, SCALE, &mut embedded)?;
         let rows = backend.read_rows(&embedded)?;
@@ -61,7 +61,10 @@ impl Embed {
     }
 
     pub fn expected(&self) -> Vec<f64> {
-        let last = Self::SPANS.into_iter().filter(|(_, samples)| *samples).map(|(rows, _)| Self::TOKENS[rows.end - 1]);
+        let last = Self::SPANS
+            .into_iter()
+            .flat_map(|(rows, samples)| rows.end - samples..rows.end)
+            .map(|row| Self::TOKENS[row]);
         let row = |token: u32| widened(&self.table[token as usize * self.width..][..self.width]);
         Self::TOKENS.into_iter().chain(last).flat_map(row).map(|value| value * f64::from(SCALE)).collect()
     }

@@ -54,7 +54,7 @@ impl Backend for Cpu {
     /// Some tens of rows already hide the reading of the weights behind arithmetic. Mixed steps stay
     /// near that size, so streams keep moving and ride on a prompt's pass over the weights.
     fn budget(&self) -> StepBudget {
-        StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()), looks_ahead: false }
+        StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()), free_rows: 4, looks_ahead: false }
     }
 
     fn fault(&self) -> Option<DeviceError> {
@@ -241,10 +241,8 @@ impl Backend for Cpu {
     }
 
     fn gather(&self, step: &Step, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        let sampling = step.batch.spans().iter().filter(|span| span.samples);
-        for (out, span) in out.rows_mut(sampling.clone().count()).zip(sampling) {
-            out.copy_from_slice(input.row(span.rows.end - 1));
-        }
+        let rows = step.batch.sampled_rows();
+        out.rows_mut(rows.clone().count()).zip(rows).for_each(|(out, row)| out.copy_from_slice(input.row(row)));
         Ok(())
     }
 

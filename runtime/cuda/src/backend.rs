@@ -36,7 +36,7 @@ impl Backend for Cuda {
 
     /// A step of a few hundred rows takes little longer than one that only reads the weights.
     fn budget(&self) -> StepBudget {
-        StepBudget { prefill: 2048, mixed: 1024, looks_ahead: true }
+        StepBudget { prefill: 2048, mixed: 1024, free_rows: 100, looks_ahead: true }
     }
 
     fn fault(&self) -> Option<DeviceError> {

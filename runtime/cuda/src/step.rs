@@ -1,6 +1,6 @@
 //! A batch as the kernels read it: several lists, which go up in one copy.
 //!
-//! A batch that only decodes is filled up to its bucket. Then where each list lies depends on nothing else, and a
+//! A batch that only decodes, with short drafts or none, is filled up to its bucket. Then where each list lies depends on nothing else, and a
 //! graph finds it again.
 
 use std::sync::{Arc, Weak};
@@ -133,8 +133,8 @@ impl Step {
                 rows.push(Row { token, position: position as i32, block, table: span.blocks.start as i32 });
             }
         }
-        let mut sources: Vec<i32> = spans.iter().filter(|it| it.samples).map(|it| it.rows.end as i32 - 1).collect();
-        let is_for_graph = sources.len() == rows.len();
+        let mut sources: Vec<i32> = batch.sampled_rows().map(|row| row as i32).collect();
+        let is_for_graph = batch.only_decodes() && spans.iter().all(|span| self.tiler.kind_of(span) == DECODE);
         if is_for_graph {
             rows.resize(bucket(rows.len()).min(self.max_sequences), FILLER);
             sources.resize(rows.len(), 0);

@@ -67,11 +67,14 @@ impl Tiler {
         whole + self.wave(kind).min(whole * (MAX_SPLITS - 1))
     }
 
+    pub fn kind_of(&self, span: &Span) -> Kind {
+        if span.rows.len() == 1 || span.rows.len() * self.group <= DECODE.lines { DECODE } else { PREFILL }
+    }
+
     /// The tiles of those spans that are of this kind. Long contexts are split until the work fills the GPU.
     pub fn cut(&self, kind: Kind, spans: &[Span]) -> Vec<Tile> {
-        let is_short = |span: &Span| span.rows.len() == 1 || span.rows.len() * self.group <= DECODE.lines;
         let mut whole = Vec::new();
-        for span in spans.iter().filter(|span| is_short(span) == (kind == DECODE)) {
+        for span in spans.iter().filter(|span| self.kind_of(span) == kind) {
             let all_lines = span.rows.len() * self.group;
             for first_line in (0..all_lines).step_by(kind.lines) {
                 let lines = kind.lines.min(all_lines - first_line);
@@ -117,8 +120,7 @@ mod tests {
             (vec![(0, 2048)], PREFILL, 128),
             (vec![(20_000, 30), (9, 4)], PREFILL, 48),
         ] {
-            let span =
-                |&(position, rows): &(usize, usize)| Span { rows: 0..rows, position, samples: true, blocks: 0..0 };
+            let span = |&(position, rows): &(usize, usize)| Span { rows: 0..rows, position, samples: 1, blocks: 0..0 };
             let tiles = h100.cut(kind, &lengths.iter().map(span).collect::<Vec<_>>());
             assert_eq!(tiles.len(), count, "{:?}", lengths[0]);
             assert!(count <= h100.most(kind, lengths.iter().map(|(_, rows)| rows).sum(), lengths.len()));

@@ -8,6 +8,8 @@ on_every_back_end!(
     requests_sent_together_get_the_tokens_they_get_alone_even_when_preempted,
     a_stream_goes_on_unchanged_on_another_worker,
     a_repeated_prompt_is_cached_for_its_tenant_alone,
+    a_prefix_that_arrives_several_times_at_once_is_computed_once,
+    drafts_save_steps_and_change_no_token,
 );
 
 const GRAMMAR: &str = r#"{"type": "structural_tag", "format": {"type": "regex", "pattern": "([a-m]{2}[0-9])+!{500}"}}"#;
@@ -34,6 +36,10 @@ fn mixed_requests() -> Vec<GenerateRequest> {
     (0..16).map(one).collect()
 }
 
+fn speculating(request: GenerateRequest) -> GenerateRequest {
+    GenerateRequest { speculates: true, ..request }
+}
+
 async fn requests_sent_together_get_the_tokens_they_get_alone_even_when_preempted<B: Tested>() {
     // The plain kernels know nothing of batches.
     for (roomy, cramped) in B::all().into_iter().zip(B::all()).take(if B::IS_EXACT { usize::MAX } else { 1 }) {
@@ -45,7 +51,9 @@ async fn requests_sent_together_get_the_tokens_they_get_alone_even_when_preempte
         assert!(alone.iter().all(|tokens| tokens.len() == 100));
         for hosted in [&roomy, &cramped] {
             let together =
-                try_join_all(mixed_requests().into_iter().map(|request| hosted.generate(request))).await.unwrap();
+                try_join_all(mixed_requests().into_iter().map(|request| hosted.generate(speculating(request))))
+                    .await
+                    .unwrap();
             for ((request, got), want) in mixed_requests().iter().zip(&together).zip(&alone) {
                 hosted.assert_same(request, got, want).await;
             }
@@ -74,4 +82,47 @@ async fn a_repeated_prompt_is_cached_for_its_tenant_alone<B: Tested>() {
         outputs.push(tokens);
         hosted.assert_same(&request(&prompt, 4), &outputs[outputs.len() - 1], &outputs[0]).await;
     }
+}
+
+async fn a_prefix_that_arrives_several_times_at_once_is_computed_once<B: Tested>() {
+    let hosted = Hosted::<B>::granite(4096).await;
+    let ending_in = |last| hosted.generate(request(&(0..100).chain([last]).collect::<Vec<_>>(), 1));
+    let mut cached: Vec<u32> =
+        try_join_all((0..6).map(ending_in)).await.unwrap().iter().map(|it| it[0].cached_tokens).collect();
+    cached.sort();
+    assert_eq!(cached, [0, 96, 96, 96, 96, 96]);
+}
+
+async fn drafts_save_steps_and_change_no_token<B: Tested>() {
+    let hosted = Hosted::<B>::granite(1024).await;
+    let saved = |tokens: &[GeneratedToken]| tokens.iter().filter(|token| token.follows_draft).count();
+    let drafted = |tokens: &[GeneratedToken]| tokens.iter().map(|token| token.drafted_tokens as usize).sum::<usize>();
+    let mut wrong = 0;
+    for (index, request) in mixed_requests().into_iter().enumerate().take(6) {
+        let request = GenerateRequest { tenant: index.to_string(), max_tokens: 60, ..request };
+        let want = hosted.generate(request.clone()).await.unwrap();
+        assert_eq!(drafted(&want), 0);
+        // The second time the tenant's history holds all of it, and the third time that misleads.
+        let first = hosted.generate(speculating(request.clone())).await.unwrap();
+        let second = hosted.generate(speculating(request.clone())).await.unwrap();
+        let penalised = request.sampling.clone().map(|sampling| Sampling { repetition_penalty: 1.3, ..sampling });
+        let other = GenerateRequest { sampling: penalised, ..request.clone() };
+        let third = hosted.generate(speculating(other.clone())).await.unwrap();
+        hosted.assert_same(&request, &first, &want).await;
+        hosted.assert_same(&request, &second, &want).await;
+        hosted.assert_same(&other, &third, &hosted.generate(other.clone()).await.unwrap()).await;
+        assert!(!B::IS_EXACT || saved(&second) >= 20, "request {index} saved {}", saved(&second));
+        wrong += drafted(&third) - saved(&third);
+    }
+    assert!(wrong > 0);
+
+    // Text that nothing else foresees.
+    let sampling = Some(Sampling { temperature: 100.0, ..Sampling::neutral() });
+    let mut savings = Vec::new();
+    for tenant in ["a", "a", "a", "b"] {
+        let request = GenerateRequest { tenant: tenant.into(), sampling: sampling.clone(), ..request(&[5], 60) };
+        savings.push(saved(&hosted.generate(speculating(request)).await.unwrap()));
+    }
+    assert!(savings[2] >= 20 && savings[3] <= 2, "{savings:?}");
+    hosted.until_usage(|usage| usage.kv_tokens_in_use == 0).await;
 }

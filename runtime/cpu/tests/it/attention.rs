@@ -12,7 +12,7 @@ fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<us
     let width = shape.heads * shape.head_dim;
     let mut run = |rows: &[Vec<f32>], position: usize| {
         let mut batch = Batch::default();
-        batch.push(vec![Token::Known(0); rows.len()], position, &BLOCKS, false);
+        batch.push(vec![Token::Known(0); rows.len()], position, &BLOCKS, 0);
         let (mut input, mut out) = (upload(cpu, rows), buffer(cpu, rows.len(), width));
         cpu.stage(&mut step, &batch).unwrap();
         cpu.rope_and_store(&step, &mut input, None, &mut kv, 1).unwrap();

@@ -8,12 +8,15 @@
 //! then goes on from the token that the device is about to pick, and if that ends it, its row is wasted.
 //! So is a row whose mask is not ready at the launch. That sequence then sits out until it is.
 
+mod drafts;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use rouse_backend::{BLOCK_TOKENS, Batch, Sample, StepBudget, Token};
+use rouse_backend::{BLOCK_TOKENS, Batch, Sample, SampleSpec, StepBudget, Token};
 use tonic::Status;
 
+use crate::draft::Drafter;
 use crate::kv::{Key, KvCache, Lease};
 use crate::meter::Meter;
 use crate::sequence::Sequence;
@@ -23,7 +26,7 @@ use crate::share::Claim;
 #[derive(Clone, Copy, Default)]
 struct Part {
     tokens: usize,
-    /// Its row among the step's picks, if it gets a token.
+    /// Its first row among the step's picks, if it gets a token. Its draft's follow, and are not among `tokens`.
     pick: Option<usize>,
 }
 
@@ -55,6 +58,18 @@ impl Running {
         Some(self.length() - self.position()).filter(|left| *left > 1 || !self.sequence.awaits_guide()).unwrap_or(0)
     }
 
+    /// Whether the planned step reaches its end.
+    fn is_to_sample(&self) -> bool {
+        self.planned.tokens > 0 && self.position() + self.planned.tokens == self.length()
+    }
+
+    /// Whether it has yet to store a block that the other's tokens begin with too.
+    fn is_computing_start_of(&self, other: &Sequence) -> bool {
+        let (own, block_end) = (&self.sequence, (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS);
+        let is_shared = |start: &[u32]| other.tokens.len() > block_end && other.tokens.starts_with(start);
+        own.tenant == other.tenant && own.tokens.len() > block_end && is_shared(&own.tokens[..block_end])
+    }
+
     fn token(&self, position: usize) -> Token {
         match self.sequence.tokens.get(position) {
             Some(token) => Token::Known(*token),
@@ -65,6 +80,7 @@ impl Running {
 
 pub struct Scheduler {
     kv: KvCache,
+    pub drafter: Drafter,
     max_batch: usize,
     step_tokens: usize,
     waiting: VecDeque<Sequence>,
@@ -82,10 +98,11 @@ fn blocks_of(sequence: &Sequence) -> usize {
 }
 
 impl Scheduler {
-    pub fn new(kv: KvCache, max_batch: usize, step_tokens: usize) -> Self {
+    pub fn new(kv: KvCache, drafter: Drafter, max_batch: usize, step_tokens: usize) -> Self {
         Self {
             longest: kv.capacity(),
             kv,
+            drafter,
             max_batch: max_batch.min(step_tokens),
             step_tokens,
             waiting: VecDeque::new(),
@@ -109,7 +126,7 @@ impl Scheduler {
 
     /// Fills in what it could use now.
     pub fn claim(&self, fixed: Claim) -> Claim {
-        let missing = self.running.iter().map(|running| running.blocks() - running.lease.blocks().len());
+        let missing = self.running.iter().map(|running| running.blocks().saturating_sub(running.lease.blocks().len()));
         let next = self.waiting.iter().take(self.max_batch - self.running.len()).map(blocks_of);
         Claim {
             current: self.kv.capacity(),
@@ -159,12 +176,17 @@ impl Scheduler {
             index += 1;
         }
 
-        let (mut batch, mut picks) = (Batch::default(), 0..);
+        self.add_drafts(budget);
+
+        let (mut batch, mut picks) = (Batch::default(), 0);
         for running in self.running.iter_mut().filter(|running| running.planned.tokens > 0) {
-            let (position, samples) = (running.position(), running.planned.tokens == running.pending());
-            running.planned.pick = samples.then(|| picks.next()).flatten();
+            let (position, samples) = (running.position(), running.is_to_sample());
+            running.planned.pick = samples.then_some(picks);
             let tokens = (position..position + running.planned.tokens).map(|position| running.token(position));
-            batch.push(tokens, position, running.lease.blocks(), samples);
+            let draft = running.sequence.draft.iter().map(|token| Token::Known(*token));
+            let samples = usize::from(samples) + draft.len();
+            batch.push(tokens.chain(draft), position, running.lease.blocks(), samples);
+            picks += samples;
         }
         assert!(self.requests() > 0 || self.kv.held_blocks() == 0, "a lease was lost");
         batch
@@ -198,7 +220,11 @@ impl Scheduler {
     }
 
     fn admit(&mut self) -> bool {
-        let next = self.waiting.iter().enumerate().find(|(_, sequence)| blocks_of(sequence) <= self.longest);
+        // One that waits a step finds the prefix cached which it would otherwise compute a second time.
+        let may_start = |sequence: &Sequence| {
+            blocks_of(sequence) <= self.longest && !self.running.iter().any(|it| it.is_computing_start_of(sequence))
+        };
+        let next = self.waiting.iter().enumerate().find(|(_, sequence)| may_start(sequence));
         let Some((index, next)) = next.filter(|_| self.running.len() < self.max_batch) else { return false };
         let Some((lease, computed)) = self.kv.acquire(&next.tenant, &next.tokens) else { return false };
         let mut sequence = self.waiting.remove(index).expect("it was just looked at");
@@ -207,27 +233,42 @@ impl Scheduler {
         true
     }
 
-    /// Launches the planned step, once the last is complete. Returns the sequences that get a token, by row.
-    pub fn launch(&mut self) -> impl Iterator<Item = (usize, &Sequence)> {
+    /// Launches the planned step, once the last is complete.
+    pub fn launch(&mut self) {
         for running in &mut self.running {
             running.launched = std::mem::take(&mut running.planned);
             if running.launched.pick.is_some() && !running.sequence.prepare_pick() {
                 running.launched = Part { tokens: running.launched.tokens - 1, pick: None };
             }
         }
-        self.running.iter().filter_map(|running| Some((running.launched.pick?, &running.sequence)))
     }
 
-    /// Ends the launched step, with its picks.
-    pub fn complete(&mut self, mut picks: Vec<Option<Sample>>, end_tokens: &[u32], meter: &mut Meter) {
-        for running in &mut self.running {
-            running.computed += running.launched.tokens;
-            self.kv.publish(&mut running.lease, &running.sequence.tokens[..running.computed]);
+    /// How the launched step picks its tokens. A wasted row's pick is never read.
+    pub fn sample_specs(&self, batch: &Batch) -> Vec<SampleSpec<'_>> {
+        let mut specs = vec![SampleSpec::GREEDY; batch.sampled_rows().count()];
+        for (row, sequence) in self.running.iter().filter_map(|it| Some((it.launched.pick?, &it.sequence))) {
+            (0..=sequence.draft.len()).for_each(|drafted| specs[row + drafted] = sequence.sample_spec(drafted));
         }
-        self.retire(|running| {
-            let pick = std::mem::take(&mut running.launched).pick;
-            pick.is_some_and(|row| !running.sequence.advance(picks[row].take(), end_tokens, meter))
-        });
+        specs
+    }
+
+    /// Ends the launched step, with its picks. Returns how many tokens they gave.
+    pub fn complete(&mut self, mut picks: Vec<Option<Sample>>, end_tokens: &[u32], meter: &mut Meter) -> usize {
+        let (mut tokens, mut ends) = (0, Vec::new());
+        for Running { sequence, lease, computed, launched, .. } in &mut self.running {
+            let Part { tokens: taken, pick } = std::mem::take(launched);
+            let own = pick.map(|row| &mut picks[row..=row + sequence.draft.len()]);
+            let (gained, goes_on) =
+                own.map_or((0, true), |own| sequence.advance(own, end_tokens, meter, &mut self.drafter));
+            // Each but the last was in the draft, and has its KV stored.
+            *computed += taken + gained.saturating_sub(1);
+            self.kv.publish(lease, &sequence.tokens[..*computed]);
+            tokens += gained;
+            ends.push(!goes_on);
+        }
+        let mut ends = ends.into_iter();
+        self.retire(|_| ends.next() == Some(true));
+        tokens
     }
 
     /// After a fault of the device, none of its KV is trusted.
