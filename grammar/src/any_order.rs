@@ -17,15 +17,21 @@ pub enum Occurs {
 
 /// `separators` come before the first member, and before each later one.
 ///
-/// Of more than five members, the optional ones may be repeated. Of more than five that are required, each five in
-/// turn may change places, and the optional ones come among the last five.
+/// Of more than five members, the optional ones may be repeated. More than five that are required are taken five at a
+/// time, each with the optional ones among them; any optional one may also come among the last.
 pub fn any_order(separators: [Value; 2], members: Vec<(Occurs, Value)>) -> Value {
     let mark = |mark: Mark| json!({"type": "token", "token": mark.repr});
     let counts_all = members.iter().filter(|(occurs, _)| *occurs != Occurs::Repeatedly).count() <= MAX_COUNTED;
-    let (required, others): (Vec<_>, Vec<_>) = members.into_iter().partition(|(occurs, _)| *occurs == Occurs::Once);
-    let (early, last) = required.split_at(required.len().saturating_sub(MAX_COUNTED));
-    let groups = early.rchunks(MAX_COUNTED).rev().map(<[_]>::to_vec).chain([[last, &others].concat()]);
-    let marked = groups.enumerate().map(|(index, group)| {
+    let (mut groups, mut required) = (vec![Vec::new()], 0);
+    for member in members {
+        required += usize::from(member.0 == Occurs::Once);
+        groups.resize(required.div_ceil(MAX_COUNTED).max(1), Vec::new());
+        groups[required.saturating_sub(1) / MAX_COUNTED].push(member);
+    }
+    if let [early @ .., last] = &mut groups[..] {
+        last.extend(early.iter().flatten().filter(|(occurs, _)| *occurs != Occurs::Once).cloned());
+    }
+    let marked = groups.into_iter().enumerate().map(|(index, group)| {
         let start = [mark(Mark::AnyOrder), separators[index.min(1)].clone(), separators[1].clone()];
         let members = group.into_iter().flat_map(|(occurs, format)| match occurs {
             Occurs::Once => [mark(Mark::Required), format],

@@ -8,7 +8,7 @@ mod limits;
 
 pub use any_order::{Occurs, any_order};
 use cxx::UniquePtr;
-pub use limits::{Allowance, Refusal, THREAD_STACK_BYTES, limited};
+pub use limits::{Allowance, MAX_SLOW, Refusal, THREAD_STACK_BYTES, limited};
 // Links the library that the bridge calls.
 use rouse_xgrammar_upstream as _;
 

@@ -13,7 +13,7 @@ pub const THREAD_STACK_BYTES: usize = 128 << 20;
 const QUICK: Allowance = Allowance { time: Duration::from_millis(500), mebibytes: 128 };
 const FULL: Allowance = Allowance { time: Duration::from_secs(5), mebibytes: 512 };
 /// Each holds a thread while it waits for its turn.
-const MAX_SLOW: usize = 8;
+pub const MAX_SLOW: usize = 8;
 
 #[derive(Clone, Copy)]
 pub struct Allowance {

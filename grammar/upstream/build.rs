@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+/// `prelude.h` replaces the first, `parser.cc` includes the second, and the bridge the third.
+const LEFT_OUT: [&str; 3] = ["logging.cc", "earley_parser.cc", "grammar_compiler.cc"];
+
 fn main() -> Result<(), Box<dyn Error>> {
-    for own in ["Cargo.toml", "allowance.cc", "allowance.h", "prelude.h", "hooked"] {
+    for own in ["Cargo.toml", "allowance.cc", "allowance.h", "prelude.h", "parser.cc"] {
         println!("cargo::rerun-if-changed={own}");
     }
     let (root, own) = (bundled_sources()?, PathBuf::from(env::var("CARGO_MANIFEST_DIR")?));
@@ -18,15 +21,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     for dir in ["cpp", "cpp/support", "cpp/converter_ext"] {
         let mut files: Vec<PathBuf> =
             fs::read_dir(root.join(dir))?.map(|entry| entry.map(|entry| entry.path())).collect::<Result<_, _>>()?;
-        // The bridge includes the compiler's source, for a class that has no header.
-        files.retain(|file| file.extension().is_some_and(|ext| ext == "cc") && !file.ends_with("grammar_compiler.cc"));
+        files.retain(|file| file.extension().is_some_and(|ext| ext == "cc"));
+        files.retain(|file| !LEFT_OUT.iter().any(|name| file.ends_with(name)));
         files.sort();
-        // A file in `hooked` takes the place of the one with its name.
-        let hooked = |file: &Path| Some(own.join("hooked").join(file.file_name()?)).filter(|path| path.exists());
-        build.files(files.into_iter().map(|file| hooked(&file).unwrap_or(file)));
+        build.files(files);
     }
     build
-        .file("allowance.cc")
+        .files(["allowance.cc", "parser.cc"])
         .flags(["-include", "prelude.h"])
         .cpp(true)
         .std("c++17")

@@ -36,8 +36,8 @@ impl Door {
         let admission =
             self.admissions.clone().try_acquire_owned().map_err(|_| Status::unavailable("the worker is full"))?;
         self.check(&request)?;
-        let guide =
-            request.grammar.take().map(|text| Guide::new(self.grammars.get(text), request.generated.clone(), nudge));
+        let grammar = request.grammar.take().map(|text| self.grammars.get(text)).transpose()?;
+        let guide = grammar.map(|grammar| Guide::new(grammar, request.generated.clone(), nudge));
         Ok(Sequence::new(request, self.max_context, guide, admission))
     }
 

@@ -5,12 +5,17 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use lru::LruCache;
-use rouse_grammar::{Compiler, Grammar, Refusal, limited};
+use rouse_grammar::{Compiler, Grammar, MAX_SLOW, Refusal, limited};
+use tokio::sync::Semaphore;
 use tonic::Status;
 
 use crate::heap;
 use crate::load::Notes;
 
+/// New grammars that compile at once: four beside all that may be slow. Beyond those that may wait too, a request goes
+/// back to its queue.
+const MAX_AT_ONCE: usize = MAX_SLOW + 4;
+const MAX_UNFINISHED: usize = 64;
 /// Beyond this, the grammars least recently used are compiled again.
 const MAX_KEPT_BYTES: usize = 160 << 20;
 /// What a grammar counts for at least, so that refusals are bounded too.
@@ -29,6 +34,8 @@ pub struct Grammars {
     /// Made for the first grammar, since sorting the vocabulary would otherwise delay every wake.
     compiler: OnceLock<Result<Compiler, rouse_grammar::Error>>,
     kept: Mutex<Kept>,
+    places: Arc<Semaphore>,
+    turns: Arc<Semaphore>,
 }
 
 pub fn refused(refusal: Refusal) -> Status {
@@ -45,28 +52,35 @@ fn unusable(cause: impl std::fmt::Display) -> Status {
 impl Grammars {
     pub fn new(notes: Arc<Notes>) -> Arc<Self> {
         let kept = Mutex::new(Kept { entries: LruCache::unbounded(), bytes: 0 });
-        Arc::new(Self { notes, compiler: OnceLock::new(), kept })
+        let [places, turns] = [MAX_UNFINISHED, MAX_AT_ONCE].map(|count| Arc::new(Semaphore::new(count)));
+        Arc::new(Self { notes, compiler: OnceLock::new(), kept, places, turns })
     }
 
     fn kept(&self) -> MutexGuard<'_, Kept> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A new grammar starts to compile at once. Admission bounds how many do.
-    pub fn get(self: &Arc<Self>, text: String) -> Compiling {
+    /// A new grammar is compiled even if all who asked for it hang up, so it needs a place of its own.
+    pub fn get(self: &Arc<Self>, text: String) -> Result<Compiling, Status> {
         let (key, mut kept) = (blake3::hash(text.as_bytes()), self.kept());
         if let Some((known, _)) = kept.entries.get(&key) {
-            return known.clone();
+            return Ok(known.clone());
         }
+        let place = self.places.clone().try_acquire_owned().map_err(|_| Status::unavailable("the worker is full"))?;
         let own = self.clone();
-        let task = tokio::task::spawn_blocking(move || {
-            let outcome = own.compile(&text);
-            own.settle(key, &outcome);
-            outcome
+        let task = tokio::spawn(async move {
+            let turn = own.turns.clone().acquire_owned().await;
+            let compile = move || {
+                let (_held, outcome) = ((place, turn), own.compile(&text));
+                own.settle(key, &outcome);
+                outcome
+            };
+            tokio::task::spawn_blocking(compile).await
         });
-        let compiling = task.map(|ended| ended.map_err(|error| Status::internal(error.to_string()))?).boxed().shared();
+        let compiling =
+            async { task.await.flatten().map_err(|error| Status::internal(error.to_string()))? }.boxed().shared();
         kept.entries.put(key, (compiling.clone(), 0));
-        compiling
+        Ok(compiling)
     }
 
     fn compile(&self, text: &str) -> Result<Arc<Grammar>, Status> {

@@ -113,22 +113,20 @@ impl<B: Backend> Replica<B> {
     pub fn step(&mut self, backend: &B) -> bool {
         let started = Instant::now();
         let batch = Some(self.scheduler.plan(backend.budget(), started)).filter(|batch| !batch.tokens().is_empty());
-        if batch.is_none() && self.launched.is_none() {
-            return false;
-        }
+        let has_work = batch.is_some() || self.launched.is_some();
         if let Err(error) = self.advance(backend, batch, started) {
             self.fail(backend, &error);
         }
-        true
+        has_work
     }
 
     /// A device that queues its work has the next pass before the host waits for the last, and computes it
     /// while the host sends tokens and fills masks.
     fn advance(&mut self, backend: &B, batch: Option<Batch>, started: Instant) -> Result<()> {
-        let Some(batch) = batch else { return self.complete(backend, started) };
         for (key, block) in self.scheduler.take_restores() {
             backend.write_block(self.decoder.kv_mut(), block, self.prefixes.content(&key))?;
         }
+        let Some(batch) = batch else { return self.complete(backend, started) };
         self.decoder.forward(backend, &batch)?;
         self.complete(backend, started)?;
 

@@ -159,7 +159,11 @@ impl Sequence {
             let reply = reply.map(|reply| GeneratedToken { drafted_tokens, follows_draft: row > 0, ..reply });
             let (picked, goes_on) =
                 reply.as_ref().map_or((None, false), |it| (Some(it.token), it.finish() == Finish::None));
-            guesses.get(row).zip(picked).into_iter().for_each(|(guess, picked)| drafter.learn(guess, picked));
+            guesses
+                .get(row)
+                .zip(picked)
+                .into_iter()
+                .for_each(|(guess, picked)| drafter.learn(&self.tenant, guess, picked));
             if !goes_on {
                 let computed = self.prompt_length.saturating_sub(self.cached_tokens.unwrap_or_default());
                 meter.request(computed, self.tokens.len() - self.prompt_length);

@@ -6,13 +6,17 @@
 use rouse_grammar::{Occurs, any_order};
 use serde_json::Value;
 
-use super::fields::{MAX_COPIED_BYTES, detached, resolved};
+use super::fields::{detached, resolved};
 use super::format_of;
 use super::formats::{constant, regex, sequence};
 use super::masks::lacks;
 
 /// Objects and lists within this many others keep the schema's order.
 const MAX_DEPTH: usize = 3;
+/// References are written out, so the grammar may grow to this many times the schema's text, and to this many bytes.
+/// That is some hundreds of values. A larger schema keeps its own order.
+const MAX_GROWTH: usize = 8;
+const MAX_BYTES: usize = 32 << 10;
 /// What each value takes of the budget for copies, beside what it refers to.
 const VALUE_BYTES: usize = 64;
 /// An object or list with one of these is left to XGrammar.
@@ -68,5 +72,27 @@ fn value(root: &Value, part: &Value, depth: usize, budget: &mut usize) -> Option
 
 /// `root` is as the masks have it.
 pub(super) fn format(root: &Value) -> Value {
-    value(root, root, 0, &mut { MAX_COPIED_BYTES }).unwrap_or_else(|| format_of(root))
+    let mut budget = (MAX_GROWTH * root.to_string().len()).min(MAX_BYTES);
+    value(root, root, 0, &mut budget).unwrap_or_else(|| format_of(root))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn references_that_multiply_are_not_written_out() {
+        let of = |count, property: Value| {
+            let properties: Value = (0..count).map(|index: u32| (index.to_string(), property.clone())).collect();
+            json!({"type": "object", "properties": properties})
+        };
+        for (count, is_written_out) in [(2, true), (18, false)] {
+            let mut root = of(count, json!({"$ref": "#/$defs/b"}));
+            root["$defs"] =
+                json!({"b": of(count, json!({"$ref": "#/$defs/c"})), "c": of(count, json!({"type": "null"}))});
+            assert_eq!(format(&root) != format_of(&root), is_written_out);
+        }
+    }
 }

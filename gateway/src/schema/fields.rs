@@ -9,7 +9,7 @@ use super::masks::visit;
 /// References and branches are followed this deep. Beyond it, a value may be of any kind.
 const MAX_DEPTH: usize = 8;
 /// Each property has its own copy of what it refers to. Beyond this in all, masks let the rest be any JSON.
-pub(super) const MAX_COPIED_BYTES: usize = 512 << 10;
+const MAX_COPIED_BYTES: usize = 512 << 10;
 const OTHER_TYPES: [&str; 6] = ["null", "boolean", "integer", "number", "array", "object"];
 
 /// What a value may be.

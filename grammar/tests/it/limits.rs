@@ -25,6 +25,18 @@ fn a_compile_that_is_stopped_anywhere_leaves_the_compiler_sound() {
 }
 
 #[test]
+fn a_stop_in_the_middle_of_an_error_is_still_only_a_stop() {
+    let broken = grammar(json!({"type": "grammar", "grammar": "root ::= a-rule-that-nothing-defines"}));
+    // With no time at all, it stops after a fixed number of allocations. Each lead moves that place.
+    for lead in 0..400 {
+        let lead =
+            grammar(json!({"type": "const_string", "value": "a", "unused": vec!["long enough to be allocated"; lead]}));
+        let work = || [&lead].into_iter().chain([&broken; 200]).for_each(|text| drop(check(text)));
+        assert_eq!(Allowance { time: Duration::ZERO, ..AMPLE }.bound(work), Err(Refusal::TooSlow(Duration::ZERO)));
+    }
+}
+
+#[test]
 fn a_grammar_that_takes_too_much_memory_is_refused_and_one_that_takes_less_is_not() {
     let within = |mebibytes, count: usize| {
         let elements: Value = (0..count).map(|it| json!({"type": "const_string", "value": it.to_string()})).collect();

@@ -60,7 +60,7 @@ fn a_mask_allows_exactly_the_tokens_that_the_parser_takes_whatever_was_compiled_
 
 #[test]
 fn members_come_in_any_order_and_none_that_is_required_is_left_out() {
-    let (few, many_optional, many_required) = ("AbC*", "Abcdef", "ABCDEFGh");
+    let (few, many_optional, many_required) = ("AbC*", "Abcdef", "hABCDEFGi");
     for (members, written, allowed) in [
         (few, "(A,C", true),
         (few, "(*,C,b,*,A,*", true),
@@ -73,7 +73,8 @@ fn members_come_in_any_order_and_none_that_is_required_is_left_out() {
         ("", "", true),
         (many_optional, "(f,e,A,b,f", true),
         (many_optional, "(f,e", false),
-        (many_required, "(B,A,G,h,F,E,D,C", true),
+        (many_required, "(h,A,B,C,D,E,F,G,i", true),
+        (many_required, "(E,D,C,B,A,i,G,F,h", true),
         (many_required, "(A,B,C,D,E,F", false),
         (many_required, "(G,A,B,C,D,E,F", false),
     ] {

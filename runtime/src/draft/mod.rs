@@ -59,11 +59,17 @@ pub struct Guess {
     proposals: [Option<(u32, Kind)>; 3],
 }
 
-/// What one model has learnt. It outlasts parking.
+/// What has been learnt from one tenant, and is used for no other.
+#[derive(Default)]
+struct Tenant {
+    history: Vec<u32>,
+    hits: HashMap<Kind, Ratio>,
+}
+
+/// One model's. It outlasts parking.
 pub struct Drafter {
     notes: Arc<Notes>,
-    histories: LruCache<String, Vec<u32>>,
-    hits: HashMap<Kind, Ratio>,
+    tenants: LruCache<String, Tenant>,
     pub pace: Pace,
 }
 
@@ -78,15 +84,12 @@ fn allowed(mask: &[u32]) -> impl Iterator<Item = u32> {
 
 impl Drafter {
     pub fn new(notes: Arc<Notes>) -> Self {
-        Self { notes, histories: LruCache::new(MAX_TENANTS), hits: HashMap::new(), pace: Pace::default() }
-    }
-
-    fn chance(&self, kind: Kind) -> f32 {
-        self.hits.get(&kind).copied().unwrap_or_default().beside(kind.prior(), PRIOR_WEIGHT)
+        Self { notes, tenants: LruCache::new(MAX_TENANTS), pace: Pace::default() }
     }
 
     /// The token that comes after `tokens` and `draft`, where `mask` holds.
     pub fn guess(&self, tenant: &str, tokens: &[u32], draft: &[u32], mask: Option<&[u32]>) -> Option<Guess> {
+        let known = self.tenants.peek(tenant);
         let tail = [last(tokens, MAX_MATCH), draft].concat();
         let is_allowed = |token: u32| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
         let narrow = mask.filter(|mask| allowed(mask).nth(NARROW as usize).is_none());
@@ -96,10 +99,7 @@ impl Drafter {
         let found = [
             // Keys most often come in the order in which the prompt lists them.
             (Source::Own, lookup::find(last(tokens, OWN_TOKENS), &tail, is_allowed, is_narrow)),
-            (
-                Source::History,
-                self.histories.peek(tenant).and_then(|text| lookup::find(text, &tail, is_allowed, false)),
-            ),
+            (Source::History, known.and_then(|it| lookup::find(&it.history, &tail, is_allowed, false))),
             (Source::Grammar, longest.map(|token| Found { token, length: 1, support: Support::Alone })),
         ];
         let proposals = found.map(|(source, own)| {
@@ -108,21 +108,24 @@ impl Drafter {
                 found.iter().any(|(other, it)| *other != source && it.is_some_and(|it| it.token == token));
             Some((token, Kind { source, doublings: length.ilog2(), support, is_narrow, is_seconded }))
         });
-        let chances = proposals.iter().flatten().map(|(token, kind)| (*token, self.chance(*kind)));
+        let hits = |kind: &Kind| known.and_then(|it| it.hits.get(kind)).copied().unwrap_or_default();
+        let chances =
+            proposals.iter().flatten().map(|(token, kind)| (*token, hits(kind).beside(kind.prior(), PRIOR_WEIGHT)));
         let (token, chance) = chances.max_by(|one, other| one.1.total_cmp(&other.1))?;
         // Nothing follows an end, so it needs no row.
         Some(Guess { token, chance: if self.notes.end_tokens.contains(&token) { 0.0 } else { chance }, proposals })
     }
 
-    pub fn learn(&mut self, guess: &Guess, picked: u32) {
+    pub fn learn(&mut self, tenant: &str, guess: &Guess, picked: u32) {
+        let hits = &mut self.tenants.get_or_insert_mut_ref(tenant, Tenant::default).hits;
         for (token, kind) in guess.proposals.into_iter().flatten() {
-            self.hits.entry(kind).or_default().add(f32::from(token == picked), 1.0);
+            hits.entry(kind).or_default().add(f32::from(token == picked), 1.0);
         }
     }
 
     /// `tokens` are a finished sequence's. The end of its prompt is kept too, as what its output follows.
     pub fn remember(&mut self, tenant: &str, tokens: &[u32], prompt_length: usize) {
-        let history = self.histories.get_or_insert_mut_ref(tenant, Vec::new);
+        let history = &mut self.tenants.get_or_insert_mut_ref(tenant, Tenant::default).history;
         history.extend(last(&tokens[prompt_length.saturating_sub(MAX_MATCH)..], HISTORY_TOKENS));
         history.drain(..history.len().saturating_sub(HISTORY_TOKENS));
     }
