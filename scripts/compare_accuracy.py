@@ -1,6 +1,6 @@
 """Scores Rouse, llama-server and vLLM on the same BFCL requests, with the same client, `rouse bench`.
 
-Nothing here is timed, so the servers may be scored apart: each one's reports are kept in --results, and
+Nothing here is timed, so servers and categories may be scored apart: each one's reports are kept in --results, and
 the table shows all that are there. Run it through `scripts/measure accuracy`, which sets everything up.
 """
 
@@ -28,12 +28,13 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
 
 
 def score(name: str, options: argparse.Namespace, results: Path) -> None:
-    reports: Json = {}
+    kept = results / f"{name}.json"
+    reports: Json = json.loads(kept.read_text()) if kept.exists() else {}
     with running(command(name, options), results / f"{name}.log", VLLM_SETTINGS) as server:
-        for category in CATEGORIES:
+        for category in options.categories:
             flags = f"--categories {category} --requests {options.requests} --max-tokens 512 --concurrency {SLOTS}"
             reports[category] = bench(options.rouse, server.url, flags, options.seed)
-            (results / f"{name}.json").write_text(json.dumps(reports))
+            kept.write_text(json.dumps(reports))
             print(f"{name}, {category}: {reports[category]['accuracy'][category]['right']} right", flush=True)
         if name == "rouse":
             counts = re.findall(r'structured_outputs_total\{.*valid="(\w+)"\} (\d+)', server.get("/metrics").decode())
@@ -62,6 +63,7 @@ def main() -> None:
     parser.add_argument("--vllm-dtype", default="bfloat16", help="float32 is faster on a CPU without BF16")
     parser.add_argument("--results", required=True, type=Path)
     parser.add_argument("--servers", nargs="*", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--categories", nargs="+", choices=CATEGORIES, default=CATEGORIES)
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--requests", type=int, default=100, help="of each category")
