@@ -21,7 +21,7 @@ const BF16_BYTES: u64 = 2;
 const F32_BYTES: u64 = 4;
 const MIB: u64 = 1 << 20;
 
-/// A GPU maps each of a model's 16 allocations in pages of 2 MiB, and its KV in pieces of 32 MiB.
+/// A GPU maps each of a model's 15 allocations in pages of 2 MiB, and its KV in pieces of 32 MiB.
 const CUDA_ROUNDING_BYTES: u64 = 64 * MIB;
 /// Of the memory that `nvidia-smi` shows: what the driver holds back, and a context.
 const CUDA_CONTEXT_BYTES: u64 = 1280 * MIB;
@@ -67,12 +67,12 @@ impl MemoryPlan {
                 // A projection copies its input into the order in which it reads it.
                 let widest_input = intermediate.max(hidden).max(queries);
                 let per_token = (hidden + activations + widest_input) * F32_BYTES;
-                (CPU_STEP_TOKENS, per_token, (vocabulary + hidden) * F32_BYTES, 0)
+                (CPU_STEP_TOKENS, per_token, vocabulary * F32_BYTES, 0)
             }
             Device::Cuda => {
                 // Logits and the sampler's copy of them, a mask, a block table, and the likeliest tokens.
                 let table = u64::from(context).div_ceil(BLOCK_TOKENS as u64) * 4;
-                let per_sequence = hidden * BF16_BYTES + 2 * vocabulary * F32_BYTES + vocabulary / 8 + table + 4096;
+                let per_sequence = 2 * vocabulary * F32_BYTES + vocabulary / 8 + table + 4096;
                 (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, CUDA_ROUNDING_BYTES)
             }
         };

@@ -34,7 +34,6 @@ pub struct Decoder<B: Backend> {
     attended: B::Buffer,
     gate_up: B::Buffer,
     gated: B::Buffer,
-    last_rows: B::Buffer,
     logits: B::Buffer,
 }
 
@@ -74,7 +73,6 @@ impl<B: Backend> Decoder<B> {
             attended: buffer(config.heads * config.head_dim)?,
             gate_up: buffer(2 * config.intermediate)?,
             gated: buffer(config.intermediate)?,
-            last_rows: backend.buffer(addresses, [max_batch, config.hidden], Precision::Half)?,
             logits: backend.buffer(addresses, [max_batch, config.vocab_size], Precision::Full)?,
             config,
             layout,
@@ -87,8 +85,8 @@ impl<B: Backend> Decoder<B> {
     }
 
     pub fn measured_bytes(&self) -> u64 {
-        let Self { residual, normed, branch, qkv, attended, gate_up, gated, last_rows, logits, .. } = self;
-        let buffers = [residual, normed, branch, qkv, attended, gate_up, gated, last_rows, logits];
+        let Self { residual, normed, branch, qkv, attended, gate_up, gated, logits, .. } = self;
+        let buffers = [residual, normed, branch, qkv, attended, gate_up, gated, logits];
         let matrices = self.weights.matrices.iter().map(Allocation::measured_bytes);
         let rest = [self.kv.measured_bytes(), self.step.measured_bytes()];
         matrices.chain(buffers.map(Allocation::measured_bytes)).chain(rest).sum()
@@ -123,6 +121,11 @@ impl<B: Backend> Decoder<B> {
                 project(step, normed, layer.qkv, qkv)?;
                 backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, index)?;
                 backend.attend(step, qkv, kv, index, config.windows[index], attended)?;
+                if index + 1 == layout.layers.len() {
+                    // All KV is stored, so nothing more is needed of the other rows.
+                    backend.keep_sampled(step, attended)?;
+                    backend.keep_sampled(step, residual)?;
+                }
                 project(step, attended, layer.output, branch)?;
 
                 backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
@@ -131,8 +134,7 @@ impl<B: Backend> Decoder<B> {
                 project(step, gated, layer.down, branch)?;
             }
             backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
-            backend.gather(step, normed, &mut self.last_rows)?;
-            project(step, &self.last_rows, layout.head, &mut self.logits)
+            project(step, normed, layout.head, &mut self.logits)
         })
     }
 

@@ -215,8 +215,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
-    /// Copies the rows that are sampled.
-    fn gather(&self, step: &Self::Step, input: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
+    /// Drops the rows that are not sampled, and closes the gaps.
+    fn keep_sampled(&self, step: &Self::Step, buffer: &mut Self::Buffer) -> Result<()>;
 
     /// Picks a token from each row of `scale * logits`, which it may overwrite.
     fn sample(

@@ -35,7 +35,7 @@ pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
     all
 }
 
-/// Embeds some tokens, and gathers the rows that are sampled.
+/// Embeds some tokens, and keeps the rows that are sampled.
 pub struct Embed {
     table: Vec<f32>,
     width: usize,
@@ -52,12 +52,14 @@ impl Embed {
             batch.push(Self::TOKENS[rows].iter().map(|token| Token::Known(*token)), 0, &[0], samples);
         }
         let mut step = rig.step(StepLimits { rows: 6, sequences: 3, ..SMALLEST })?;
-        let (mut embedded, mut last) = (rig.empty(6, self.width, Full)?, rig.empty(3, self.width, Half)?);
+        let mut embedded = rig.empty(6, self.width, Full)?;
         backend.stage(&mut step, &batch)?;
         backend.embed(&step, &rig.matrix(&self.table, self.width)?, SCALE, &mut embedded)?;
         let rows = backend.read_rows(&embedded)?;
-        backend.gather(&step, &rig.filled(&rows, self.width, Half)?, &mut last)?;
-        Ok([rows, backend.read_rows(&last)?].concat())
+        let mut rounded = rig.filled(&rows, self.width, Half)?;
+        backend.keep_sampled(&step, &mut embedded)?;
+        backend.keep_sampled(&step, &mut rounded)?;
+        Ok([rows, backend.read_rows(&embedded)?, backend.read_rows(&rounded)?].concat())
     }
 
     pub fn expected(&self) -> Vec<f64> {
@@ -66,7 +68,7 @@ impl Embed {
             .flat_map(|(rows, samples)| rows.end - samples..rows.end)
             .map(|row| Self::TOKENS[row]);
         let row = |token: u32| widened(&self.table[token as usize * self.width..][..self.width]);
-        Self::TOKENS.into_iter().chain(last).flat_map(row).map(|value| value * f64::from(SCALE)).collect()
+        Self::TOKENS.into_iter().chain(last.clone()).chain(last).flat_map(row).map(|value| value * f64::from(SCALE)).collect()
     }
 }
 

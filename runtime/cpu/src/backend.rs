@@ -240,9 +240,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn gather(&self, step: &Step, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        let rows = step.batch.sampled_rows();
-        out.rows_mut(rows.clone().count()).zip(rows).for_each(|(out, row)| out.copy_from_slice(input.row(row)));
+    fn keep_sampled(&self, step: &Step, buffer: &mut Buffer) -> Result<()> {
+        buffer.keep(step.batch.sampled_rows());
         Ok(())
     }
 

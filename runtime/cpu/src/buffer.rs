@@ -50,6 +50,16 @@ impl Buffer {
         &mut self.values[..length]
     }
 
+    /// `rows` ascend.
+    pub(crate) fn keep(&mut self, rows: impl Iterator<Item = usize>) {
+        let stride = self.stride();
+        self.rows = 0;
+        for row in rows {
+            self.values.copy_within(row * stride..(row + 1) * stride, self.rows * stride);
+            self.rows += 1;
+        }
+    }
+
     /// Sets the number of rows, and returns each.
     pub(crate) fn rows_mut(&mut self, rows: usize) -> impl ExactSizeIterator<Item = &mut [f32]> {
         let (stride, width) = (self.stride(), self.width);

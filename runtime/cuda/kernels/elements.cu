@@ -18,9 +18,12 @@ extern "C" __global__ void embed(const Row* rows, const Pick* picks, const bf16*
     out[u64(blockIdx.y) * width + column] = scale * widen(table[u64(token) * width + column]);
 }
 
-extern "C" __global__ void gather(const int* sources, const bf16* input, int width, bf16* out) {
+// In place, so a thread takes its column through all the rows. The sources ascend.
+extern "C" __global__ void keep_rows(const int* sources, int count, int width, uint4* rows) {
     const int column = own_column();
-    if (column < width) out[u64(blockIdx.y) * width + column] = input[u64(sources[blockIdx.y]) * width + column];
+    for (int row = 0; row < count && column < width; row++) {
+        if (sources[row] != row) rows[u64(row) * width + column] = rows[u64(sources[row]) * width + column];
+    }
 }
 
 extern "C" __global__ void add_bias(bf16* values, const float* bias, int width) {

@@ -181,8 +181,8 @@ impl Backend for Cuda {
         operations::gate(self, gate_up, out)
     }
 
-    fn gather(&self, step: &Step, input: &Buffer, out: &mut Buffer) -> Result<()> {
-        operations::gather(self, step, input, out)
+    fn keep_sampled(&self, step: &Step, buffer: &mut Buffer) -> Result<()> {
+        operations::keep_sampled(self, step, buffer)
     }
 
     fn sample(&self, step: &mut Step, logits: &mut Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<()> {

@@ -55,6 +55,10 @@ impl Buffer {
         self.width.next_multiple_of(VECTOR)
     }
 
+    pub(crate) fn row_bytes(&self) -> usize {
+        row_bytes(self.width, self.precision)
+    }
+
     /// A kernel takes its operands in one precision.
     pub(crate) fn address(&self, precision: Precision) -> Address {
         assert_eq!(self.precision, precision);
@@ -80,7 +84,7 @@ impl Buffer {
     }
 
     pub(crate) fn read(&self, context: &Context) -> Result<Vec<f32>> {
-        let bytes = context.read(self.region.start(), self.rows * row_bytes(self.width, self.precision))?;
+        let bytes = context.read(self.region.start(), self.rows * self.row_bytes())?;
         let padded: Vec<f32> = match self.precision {
             Precision::Full => bytes.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
             Precision::Half => bytes.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()).collect(),

@@ -34,7 +34,7 @@ macro_rules! kernels {
 }
 
 kernels! {
-    "elements.cu": receive, embed, gather, add_bias, mask_logits, adjust_scores;
+    "elements.cu": receive, embed, keep_rows, add_bias, mask_logits, adjust_scores;
     "fused.cu": add_norm, gate, rope_store;
     "prefill.cu": prefill_64, prefill_128;
     "decode.cu": decode_64, decode_128, merge_attention;

@@ -20,10 +20,11 @@ pub fn embed(cuda: &Cuda, step: &Step, table: &Weights, scale: f32, out: &mut Bu
     launch!(cuda.kernels.embed, [blocks, rows.length], threads; rows.address, picks, table.address, width, scale, out)
 }
 
-pub fn gather(cuda: &Cuda, step: &Step, input: &Buffer, out: &mut Buffer) -> Result<()> {
-    let (sources, width, (blocks, threads)) = (step.staged.sources, out.width, spread(out.width));
-    let (input, out) = (input.address(Half), out.fill(sources.length, Half));
-    launch!(cuda.kernels.gather, [blocks, sources.length], threads; sources.address, input, width, out)
+pub fn keep_sampled(cuda: &Cuda, step: &Step, buffer: &mut Buffer) -> Result<()> {
+    let Some(sources) = step.staged.sources else { return Ok(()) };
+    let (words, rows) = (buffer.row_bytes() / 16, buffer.fill(sources.length, buffer.precision));
+    let (blocks, threads) = spread(words);
+    launch!(cuda.kernels.keep_rows, [blocks, 1], threads; sources.address, sources.length, words, rows)
 }
 
 pub fn add_norm(

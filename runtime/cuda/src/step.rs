@@ -1,7 +1,7 @@
 //! A batch as the kernels read it: several lists, which go up in one copy.
 //!
-//! A batch that only decodes, with short drafts or none, is filled up to its bucket. Then where each list lies depends on nothing else, and a
-//! graph finds it again.
+//! A batch that only decodes, with short drafts or none, is filled up to its bucket. Then where each list lies
+//! depends on nothing else, and a graph finds it again.
 
 use std::sync::{Arc, Weak};
 
@@ -76,8 +76,8 @@ pub struct Staged {
     pub is_for_graph: bool,
     pub frequencies: List,
     pub rows: List,
-    /// The rows that are sampled.
-    pub sources: List,
+    /// The rows that are sampled, unless all are.
+    pub sources: Option<List>,
     pub decode: Tiles,
     pub prefill: Tiles,
     pub tables: List,
@@ -133,11 +133,10 @@ impl Step {
                 rows.push(Row { token, position: position as i32, block, table: span.blocks.start as i32 });
             }
         }
-        let mut sources: Vec<i32> = batch.sampled_rows().map(|row| row as i32).collect();
+        let sources: Vec<i32> = batch.sampled_rows().map(|row| row as i32).collect();
         let is_for_graph = batch.only_decodes() && spans.iter().all(|span| self.tiler.kind_of(span) == DECODE);
         if is_for_graph {
             rows.resize(bucket(rows.len()).min(self.max_sequences), FILLER);
-            sources.resize(rows.len(), 0);
         }
         let cut = |kind: Kind, lists: &mut Lists<'_>| {
             let (mut tiles, is_filled) = (self.tiler.cut(kind, spans), is_for_graph && kind == DECODE);
@@ -151,7 +150,7 @@ impl Step {
             is_for_graph,
             frequencies: lists.add(&self.shape.rope_frequencies),
             rows: lists.add(&rows),
-            sources: lists.add(&sources),
+            sources: (!batch.only_decodes()).then(|| lists.add(&sources)),
             decode: cut(DECODE, &mut lists),
             prefill: cut(PREFILL, &mut lists),
             // Last, since its length varies.

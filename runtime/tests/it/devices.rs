@@ -57,9 +57,22 @@ impl Bed<Cuda> {
         let name =
             format!("{} kernels on {} multiprocessors", if is_plain { "plain" } else { "fast" }, spec.multiprocessors);
         let gpu = Gpu::new(spec);
-        let mut cuda = Cuda::unchecked(gpu.ordinal(), tempfile::tempdir().unwrap().path()).unwrap();
+        let bed = Self::open(gpu.ordinal(), name, is_plain);
+        Self { gpu: Some(gpu), ..bed }
+    }
+
+    /// The real GPU that `ROUSE_TEST_GPU` names, or else a stand-in. A process can have only one of the two drivers.
+    fn anywhere(is_plain: bool) -> Self {
+        match std::env::var("ROUSE_TEST_GPU") {
+            Ok(ordinal) => Self::open(ordinal.parse().unwrap(), format!("GPU {ordinal}, plain: {is_plain}"), is_plain),
+            Err(_) => Self::on(Spec::default(), is_plain),
+        }
+    }
+
+    fn open(ordinal: usize, name: String, is_plain: bool) -> Self {
+        let mut cuda = Cuda::unchecked(ordinal, tempfile::tempdir().unwrap().path()).unwrap();
         cuda.set_plain(is_plain);
-        Self { backend: cuda.into(), name, tolerance: GPU_TOLERANCE, gpu: Some(gpu) }
+        Self { backend: cuda.into(), name, tolerance: GPU_TOLERANCE, gpu: None }
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -71,10 +84,10 @@ impl Tested for Cuda {
     const IS_EXACT: bool = false;
 
     fn all() -> Vec<Bed<Self>> {
-        vec![Self::usual(), Bed::on(Spec::default(), true)]
+        vec![Self::usual(), Bed::anywhere(true)]
     }
 
     fn usual() -> Bed<Self> {
-        Bed::on(Spec::default(), false)
+        Bed::anywhere(false)
     }
 }
