@@ -27,8 +27,12 @@ pub struct Bench {
     #[arg(long, default_value = "auto", value_parser = ["auto", "required"])]
     tool_choice: String,
 
+    /// Join this many BFCL requests into each conversation, in which every call gets a result
+    #[arg(long, value_name = "N", default_value = "1")]
+    turns: NonZeroUsize,
+
     /// Instead of BFCL, send completions of this many random tokens, which run to --max-tokens
-    #[arg(long, value_name = "TOKENS", conflicts_with_all = ["categories", "tool_choice"])]
+    #[arg(long, value_name = "TOKENS", conflicts_with_all = ["categories", "tool_choice", "turns"])]
     random: Option<NonZeroUsize>,
 
     /// Random token ids lie in the upper half below this
@@ -43,9 +47,13 @@ pub struct Bench {
     #[arg(long, value_name = "N", default_value = "100")]
     requests: NonZeroU32,
 
-    /// Requests at once
-    #[arg(long, value_name = "N", default_value = "8")]
-    concurrency: NonZeroUsize,
+    /// Requests at once [default: 8, or no limit with --rate]
+    #[arg(long, value_name = "N")]
+    concurrency: Option<NonZeroUsize>,
+
+    /// Send this many requests a second, at random times
+    #[arg(long, value_name = "N", value_parser = rate)]
+    rate: Option<f64>,
 
     /// Fixes which requests are sent, and their order
     #[arg(long, default_value = "0")]
@@ -60,11 +68,19 @@ pub struct Bench {
     json: bool,
 }
 
+const USUAL_CONCURRENCY: NonZeroUsize = NonZeroUsize::new(8).unwrap();
+
+fn rate(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|rate| (1e-3..=1e6).contains(rate)).ok_or("use a number from 0.001 to 1000000")
+}
+
 impl Bench {
     pub async fn run(self) -> anyhow::Result<()> {
         let workload = match (self.random, self.max_token_id.get()) {
             (Some(length), limit) => Workload::Random { input_tokens: length.get(), token_ids: limit / 2..limit },
-            (None, _) => Workload::Bfcl { categories: self.categories, tool_choice: self.tool_choice },
+            (None, _) => {
+                Workload::Bfcl { categories: self.categories, tool_choice: self.tool_choice, turns: self.turns }
+            }
         };
         let bench = rouse_bench::Bench {
             url: self.url,
@@ -72,7 +88,8 @@ impl Bench {
             model: self.model,
             workload,
             requests: self.skip as usize..self.skip as usize + self.requests.get() as usize,
-            concurrency: self.concurrency,
+            concurrency: self.concurrency.unwrap_or(self.rate.map_or(USUAL_CONCURRENCY, |_| NonZeroUsize::MAX)),
+            rate: self.rate,
             max_tokens: self.max_tokens.get(),
             seed: self.seed,
         };

@@ -19,6 +19,7 @@ mod follow;
 mod gateway;
 mod gpu;
 mod keys;
+mod memory;
 mod models;
 mod named_source;
 mod operator;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rouse_api::rpc::Alias;
+use rouse_api::rpc::{Alias, Quantization};
 use rouse_api::{MAX_BATCH, ModelSpec, Scaling, read_manifests, settle_aliases};
 use rouse_checkpoint::Source;
 use rouse_pool::Definition;
@@ -46,6 +46,14 @@ pub struct Models {
     #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
     max_batch: NonZeroU32,
 
+    /// The most prompt tokens in a step while other requests decode [default: as suits the device]
+    #[arg(long, value_name = "TOKENS")]
+    max_prefill_chunk: Option<NonZeroU32>,
+
+    /// With int8, round the weights as they are loaded; only the CPU serves that
+    #[arg(long, value_name = "none|int8", default_value = "none")]
+    quantization: Quantization,
+
     /// Compute one token of a reply in each step, and verify no drafts of the next
     #[arg(long)]
     no_speculation: bool,
@@ -84,10 +92,18 @@ impl Models {
     }
 
     fn specs(&self, contents: &[Vec<u8>], current: &[ModelSpec]) -> anyhow::Result<Vec<ModelSpec>> {
-        let Self { park_after, release_after, max_wait, max_context, max_batch, .. } = *self;
-        let scaling = Scaling { park_after, release_after, max_wait, ..Scaling::default() };
-        let defaults =
-            ModelSpec { max_context, max_batch, scaling, speculates: !self.no_speculation, ..ModelSpec::default() };
+        let Self {
+            park_after, release_after, max_wait, max_context, max_batch, max_prefill_chunk, quantization, ..
+        } = *self;
+        let defaults = ModelSpec {
+            max_context,
+            max_batch,
+            max_prefill_chunk,
+            quantization,
+            speculates: !self.no_speculation,
+            scaling: Scaling { park_after, release_after, max_wait, ..Scaling::default() },
+            ..ModelSpec::default()
+        };
         let from_flag = |NamedSource { name, source, aliases }: NamedSource| ModelSpec {
             name,
             source: source.to_string(),
@@ -98,8 +114,10 @@ impl Models {
         for (path, content) in self.files.iter().zip(contents) {
             let mut read = || {
                 for mut spec in read_manifests(content, &defaults)? {
-                    let source: Source = spec.source.parse().with_context(|| format!("the model `{}`", spec.name))?;
-                    spec.source = source.to_string();
+                    for source in [&mut spec.source].into_iter().chain(&mut spec.draft_source) {
+                        *source =
+                            source.parse::<Source>().with_context(|| format!("the model `{}`", spec.name))?.to_string();
+                    }
                     specs.push(spec);
                 }
                 anyhow::Ok(())

@@ -2,9 +2,10 @@
 
 use std::num::NonZeroU32;
 
+use futures::future::OptionFuture;
 use rouse_api::Device;
-use rouse_api::rpc::Tier;
-use rouse_checkpoint::{MemoryPlan, Plans, Source, Survey, reserved_bytes};
+use rouse_api::rpc::{Quantization, Tier};
+use rouse_checkpoint::{Configs, MemoryPlan, Plans, Source, Survey, reserved_bytes};
 use serde_json::{Value, json};
 
 use crate::device::Wish;
@@ -24,6 +25,14 @@ pub struct Plan {
     /// Requests that a replica runs at once
     #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
     max_batch: NonZeroU32,
+
+    /// As in a Model
+    #[arg(long, value_name = "none|int8", default_value = "none")]
+    quantization: Quantization,
+
+    /// As in a Model's `speculation`
+    #[arg(long, value_name = "SOURCE")]
+    draft_source: Option<Source>,
 
     /// Only this GPU: a name such as H100, or a size such as 48GiB. If the model does not fit it, the exit status is 1
     #[arg(long)]
@@ -84,12 +93,16 @@ impl Fit {
 impl Plan {
     pub async fn run(self) -> anyhow::Result<()> {
         let Survey { config, stored_bytes } = Survey::of(&self.source).await?;
-        let plans = Plans::new(&config, self.context.map(NonZeroU32::get), self.max_batch.get());
+        let draft = OptionFuture::from(self.draft_source.as_ref().map(Survey::of)).await.transpose()?;
+        let stored_bytes = stored_bytes.zip(draft.as_ref().map_or(Some(0), |it| it.stored_bytes)).map(|(a, b)| a + b);
+        let configs = Configs::new(config, draft.map(|it| it.config), self.quantization)?;
+        let plans = Plans::new(&configs, self.context.map(NonZeroU32::get), self.max_batch.get());
         let device = match (self.device, &self.gpu) {
             (Some(Wish::Cuda), _) | (None, Some(_)) => Device::Cuda,
             (wish, _) => wish.unwrap_or(Wish::Auto).choose()?.device(),
         };
         let (plan, on_gpu) = (plans.on(device), plans.on(Device::Cuda));
+        (if self.gpu.is_some() { on_gpu } else { plan }).check()?;
         if self.context.is_some_and(|asked| asked.get() > plan.context()) {
             tracing::warn!("the checkpoint's context is only {} tokens", plan.context());
         }
@@ -102,7 +115,8 @@ impl Plan {
                 cold(Tier::Remote, stored_bytes.unwrap_or(plan.weights_bytes)),
             ];
             let max_context = on_gpu.fit("", gpu.usable_bytes()).ok().map(|allowance| allowance.max_context);
-            Fit { max_context, kv_tokens: on_gpu.room_tokens(gpu.usable_bytes()), wakes, gpu }
+            let kv_tokens = on_gpu.check().map_or(0, |()| on_gpu.room_tokens(gpu.usable_bytes()));
+            Fit { max_context, kv_tokens, wakes, gpu }
         };
         let fits: Vec<Fit> = self.gpu.clone().map_or_else(|| gpu::known().map(fit).collect(), |gpu| vec![fit(gpu)]);
         if self.json {
@@ -134,8 +148,9 @@ impl Plan {
     fn print(&self, plan: &MemoryPlan, device: Device, has_headers: bool, fits: &[Fit]) {
         let (floor, per_token) = (plan.floor_tokens(), plan.kv_bytes_per_token);
         let origin = if has_headers { "checked against the tensor headers" } else { "from the config alone" };
+        let form = if self.quantization == Quantization::Int8 { "Int8" } else { "BF16" };
         let parts = [
-            ("weights", plan.weights_bytes, format!("as BF16, {origin}")),
+            ("weights", plan.weights_bytes, format!("as {form}, {origin}")),
             ("workspace", plan.workspace_bytes, format!("for {} requests at once", self.max_batch)),
             ("KV floor", floor * per_token, format!("{floor} tokens of {}", size(per_token))),
             ("total", plan.total_bytes(), format!("of device memory, while it serves on {}", device.name())),

@@ -1,7 +1,7 @@
 //! `rouse serve`: a gateway and a pool in one process, with workers as its children.
 
 use std::collections::BTreeMap;
-use std::num::{NonZeroU16, NonZeroU64};
+use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use crate::device::{Choice, WorkerSettings};
 use crate::gateway::Api;
 use crate::gpu::PCIE_4;
+use crate::memory::total_memory;
 use crate::models::Models;
 use crate::signals::Signals;
 
@@ -92,15 +93,6 @@ impl Policy {
             speeds,
         })
     }
-}
-
-/// The machine's memory, or the container's.
-fn total_memory() -> anyhow::Result<u64> {
-    let mut system =
-        sysinfo::System::new().context("cannot tell how much memory there is; set --memory and --host-memory")?;
-    system.refresh_memory();
-    let container = system.cgroup_limits().and_then(|limits| NonZeroU64::new(limits.total_memory));
-    Ok(container.map_or(system.total_memory(), NonZeroU64::get))
 }
 
 impl Serve {

@@ -11,7 +11,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::rpc::Alias;
+use crate::rpc::{Alias, Quantization};
 use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling, ToolFormat};
 
 /// For a value that is written as text.
@@ -57,15 +57,19 @@ impl JsonSchema for Time {
     }
 }
 
+fn source_rules() -> serde_json::Value {
+    serde_json::json!([{
+        "rule": "self.matches('^(s3://[^/]+(/.*)?|(hf://)?[A-Za-z0-9_][-A-Za-z0-9_.]*/[A-Za-z0-9_][-A-Za-z0-9_.]*(@.+)?/?|/.+)$')",
+        "message": "is not a model source; write s3://bucket/prefix, hf://org/name[@revision] or an absolute path",
+    }])
+}
+
 /// What is served, and how it scales.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct ModelFields {
     /// The checkpoint: s3://bucket/prefix, hf://org/name[@revision], a bare org/name, or the absolute path of a folder.
-    #[schemars(length(max = 1024), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^(s3://[^/]+(/.*)?|(hf://)?[A-Za-z0-9_][-A-Za-z0-9_.]*/[A-Za-z0-9_][-A-Za-z0-9_.]*(@.+)?/?|/.+)$')",
-        "message": "is not a model source; write s3://bucket/prefix, hf://org/name[@revision] or an absolute path",
-    }]))]
+    #[schemars(length(max = 1024), extend("x-kubernetes-validations" = source_rules()))]
     pub source: String,
     /// A Secret in this namespace with the settings for the source, such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION or HF_TOKEN. Left out, the pods' own identity is used.
     pub secret_ref: Option<SecretRef>,
@@ -87,6 +91,11 @@ pub struct ModelFields {
     /// Requests that a replica runs at once.
     #[schemars(range(min = 1, max = MAX_BATCH), extend("default" = ModelSpec::default().max_batch))]
     pub max_batch: Option<u32>,
+    /// The most prompt tokens in a step while other requests decode. Fewer keep their streams smoother, and make prompts slower. Left out, as suits the device.
+    #[schemars(range(min = 1, max = i32::MAX))]
+    pub max_prefill_chunk: Option<u32>,
+    /// With int8 the weights are rounded as they are loaded, and take about half the memory. Only CPU workers serve that.
+    pub quantization: Option<Quantization>,
     /// A Jinja chat template, to use instead of the checkpoint's.
     #[schemars(length(min = 1, max = 131072))]
     pub chat_template: Option<String>,
@@ -99,12 +108,15 @@ pub struct ModelFields {
     pub scaling: Option<ScalingFields>,
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct SpeculationFields {
     /// Whether there are any drafts.
     #[schemars(extend("default" = ModelSpec::default().speculates))]
     enabled: Option<bool>,
+    /// A much smaller checkpoint with the same tokenizer, which drafts where nothing can be looked up. It is written as `source` is, and read with the same Secret.
+    #[schemars(length(max = 1024), extend("x-kubernetes-validations" = source_rules()))]
+    draft_source: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -178,6 +190,8 @@ impl ModelFields {
         if min_replicas > max_replicas.get() {
             return Err(format!("`minReplicas` is {min_replicas}; raise `maxReplicas` to at least that"));
         }
+        let SpeculationFields { enabled, draft_source } = self.speculation.clone().unwrap_or_default();
+        let speculates = enabled.unwrap_or(defaults.speculates);
         let alias = |alias: &AliasFields| Alias { name: alias.name.clone(), weight: alias.weight };
         Ok(ModelSpec {
             name,
@@ -188,9 +202,12 @@ impl ModelFields {
             exclusive: self.exclusive.unwrap_or(defaults.exclusive),
             max_context: positive("maxContext", self.max_context)?.or(defaults.max_context),
             max_batch,
+            max_prefill_chunk: positive("maxPrefillChunk", self.max_prefill_chunk)?.or(defaults.max_prefill_chunk),
+            quantization: self.quantization.unwrap_or(defaults.quantization),
             chat_template: self.chat_template.clone(),
             tool_format: self.tool_format,
-            speculates: self.speculation.as_ref().and_then(|it| it.enabled).unwrap_or(defaults.speculates),
+            speculates,
+            draft_source: draft_source.filter(|_| speculates),
             scaling: Scaling {
                 min_replicas,
                 max_replicas,

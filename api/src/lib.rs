@@ -7,6 +7,7 @@ pub mod fields;
 pub mod keys;
 mod manifest;
 mod name;
+mod quantization;
 pub mod rpc;
 mod spec;
 mod tool_format;

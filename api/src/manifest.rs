@@ -123,7 +123,7 @@ mod tests {
 
     use super::*;
     use crate::Scaling;
-    use crate::rpc::Alias;
+    use crate::rpc::{Alias, Quantization};
 
     fn manifest(spec: &str) -> String {
         format!(
@@ -139,7 +139,7 @@ mod tests {
     fn every_field_is_read_however_the_file_was_saved() {
         let text = manifest(
             "aliases: [{name: org/M, weight: 3}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
-             speculation: {enabled: false}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
+             maxPrefillChunk: 12\n  quantization: int8\n  speculation: {enabled: true, draftSource: org/d}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
         );
         let positive = |number| NonZeroU32::new(number).unwrap();
         let want = ModelSpec {
@@ -152,7 +152,10 @@ mod tests {
             max_context: Some(positive(99)),
             chat_template: None,
             tool_format: None,
-            speculates: false,
+            speculates: true,
+            draft_source: Some("org/d".into()),
+            max_prefill_chunk: Some(positive(12)),
+            quantization: Quantization::Int8,
             max_batch: positive(512),
             scaling: Scaling {
                 min_replicas: 6,
@@ -172,6 +175,8 @@ mod tests {
         ] {
             assert_eq!(read(&text).unwrap(), std::slice::from_ref(&want));
         }
+        let off = read(&manifest("quantization: none\n  speculation: {enabled: false, draftSource: org/d}")).unwrap();
+        assert_eq!((off[0].speculates, &off[0].draft_source, off[0].quantization), (false, &None, Quantization::None));
         assert_eq!(read(&vec![manifest(""); 3000].join("---\n")).unwrap().len(), 3000);
     }
 
@@ -183,6 +188,8 @@ mod tests {
             (manifest("scaling: {parkAfter: 60}"), &["`60` is not a time", "line 6"]),
             (manifest("scaling: {minReplicas: 3, maxReplicas: 2}"), &["`m`", "raise `maxReplicas`"]),
             (manifest("maxBatch: 0"), &["`maxBatch` is 0"]),
+            (manifest("quantization: fp8"), &["fp8", "int8"]),
+            (manifest("maxPrefillChunk: 0"), &["`maxPrefillChunk` is 0"]),
             (manifest("maxBatch: 513"), &["at most 512"]),
             (manifest("source: again"), &["source", "line 6"]),
             (manifest("").replace("name: m", "name: M_1"), &["`M_1` is not a valid model name"]),

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::rpc::Alias;
+use crate::rpc::{Alias, Quantization};
 use crate::{ModelName, ToolFormat};
 
 /// The largest `max_batch`: a step must have room for a token of each request.
@@ -26,11 +26,16 @@ pub struct ModelSpec {
     pub max_context: Option<NonZeroU32>,
     /// Requests that one replica runs at once.
     pub max_batch: NonZeroU32,
+    /// Prompt tokens in a step that other requests wait for. Left out, as suits the device.
+    pub max_prefill_chunk: Option<NonZeroU32>,
+    pub quantization: Quantization,
     /// Left out, the checkpoint's own template, and the format that the template teaches.
     pub chat_template: Option<String>,
     pub tool_format: Option<ToolFormat>,
     /// Whether its steps verify drafts.
     pub speculates: bool,
+    /// Of a smaller model that writes some of them. It is `None` unless the model speculates.
+    pub draft_source: Option<String>,
     pub scaling: Scaling,
 }
 
@@ -65,6 +70,7 @@ impl ModelSpec {
     pub fn loads_as(&self, other: &Self) -> bool {
         (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
             && (&self.chat_template, self.tool_format) == (&other.chat_template, other.tool_format)
+            && (&self.draft_source, self.quantization) == (&other.draft_source, other.quantization)
     }
 }
 
@@ -80,9 +86,12 @@ impl Default for ModelSpec {
             exclusive: false,
             max_context: None,
             max_batch: const { NonZeroU32::new(64).unwrap() },
+            max_prefill_chunk: None,
+            quantization: Quantization::None,
             chat_template: None,
             tool_format: None,
             speculates: true,
+            draft_source: None,
             scaling: Scaling::default(),
         }
     }

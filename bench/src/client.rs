@@ -33,7 +33,8 @@ pub struct Outcome {
     /// Finished calls that name no offered tool, or do not fit its schema.
     pub invalid_calls: usize,
     /// Name and arguments, by index.
-    calls: BTreeMap<u64, (String, String)>,
+    pub calls: BTreeMap<u64, (String, String)>,
+    pub text: String,
 }
 
 fn root_cause(error: reqwest::Error) -> String {
@@ -127,6 +128,7 @@ impl Outcome {
             *name += &text(&call["function"]["name"]);
             *arguments += &text(&call["function"]["arguments"]);
         }
+        self.text += &text(&delta["content"]);
         self.finish_reason += &text(&choice["finish_reason"]);
         let has_text = [&choice["text"], &delta["content"], &delta["reasoning_content"]]
             .into_iter()

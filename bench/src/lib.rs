@@ -1,6 +1,7 @@
 //! A load generator for any OpenAI-compatible server. It streams every request, and times each chunk
 //! as a client sees it.
 
+mod agent;
 mod bfcl;
 mod client;
 mod report;
@@ -8,10 +9,12 @@ mod score;
 mod workload;
 
 use std::num::NonZeroUsize;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use bfcl::Category;
 use futures::StreamExt;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 pub use report::Report;
 pub use workload::Workload;
 
@@ -34,20 +37,36 @@ pub struct Bench {
     pub workload: Workload,
     /// Which of the seed's requests to send.
     pub requests: std::ops::Range<usize>,
+    /// Of conversations.
     pub concurrency: NonZeroUsize,
+    /// Requests a second, at random times. Left out, as fast as the concurrency lets them.
+    pub rate: Option<f64>,
     pub max_tokens: u32,
     pub seed: u64,
 }
 
 impl Bench {
     pub async fn run(self) -> Result<Report, Error> {
-        let bodies = self.workload.bodies(self.requests, self.seed)?;
+        let conversations = self.workload.conversations(self.requests, self.seed)?;
         let client = client::Client::new(&self.url, self.api_key, self.model, self.max_tokens).await?;
-        let started = Instant::now();
-        let (path, client) = (self.workload.path(), &client);
-        let sends = futures::stream::iter(bodies)
-            .map(|(body, expected)| async move { (client.send(path, body).await, expected) });
-        let outcomes = sends.buffer_unordered(self.concurrency.get()).collect().await;
-        Ok(Report::new(outcomes, started.elapsed()))
+        let (started, path, client) = (Instant::now(), self.workload.path(), &client);
+        let (mut rng, mut next) = (StdRng::seed_from_u64(self.seed), Duration::ZERO);
+        let sends = futures::stream::iter(conversations).map(|(mut conversation, mut expected)| {
+            let (due, pause) = (started + next, -(1.0 - rng.random::<f64>()).ln() * conversation.turns as f64);
+            next += self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(pause / rate));
+            async move {
+                if due > Instant::now() {
+                    tokio::time::sleep_until(due.into()).await;
+                }
+                let mut outcomes = Vec::new();
+                for _ in 0..conversation.turns {
+                    let outcome = client.send(path, conversation.body.clone()).await;
+                    outcome.iter().for_each(|reply| conversation.follow(reply));
+                    outcomes.push((outcome, expected.take()));
+                }
+                outcomes
+            }
+        });
+        Ok(Report::new(sends.buffer_unordered(self.concurrency.get()).concat().await, started.elapsed()))
     }
 }

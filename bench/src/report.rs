@@ -156,9 +156,8 @@ mod tests {
 
     #[test]
     fn latencies_follow_their_definitions_and_failures_count_for_nothing() {
-        let mut outcome = Outcome::default();
-        outcome.arrivals = [100, 110, 140].map(Duration::from_millis).to_vec();
-        (outcome.end_to_end, outcome.output_tokens) = (Duration::from_millis(140), 5);
+        let arrivals = [100, 110, 140].map(Duration::from_millis).to_vec();
+        let outcome = Outcome { end_to_end: arrivals[2], arrivals, output_tokens: 5, ..Outcome::default() };
         let no_call = |id: &str| Some(Expected { category: "c", id: id.into(), calls: Vec::new() });
         let report = Report::new(
             vec![(Err("refused".into()), no_call("a")), (Ok(outcome), no_call("b"))],

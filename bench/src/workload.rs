@@ -1,6 +1,7 @@
 //! What is sent. A seed fixes an order of distinct requests, so two servers can be given the same
 //! ones, and a later run others.
 
+use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use rand::rngs::StdRng;
@@ -8,12 +9,13 @@ use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};
 
+use crate::agent::Conversation;
 use crate::score::Expected;
 use crate::{Category, Error};
 
 pub enum Workload {
-    /// Chat requests with tools, from the Berkeley Function Calling Leaderboard.
-    Bfcl { categories: Vec<Category>, tool_choice: String },
+    /// Chat requests with tools, from the Berkeley Function Calling Leaderboard. Each conversation has `turns` of them.
+    Bfcl { categories: Vec<Category>, tool_choice: String, turns: NonZeroUsize },
     /// Completions of random token ids, whose length is exact under any tokenizer.
     Random { input_tokens: usize, token_ids: Range<u32> },
 }
@@ -27,10 +29,25 @@ impl Workload {
     }
 
     /// Each with its right answer, if it has one.
-    pub(crate) fn bodies(&self, wanted: Range<usize>, seed: u64) -> Result<Vec<(Value, Option<Expected>)>, Error> {
+    pub(crate) fn conversations(
+        &self,
+        wanted: Range<usize>,
+        seed: u64,
+    ) -> Result<Vec<(Conversation, Option<Expected>)>, Error> {
+        let bodies = self.bodies(wanted, seed)?.into_iter();
+        Ok(match self {
+            Self::Bfcl { turns, .. } if turns.get() > 1 => {
+                let bodies: Vec<Value> = bodies.map(|(body, _)| body).collect();
+                bodies.chunks(turns.get()).map(|bodies| (Conversation::joining(bodies), None)).collect()
+            }
+            _ => bodies.map(|(body, expected)| (Conversation::single(body), expected)).collect(),
+        })
+    }
+
+    fn bodies(&self, wanted: Range<usize>, seed: u64) -> Result<Vec<(Value, Option<Expected>)>, Error> {
         let mut rng = StdRng::seed_from_u64(seed);
         match self {
-            Self::Bfcl { categories, tool_choice } => {
+            Self::Bfcl { categories, tool_choice, .. } => {
                 let mut cases: Vec<_> = categories.iter().flat_map(|category| category.cases(tool_choice)).collect();
                 cases.shuffle(&mut rng);
                 let cases = cases.get(wanted).ok_or(Error::TooFewCases(cases.len()))?;
@@ -53,7 +70,11 @@ mod tests {
 
     #[test]
     fn every_bfcl_tool_becomes_a_valid_json_schema_and_every_case_has_its_answer() {
-        let workload = Workload::Bfcl { categories: crate::bfcl::CATEGORIES.into(), tool_choice: "auto".into() };
+        let workload = Workload::Bfcl {
+            categories: crate::bfcl::CATEGORIES.into(),
+            tool_choice: "auto".into(),
+            turns: NonZeroUsize::MIN,
+        };
         let bodies = workload.bodies(0..1498, 1).unwrap();
         for tool in bodies.iter().flat_map(|(body, _)| body["tools"].as_array().unwrap()) {
             assert!(jsonschema::meta::is_valid(&tool["function"]["parameters"]), "{tool}");

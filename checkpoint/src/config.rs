@@ -1,5 +1,6 @@
 //! `config.json`, parsed once into the shape of a dense decoder. Families differ only in the values here.
 
+use rouse_api::rpc::Quantization;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -33,6 +34,8 @@ pub struct Config {
     pub attention_scale: f32,
     pub residual_scale: f32,
     pub logit_scale: f32,
+    /// Of the matrices once they are loaded. That is the user's choice, and not in the file.
+    pub quantization: Quantization,
     pub(crate) tied_head: bool,
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
@@ -136,6 +139,11 @@ impl Raw {
 }
 
 impl Config {
+    /// Keys and values have 16 bits on every device.
+    pub fn kv_bytes_per_token(&self) -> usize {
+        self.layers() * 2 * self.kv_heads * self.head_dim * 2
+    }
+
     pub fn parse(json: &[u8]) -> Result<Self, Error> {
         let family = parse_json::<Identity>(CONFIG, json)?.family()?;
         let mut raw: Raw = parse_json(CONFIG, json)?;
@@ -169,6 +177,7 @@ impl Config {
         let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
         let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
         Ok(Self {
+            quantization: Quantization::None,
             vocab_size: size("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
             hidden,
             intermediate: size("intermediate_size", intermediate, MAX_DIMENSION)?,

@@ -27,6 +27,9 @@ pub enum Error {
     #[error("{what} is not supported; {remedy}")]
     Unsupported { what: String, remedy: &'static str },
 
+    #[error("its draft model cannot be used: {0}")]
+    Draft(Box<Error>),
+
     #[error(
         "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory (`deviceMemory` in a GpuPool){}",
         ByteSize(*needed), ByteSize(*available),

@@ -1,9 +1,9 @@
 //! What a model needs of a device's memory, from its config alone.
 
-use rouse_api::rpc::Allowance;
+use rouse_api::rpc::{Allowance, Quantization};
 use rouse_api::{Device, MAX_BATCH};
 
-use crate::{Config, Error, Layout, Weight};
+use crate::{Config, Configs, Error, Layout, Weight};
 
 /// Tokens in one block of KV, which is the unit of allocation and of prefix sharing.
 pub const BLOCK_TOKENS: usize = 16;
@@ -46,6 +46,8 @@ pub struct MemoryPlan {
     pub step_tokens: usize,
     context: u32,
     max_batch: u32,
+    device: Device,
+    quantization: Quantization,
 }
 
 fn whole_blocks(tokens: u64) -> u64 {
@@ -53,9 +55,20 @@ fn whole_blocks(tokens: u64) -> u64 {
 }
 
 impl MemoryPlan {
-    pub fn new(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
-        let layout = Layout::of(config);
-        let elements = |weights: &[Weight]| weights.iter().map(|w| (w.rows() * w.columns) as u64).sum::<u64>();
+    pub fn new(configs: &Configs, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
+        let mut plan = Self::of_one(&configs.target, device, max_context, max_batch);
+        if let Some(draft) = configs.draft.as_ref().map(|draft| Self::of_one(draft, device, max_context, max_batch)) {
+            plan.weights_bytes += draft.weights_bytes;
+            plan.workspace_bytes += draft.workspace_bytes;
+            plan.kv_bytes_per_token += draft.kv_bytes_per_token;
+        }
+        plan
+    }
+
+    fn of_one(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
+        let (layout, quantization) = (Layout::of(config), config.quantization);
+        let matrices = layout.matrices.iter().map(|it| it.rows() * quantization.row_bytes(it.columns));
+        let vectors = layout.vectors.iter().map(Weight::rows).sum::<usize>() as u64;
         let context = max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context));
         let [hidden, intermediate, queries, qkv, vocabulary] =
             [config.hidden, config.intermediate, config.heads * config.head_dim, config.qkv_width(), config.vocab_size]
@@ -77,13 +90,23 @@ impl MemoryPlan {
             }
         };
         Self {
-            weights_bytes: elements(&layout.matrices) * BF16_BYTES + elements(&layout.vectors) * F32_BYTES,
+            weights_bytes: matrices.sum::<usize>() as u64 + vectors * F32_BYTES,
             workspace_bytes: step_tokens as u64 * per_token + u64::from(max_batch) * per_sequence + rounding,
-            kv_bytes_per_token: (config.layers() * 2 * config.kv_heads * config.head_dim) as u64 * BF16_BYTES,
+            kv_bytes_per_token: config.kv_bytes_per_token() as u64,
             step_tokens,
             context,
             max_batch,
+            device,
+            quantization,
         }
+    }
+
+    /// Whether its kind of device can serve the model at all.
+    pub fn check(&self) -> Result<(), Error> {
+        self.quantization.runs_on(self.device).then_some(()).ok_or_else(|| Error::Unsupported {
+            what: format!("{} on a GPU", self.quantization.name()),
+            remedy: "leave `quantization` out, or serve the model on the CPU",
+        })
     }
 
     /// The context that was asked for, as far as the checkpoint has it.
@@ -119,7 +142,8 @@ impl MemoryPlan {
 
     /// What the model is granted on devices of `available` bytes. Its context never exceeds the KV
     /// that one of them holds, so a request that is alone can always finish.
-    pub fn fit(&self, revision: &str, available: u64) -> Result<Allowance, Error> {
+    pub fn fit(&self, recipe_id: &str, available: u64) -> Result<Allowance, Error> {
+        self.check()?;
         let room = self.room_tokens(available);
         if available < self.total_bytes() {
             return Err(Error::DoesNotFit {
@@ -129,7 +153,7 @@ impl MemoryPlan {
             });
         }
         let (max_context, max_batch) = (room.min(self.context.into()) as u32, self.max_batch);
-        let hash = blake3::hash(format!("{revision} {max_context} {max_batch} {}", self.step_tokens).as_bytes());
+        let hash = blake3::hash(format!("{recipe_id} {max_context} {max_batch} {}", self.step_tokens).as_bytes());
         Ok(Allowance {
             version: u64::from_le_bytes(hash.as_bytes().as_chunks().0[0]),
             max_context,
@@ -149,8 +173,8 @@ pub struct Plans {
 }
 
 impl Plans {
-    pub fn new(config: &Config, max_context: Option<u32>, max_batch: u32) -> Self {
-        let plan = |device| MemoryPlan::new(config, device, max_context, max_batch);
+    pub fn new(configs: &Configs, max_context: Option<u32>, max_batch: u32) -> Self {
+        let plan = |device| MemoryPlan::new(configs, device, max_context, max_batch);
         Self { cpu: plan(Device::Cpu), cuda: plan(Device::Cuda) }
     }
 

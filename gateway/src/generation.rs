@@ -45,7 +45,6 @@ pub async fn frontend_for(state: &State, ticket: &Ticket) -> Result<(Description
 pub fn generate(
     state: Arc<State>,
     mut ticket: Ticket,
-    tenant: String,
     order: Arc<Order>,
     choice: usize,
 ) -> impl Stream<Item = Result<Delta, ApiError>> {
@@ -58,8 +57,8 @@ pub fn generate(
             let (revision, context) = (description.revision.clone(), description.max_context);
             let order_now = order.as_ref().ok_or_else(|| ApiError::internal("the request has been lost"))?;
             let mut job = order_now.job(&state, description, frontend, choice).await?;
-            job.request.tenant.clone_from(&tenant);
-            job.request.speculates = state.queues.find(&ticket.model).is_ok_and(|model| model.speculates);
+            let entry = state.queues.find(&ticket.model).unwrap_or_default();
+            (job.request.speculates, job.request.max_prefill_chunk) = (entry.speculates, entry.max_prefill_chunk);
             ticket.timing.add(Stage::Prepare, began.elapsed());
             let (mut output, costs) = (Output::new(&job), state.metrics.grammar_costs(&ticket.model));
             let room = job.request.max_tokens.min(context) as usize + 1;

@@ -5,9 +5,10 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use rouse_api::ModelSpec;
-use rouse_api::rpc::{Access, Description, Revision};
-use rouse_checkpoint::{Checkpoint, Error, Plans, Settings, Vocabulary};
+use rouse_api::rpc::{Access, Description};
+use rouse_checkpoint::{Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, Vocabulary};
 use tokio::sync::{OnceCell, Semaphore};
 
 /// Each has connections of its own to its store.
@@ -20,7 +21,7 @@ pub struct Described {
     pub spec: ModelSpec,
     /// Its `max_context` and `predicted_bytes` are left to the device.
     pub description: Description,
-    pub revision: Revision,
+    pub recipe: Recipe,
     pub plans: Plans,
     /// These keep its tokenizer and templates among the [`Assets`].
     _tokenizer: Arc<OnceCell<Asset>>,
@@ -83,18 +84,38 @@ impl Assets {
         Ok(self.keep(content))
     }
 
+    /// `tokenizer` is the target's.
+    async fn read_draft(&self, source: &str, tokenizer: Bytes, access: &Access) -> Result<(Checkpoint, Config), Error> {
+        let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
+        let config = checkpoint.config().await?;
+        let (own, ()) = tokio::try_join!(checkpoint.tokenizer(), checkpoint.check_tensors(&config))?;
+        if own != tokenizer {
+            let _turn = self.tokenizer_readings.acquire().await;
+            let parse = move |json: &[u8]| Vocabulary::parse(json, config.vocab_size);
+            let check = tokio::task::spawn_blocking(move || parse(&tokenizer)?.check_draft(&parse(&own)?));
+            check.await.expect("parsing does not panic")?;
+        }
+        Ok((checkpoint, config))
+    }
+
     /// `source` is the spec's, or that with its files pinned.
     pub async fn describe(&self, spec: ModelSpec, source: &str, access: &Access) -> Result<Described, Error> {
         let _turn = self.readings.acquire().await;
         let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
         let config = checkpoint.config().await?;
-        let plans = Plans::new(&config, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
 
         let identity = format!("{} {}", config.vocab_size, checkpoint.tokenizer_identity()?);
         let shared = self.tokenizers.get_or_insert(identity, OnceCell::new());
         let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, config.vocab_size));
-        let ((tokenizer, _), settings, ()) =
+        let ((tokenizer, content), settings, ()) =
             tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
+
+        let draft = spec.draft_source.as_ref().map(|source| self.read_draft(source, Bytes::clone(content), access));
+        let draft = OptionFuture::from(draft).await.transpose().map_err(|cause| Error::Draft(Box::new(cause)))?;
+        let (draft, draft_config) = draft.map(|(checkpoint, config)| (checkpoint.revision().clone(), config)).unzip();
+        let recipe = Recipe { revision: checkpoint.revision().clone(), draft, quantization: spec.quantization };
+        let configs = Configs::new(config, draft_config, spec.quantization)?;
+        let plans = Plans::new(&configs, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
 
         let settings = settings.with_template(spec.chat_template.clone());
         let tool_format = spec.tool_format.unwrap_or_else(|| settings.tool_format()).name();
@@ -107,7 +128,7 @@ impl Assets {
         let description = Description {
             revision: checkpoint.revision().id.clone(),
             max_context: 0,
-            vocab_size: config.vocab_size as u32,
+            vocab_size: configs.target.vocab_size as u32,
             predicted_bytes: 0,
             tokenizer: tokenizer.clone(),
             chat_template: settings.chat_template.map(&mut keep),
@@ -116,7 +137,6 @@ impl Assets {
             sampling: Some(settings.sampling),
             tool_format,
         };
-        let revision = checkpoint.revision().clone();
-        Ok(Described { spec, description, revision, plans, _tokenizer: shared, _templates: templates })
+        Ok(Described { spec, description, recipe, plans, _tokenizer: shared, _templates: templates })
     }
 }

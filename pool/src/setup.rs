@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
+use rouse_api::rpc::Quantization;
 use rouse_api::rpc::{Access, Catalogue};
 use rouse_api::{Device, ModelSpec};
 use rouse_checkpoint::Plans;
@@ -32,6 +33,8 @@ pub struct Pinned {
     pub source: String,
     pub max_context: Option<NonZeroU32>,
     pub max_batch: NonZeroU32,
+    pub quantization: Quantization,
+    pub draft_source: Option<String>,
     /// With a commit in place of a branch or tag.
     pub exact_source: String,
 }
@@ -53,7 +56,8 @@ pub struct Group {
 impl Group {
     /// A model that has no plans yet may fit anywhere.
     pub(crate) fn fits(&self, plans: Option<&Plans>) -> bool {
-        plans.is_none_or(|plans| plans.on(self.device).total_bytes() <= self.fleet.device_bytes)
+        let plan = plans.map(|plans| plans.on(self.device));
+        plan.is_none_or(|plan| plan.check().is_ok() && plan.total_bytes() <= self.fleet.device_bytes)
     }
 }
 

@@ -7,13 +7,15 @@ use rouse_backend::{
 };
 use rouse_checkpoint::{Config, Layout, Projection, VectorId};
 
-/// In the order of a [`Layout`]'s lists.
+/// In the order of the layout's lists.
 pub struct Weights<B: Backend> {
+    pub layout: Layout,
     pub matrices: Vec<B::Matrix>,
     pub vectors: Vec<B::Vector>,
 }
 
 /// What a decoder has room for.
+#[derive(Clone)]
 pub struct Sizes {
     pub step_tokens: usize,
     pub max_batch: usize,
@@ -22,8 +24,7 @@ pub struct Sizes {
 }
 
 pub struct Decoder<B: Backend> {
-    config: Config,
-    layout: Layout,
+    pub config: Config,
     weights: Weights<B>,
     kv: B::Kv,
     step: B::Step,
@@ -42,7 +43,6 @@ impl<B: Backend> Decoder<B> {
         backend: &B,
         addresses: &B::Addresses,
         config: Config,
-        layout: Layout,
         weights: Weights<B>,
         Sizes { step_tokens, max_batch, max_context, blocks }: Sizes,
     ) -> Result<Self> {
@@ -54,7 +54,7 @@ impl<B: Backend> Decoder<B> {
             scale: config.attention_scale,
             rope_frequencies: config.rope_frequencies.clone(),
         };
-        let widest_input = layout.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or_default();
+        let widest_input = weights.layout.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or_default();
         let limits = StepLimits {
             rows: step_tokens,
             sequences: max_batch,
@@ -75,7 +75,6 @@ impl<B: Backend> Decoder<B> {
             gated: buffer(config.intermediate)?,
             logits: backend.buffer(addresses, [max_batch, config.vocab_size], Precision::Full)?,
             config,
-            layout,
             weights,
         })
     }
@@ -92,10 +91,10 @@ impl<B: Backend> Decoder<B> {
         matrices.chain(buffers.map(Allocation::measured_bytes)).chain(rest).sum()
     }
 
-    /// Stores the batch's KV, and leaves on the device a row of logits for each row that is sampled.
+    /// Stores the batch's KV, and leaves on the device what [`Self::sample`] needs.
     pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
-        let Self { config, layout, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } =
-            self;
+        let Self { config, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } = self;
+        let layout = &weights.layout;
         let norm = |id: VectorId| Norm { weight: &weights.vectors[id.0], epsilon: config.norm_epsilon };
         let project = |step: &mut B::Step, input: &B::Buffer, with: Projection, out: &mut B::Buffer| {
             backend.project(
@@ -134,11 +133,15 @@ impl<B: Backend> Decoder<B> {
                 project(step, gated, layer.down, branch)?;
             }
             backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
-            project(step, normed, layout.head, &mut self.logits)
+            if B::LOGITS_FOLLOW_MASKS { Ok(()) } else { project(step, normed, layout.head, &mut self.logits) }
         })
     }
 
     pub fn sample(&mut self, backend: &B, specs: &[SampleSpec<'_>]) -> Result<()> {
+        if B::LOGITS_FOLLOW_MASKS {
+            let head = &self.weights.matrices[self.weights.layout.head.matrix.0];
+            backend.project_allowed(&mut self.step, &self.normed, head, specs, &mut self.logits)?;
+        }
         backend.sample(&mut self.step, &mut self.logits, self.config.logit_scale, specs)
     }
 

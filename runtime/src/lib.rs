@@ -6,6 +6,7 @@
 
 mod board;
 mod decoder;
+mod decoders;
 mod door;
 mod draft;
 mod engine;

@@ -1,16 +1,17 @@
-//! One serving model on the engine's thread: a decoder and the scheduler that feeds it.
+//! One serving model on the engine's thread: its decoders and the scheduler that feeds them.
 
 use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, Usage};
-use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Packing, Result};
-use rouse_checkpoint::{HOT_PREFIX_TOKENS, Layout, MemoryPlan};
+use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Result, SampleSpec};
+use rouse_checkpoint::{HOT_PREFIX_TOKENS, MemoryPlan};
 use tonic::Status;
 
-use crate::decoder::{Decoder, Sizes};
+use crate::decoder::Sizes;
+use crate::decoders::Decoders;
 use crate::draft::Drafter;
-use crate::kv::{KvCache, Prefixes};
-use crate::load::{Image, Packed, Uploaded};
+use crate::kv::{Fill, KvCache, Prefixes};
+use crate::load::{Packed, Uploaded};
 use crate::meter::Meter;
 use crate::scheduler::Scheduler;
 use crate::share::Claim;
@@ -26,9 +27,15 @@ pub struct Keepsake {
     drafter: Option<Drafter>,
 }
 
+#[derive(Clone, Copy)]
+struct Started {
+    planning: Instant,
+    pass: Instant,
+}
+
 pub struct Replica<B: Backend> {
     pub scheduler: Scheduler,
-    decoder: Decoder<B>,
+    decoders: Decoders<B>,
     meter: Meter,
     prefixes: Prefixes,
     end_tokens: Vec<u32>,
@@ -51,26 +58,24 @@ impl<B: Backend> Replica<B> {
         device_bytes: u64,
         kept: Keepsake,
     ) -> Result<Self> {
-        let (config, layout) = (model.config.clone(), Layout::of(&model.config));
-        let plan = MemoryPlan::new(&config, B::DEVICE, Some(allowance.max_context), allowance.max_batch);
+        let plan = MemoryPlan::new(&model.configs, B::DEVICE, Some(allowance.max_context), allowance.max_batch);
         let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS;
         let (floor, limit) = (blocks(plan.floor_tokens()), blocks(plan.usable_tokens(device_bytes)));
         if plan.total_bytes() > allowance.device_bytes || limit * BLOCK_TOKENS < allowance.max_context as usize {
             return Err(DeviceError("the pool's memory plan is not this worker's; give both the same --memory".into()));
         }
-        let weights = Image::weights(backend, &layout, &Packing { host: &model.weights, store: &uploaded.store })?;
         let (step_tokens, max_batch) = (plan.step_tokens, allowance.max_batch as usize);
         let sizes =
             Sizes { step_tokens, max_batch, max_context: allowance.max_context as usize, blocks: floor..=limit };
-        let decoder = Decoder::new(backend, &uploaded.addresses, config, layout, weights, sizes)?;
+        let decoders = Decoders::new(backend, model, &uploaded, &sizes)?;
         backend.await_uploads(&uploaded.store)?;
         let drafter = kept.drafter.unwrap_or_else(|| Drafter::new(model.notes.clone()));
         Ok(Self {
             scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), drafter, max_batch, step_tokens),
             short_since: None,
             launched: None,
-            measured_bytes: decoder.measured_bytes(),
-            decoder,
+            measured_bytes: decoders.measured_bytes(),
+            decoders,
             meter: kept.meter,
             prefixes: kept.prefixes,
             end_tokens: model.notes.end_tokens.clone(),
@@ -93,17 +98,18 @@ impl<B: Backend> Replica<B> {
     /// Gives it this many blocks of KV. While a neighbour `is_waking`, no request starts that is longer
     /// than the floor, so that those which hold the room run out.
     pub fn resize(&mut self, backend: &B, mut blocks: usize, is_waking: bool) {
-        let (current, kv) = (self.scheduler.kv().capacity(), self.decoder.kv_mut());
+        let (current, decoders) = (self.scheduler.kv().capacity(), &mut self.decoders);
         if blocks > current
-            && let Err(error) = backend.resize_kv(kv, blocks)
+            && let Err(error) = decoders.resize_kv(backend, blocks)
         {
             tracing::warn!("a model's KV cannot grow, so its requests take turns: {error}");
+            decoders.resize_kv(backend, current).ok();
             (blocks, self.short_since) = (current, Some(Instant::now()));
         }
         let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks });
         if blocks < current {
-            let moved = moves.into_iter().try_for_each(|(from, to)| backend.copy_block(kv, from, to));
-            if let Err(error) = moved.and_then(|()| backend.resize_kv(kv, blocks)) {
+            let moved = moves.into_iter().try_for_each(|(from, to)| decoders.copy_block(backend, from, to));
+            if let Err(error) = moved.and_then(|()| decoders.resize_kv(backend, blocks)) {
                 self.fail(backend, &error);
             }
         }
@@ -111,38 +117,54 @@ impl<B: Backend> Replica<B> {
 
     /// Returns whether there was anything to compute.
     pub fn step(&mut self, backend: &B) -> bool {
-        let started = Instant::now();
-        let batch = Some(self.scheduler.plan(backend.budget(), started)).filter(|batch| !batch.tokens().is_empty());
-        let has_work = batch.is_some() || self.launched.is_some();
-        if let Err(error) = self.advance(backend, batch, started) {
-            self.fail(backend, &error);
+        let had_launched = self.launched.is_some();
+        self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
+    }
+
+    fn plan(&mut self, backend: &B, now: Instant) -> Result<Batch> {
+        let Self { scheduler, decoders, prefixes, .. } = self;
+        scheduler.plan(backend.budget(), now);
+        for (block, fill) in scheduler.take_fills() {
+            match fill {
+                Fill::FromHost(key) => decoders.write_block(backend, block, prefixes.content(&key))?,
+                Fill::FromBlock(from) => decoders.copy_block(backend, from, block)?,
+            }
         }
-        has_work
+        let has_draft = decoders.has_draft();
+        let mut propose = |batch, specs: Vec<SampleSpec<'_>>| decoders.propose(backend, batch, specs);
+        scheduler.add_drafts(backend.budget(), has_draft.then_some(&mut propose))?;
+        Ok(scheduler.batch())
     }
 
     /// A device that queues its work has the next pass before the host waits for the last, and computes it
-    /// while the host sends tokens and fills masks.
-    fn advance(&mut self, backend: &B, batch: Option<Batch>, started: Instant) -> Result<()> {
-        for (key, block) in self.scheduler.take_restores() {
-            backend.write_block(self.decoder.kv_mut(), block, self.prefixes.content(&key))?;
+    /// while the host sends tokens and fills masks. Returns whether it has launched one.
+    fn advance(&mut self, backend: &B) -> Result<bool> {
+        let planning = Instant::now();
+        let batch = self.plan(backend, planning)?;
+        let started = Started { planning, pass: Instant::now() };
+        if batch.tokens().is_empty() {
+            return self.complete(backend, started).map(|()| false);
         }
-        let Some(batch) = batch else { return self.complete(backend, started) };
-        self.decoder.forward(backend, &batch)?;
+        self.decoders.target.forward(backend, &batch)?;
         self.complete(backend, started)?;
 
+        self.decoders.follow(backend, &batch)?;
         self.scheduler.launch();
-        self.decoder.sample(backend, &self.scheduler.sample_specs(&batch))?;
+        self.decoders.target.sample(backend, &self.scheduler.sample_specs(&batch))?;
         self.launched = Some(batch);
-        let looks_ahead = backend.budget().looks_ahead && !self.scheduler.needs_picks(backend.budget());
-        if looks_ahead { Ok(()) } else { self.complete(backend, started) }
+        if !backend.budget().looks_ahead || self.decoders.has_draft() || self.scheduler.needs_picks(backend.budget()) {
+            self.complete(backend, started)?;
+        }
+        Ok(true)
     }
 
-    fn complete(&mut self, backend: &B, started: Instant) -> Result<()> {
+    fn complete(&mut self, backend: &B, started: Started) -> Result<()> {
         if let Some(batch) = self.launched.take() {
-            let tokens = self.scheduler.complete(self.decoder.picks(backend)?, &self.end_tokens, &mut self.meter);
-            self.meter.step(&batch, tokens, started.elapsed());
+            let tokens =
+                self.scheduler.complete(self.decoders.target.picks(backend)?, &self.end_tokens, &mut self.meter);
+            self.meter.step(&batch, tokens, started.planning.elapsed());
             if batch.only_decodes() {
-                self.scheduler.drafter.pace.step(batch.tokens().len(), started.elapsed());
+                self.scheduler.drafter.pace.step(batch.tokens().len(), started.pass.elapsed());
             }
         }
         Ok(())
@@ -157,7 +179,7 @@ impl<B: Backend> Replica<B> {
     }
 
     pub fn measure(&mut self) {
-        self.measured_bytes = self.decoder.measured_bytes();
+        self.measured_bytes = self.decoders.measured_bytes();
     }
 
     pub fn usage(&self) -> Usage {
@@ -174,8 +196,7 @@ impl<B: Backend> Replica<B> {
 
     /// It must have no requests left.
     pub fn park(mut self, backend: &B) -> Keepsake {
-        let kv = self.decoder.kv_mut();
-        let read = |block| backend.read_block(kv, block).ok();
+        let read = |block| self.decoders.read_block(backend, block).ok();
         let prefixes = self.prefixes.renew(self.scheduler.kv().hottest(), read, HOT_PREFIX_TOKENS / BLOCK_TOKENS);
         Keepsake { prefixes, meter: self.meter, drafter: Some(self.scheduler.drafter) }
     }

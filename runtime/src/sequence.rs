@@ -25,6 +25,7 @@ pub struct Sequence {
     /// Those of the draft, and perhaps one more, which was not worth a row.
     guesses: Vec<Guess>,
     speculates: bool,
+    pub max_prefill_chunk: Option<usize>,
     prompt_length: usize,
     max_length: usize,
     sampling: Sampling,
@@ -57,6 +58,7 @@ impl Sequence {
             draft: Vec::new(),
             guesses: Vec::new(),
             speculates: request.speculates,
+            max_prefill_chunk: request.max_prefill_chunk.map(|tokens| tokens.max(1) as usize),
             prompt_length,
             max_length,
             sampling: request.sampling.unwrap_or_else(Sampling::neutral),
@@ -114,13 +116,27 @@ impl Sequence {
         self.replies.try_send(Err(status)).ok();
     }
 
+    /// Whether its draft may grow. The mask for that is then ready.
+    pub fn can_guess(&mut self) -> bool {
+        let drafted = self.draft.len();
+        self.speculates
+            && drafted < MAX_DRAFT
+            && self.tokens.len() + drafted + 1 < self.max_length
+            && self.prepare_pick()
+    }
+
     /// Guesses at the token after the draft, and returns its chance.
     pub fn guess(&mut self, drafter: &Drafter) -> Option<f32> {
+        self.guesses.get(self.draft.len()).map(|guess| guess.chance).or_else(|| self.guess_anew(drafter, None))
+    }
+
+    /// The same, knowing what a draft model has `proposed`.
+    pub fn guess_anew(&mut self, drafter: &Drafter, proposed: Option<u32>) -> Option<f32> {
         let drafted = self.draft.len();
-        let has_room = drafted < MAX_DRAFT && self.tokens.len() + drafted + 1 < self.max_length;
-        if self.guesses.len() == drafted && self.speculates && has_room && self.prepare_pick() {
+        self.guesses.truncate(drafted);
+        if self.can_guess() {
             let mask = self.guide.as_ref().map(|guide| guide.mask(drafted));
-            self.guesses.extend(drafter.guess(&self.tenant, &self.tokens, &self.draft, mask));
+            self.guesses.extend(drafter.guess(&self.tenant, [&self.tokens, &self.draft], mask, proposed));
         }
         self.guesses.get(drafted).map(|guess| guess.chance)
     }

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rouse_api::rpc::{Access, Allowance, Phase, Revision, Tier, Wake};
+use rouse_api::rpc::{Access, Allowance, Phase, Tier, Wake};
 use rouse_backend::{Backend, DeviceError};
-use rouse_checkpoint::Cache;
+use rouse_checkpoint::{Cache, Recipe};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -41,7 +41,7 @@ struct Stay<B: Backend> {
     host: Arc<Host<B>>,
     placement: u64,
     model: String,
-    revision: Revision,
+    recipe: Recipe,
     access: Access,
     allowance: Allowance,
     tier: watch::Receiver<Tier>,
@@ -53,13 +53,13 @@ struct Stay<B: Backend> {
 
 pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_away }: Assignment) {
     let (placement, board, backend) = (order.placement, host.board.clone(), host.backend.clone());
-    let (revision, allowance) = (order.revision.unwrap_or_default(), order.allowance.unwrap_or_default());
+    let (recipe, allowance) = (Recipe::of(&order), order.allowance.unwrap_or_default());
     let (access, pinning) = (order.access.unwrap_or_default(), TaskTracker::new());
     let stay = Stay {
         host,
         placement,
         model: order.model,
-        revision,
+        recipe,
         access: access.clone(),
         allowance,
         tier,
@@ -87,6 +87,11 @@ impl<B: Backend> Stay<B> {
         if self.allowance.device_bytes > self.host.device_bytes || self.allowance.max_batch == 0 {
             return Err(
                 DeviceError("the pool has allowed it more memory than the worker has, or no batch".into()).into()
+            );
+        }
+        if !self.recipe.quantization.runs_on(B::DEVICE) {
+            return Err(
+                DeviceError("this worker's device cannot serve its `quantization`; leave that out".into()).into()
             );
         }
         let mut held: Option<Held> = None;
@@ -122,15 +127,15 @@ impl<B: Backend> Stay<B> {
         if let Some(held) = held {
             return Ok((held, upload, Wake { from: Tier::Parked.into(), ..Wake::default() }));
         }
-        let (started, cache, id) = (Instant::now(), self.host.cache.clone(), self.revision.id.clone());
-        let read_cache = move || match Packed::from_cache(&cache, &id, upload.as_ref()) {
+        let (started, cache, recipe) = (Instant::now(), self.host.cache.clone(), self.recipe.clone());
+        let read_cache = move || match Packed::from_cache(&cache, &recipe, upload.as_ref()) {
             None => (None, upload.map(Upload::restart)),
             packed => (packed, upload),
         };
         let ((packed, upload), from) = match spawn_blocking(read_cache).await? {
             (Some(packed), upload) => ((packed, upload), Tier::Cached),
             (None, upload) => (
-                Packed::from_source(&self.model, self.revision.clone(), &self.access, upload, &self.sent_away).await?,
+                Packed::from_source(&self.model, self.recipe.clone(), &self.access, upload, &self.sent_away).await?,
                 Tier::Remote,
             ),
         };
@@ -139,7 +144,7 @@ impl<B: Backend> Stay<B> {
         self.host.board.report(self.placement, |it| it.cached = from == Tier::Cached);
         let mut held = Held::new(packed);
         if from == Tier::Remote && self.host.cache.max_bytes > 0 {
-            held.write_to_cache(&self.host, self.placement, self.model.clone(), self.revision.id.clone());
+            held.write_to_cache(&self.host, self.placement, self.model.clone(), self.recipe.id());
         }
         Ok((held, upload, Wake { from: from.into(), fetch_seconds, ..Wake::default() }))
     }
@@ -180,7 +185,7 @@ impl<B: Backend> Stay<B> {
         })
         .await??;
         let mut usage = room.install(replica);
-        let door = Arc::new(Door::new(&allowance, held.packed.config.vocab_size, held.grammars.clone()));
+        let door = Arc::new(Door::new(&allowance, held.packed.configs.target.vocab_size, held.grammars.clone()));
         wake.load_seconds = started.elapsed().as_secs_f32();
 
         let (board, placement, tier) = (&self.host.board, self.placement, &mut self.tier);

@@ -1,5 +1,6 @@
 //! `rouse doctor`.
 
+mod figures;
 mod report;
 
 use std::num::NonZeroU32;
@@ -8,9 +9,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use rouse_cuda::{Cuda, Survey};
-use rouse_doctor::{Load, SHAPE_NAMES, check_models, check_operations, named_shape};
+use rouse_doctor::{Gauged, Load, SHAPE_NAMES, check_models, check_operations, named_shape};
 
 use crate::device::{Settings, Wish};
+use crate::memory::total_memory;
 use crate::models::batch;
 use crate::signals::Signals;
 use report::Report;
@@ -32,26 +34,46 @@ pub struct Doctor {
     #[command(flatten)]
     settings: Settings,
 
-    /// Also measure the GPU, with random weights. They take twice their size under --cache-dir meanwhile
+    /// Also measure the device, with random weights. They take twice their size under --cache-dir meanwhile
     #[arg(long, help_heading = "Measuring")]
     bench: bool,
 
-    /// llama-3.1-8b, llama-3.2-1b, or a config.json
-    #[arg(long, default_value = SHAPE_NAMES[0], requires = "bench", help_heading = "Measuring")]
-    shape: String,
+    /// llama-3.1-8b, llama-3.2-1b, or a config.json [default: the first on a GPU, the second on the CPU]
+    #[arg(long, requires = "bench", help_heading = "Measuring")]
+    shape: Option<String>,
 
-    /// Streams that decode together, as far as the GPU has room
-    #[arg(long, value_name = "N", default_value = "128", value_parser = batch, requires = "bench", help_heading = "Measuring")]
-    batch: NonZeroU32,
+    /// Streams that decode together, as far as there is room [default: 128 on a GPU, 8 on the CPU]
+    #[arg(long, value_name = "N", value_parser = batch, requires = "bench", help_heading = "Measuring")]
+    batch: Option<NonZeroU32>,
 
-    /// Of each stream. Prompts for prefill are four times as long
-    #[arg(long, value_name = "TOKENS", default_value = "512", requires = "bench", help_heading = "Measuring")]
-    context: u32,
+    /// Of each stream. Prompts for prefill are four times as long [default: 512 on a GPU, 128 on the CPU]
+    #[arg(long, value_name = "TOKENS", requires = "bench", help_heading = "Measuring")]
+    context: Option<u32>,
 }
 
 fn architecture(text: &str) -> Result<u32, &'static str> {
     let number = text.strip_prefix("sm_").and_then(|number| number.parse().ok());
     number.filter(|number| *number >= 80).ok_or("use sm_80 or a later one, such as sm_90")
+}
+
+struct Bench<'a> {
+    shape: &'a str,
+    config_json: Vec<u8>,
+    load: Load,
+}
+
+impl Bench<'_> {
+    async fn run<B: Gauged>(
+        self,
+        backend: Arc<B>,
+        memory: u64,
+        scratch: &Path,
+        report: &mut Report,
+    ) -> anyhow::Result<()> {
+        let found = rouse_doctor::bench(backend, memory, self.config_json, self.load, scratch).await?;
+        report.figures(self.shape, figures::json(self.shape, &found), figures::rows(&found));
+        Ok(())
+    }
 }
 
 impl Doctor {
@@ -80,15 +102,23 @@ impl Doctor {
         Ok(())
     }
 
+    fn bench(&self, has_gpu: bool) -> anyhow::Result<Bench<'_>> {
+        let (shape, batch, context) = if has_gpu { (SHAPE_NAMES[0], 128, 512) } else { (SHAPE_NAMES[1], 8, 128) };
+        let shape = self.shape.as_deref().unwrap_or(shape);
+        let unknown = || format!("cannot read the shape `{shape}`; name {} or a config.json", SHAPE_NAMES.join(", "));
+        let config_json = named_shape(shape).map_or_else(|| std::fs::read(shape), Ok).with_context(unknown)?;
+        let load = Load { batch: self.batch.map_or(batch, NonZeroU32::get), context: self.context.unwrap_or(context) };
+        Ok(Bench { shape, config_json, load })
+    }
+
     async fn examine(&self, report: &mut Report) -> anyhow::Result<()> {
-        let unknown =
-            || format!("cannot read the shape `{}`; name {} or a config.json", self.shape, SHAPE_NAMES.join(", "));
-        let shape = named_shape(&self.shape).map_or_else(|| std::fs::read(&self.shape), Ok).with_context(unknown)?;
         let choice = self.settings.device.choose()?;
+        let bench = self.bench.then(|| self.bench(!choice.gpus.is_empty())).transpose()?;
         report.choice(&choice);
-        if choice.gpus.is_empty() && (self.bench || self.gpu.is_some() && self.settings.device == Wish::Auto) {
+        // A GPU that cannot be used must not pass for one that has been measured.
+        if choice.gpus.is_empty() && self.settings.device == Wish::Auto && (self.bench || self.gpu.is_some()) {
             bail!(
-                "--bench and --gpu are for a GPU, but this would run on {}; `rouse bench` measures any server",
+                "--bench and --gpu are for a GPU, but this would run on {}; to measure that, add --device cpu",
                 choice.reason
             );
         }
@@ -99,12 +129,14 @@ impl Doctor {
             scratch.with_context(|| format!("cannot write to {}; choose another --cache-dir", folder.display()))?;
         let work = async {
             match choice.gpus.first() {
-                Some(first) => self.examine_gpu(self.gpu.unwrap_or(first.ordinal), shape, scratch.path(), report).await,
+                Some(first) => self.examine_gpu(self.gpu.unwrap_or(first.ordinal), bench, scratch.path(), report).await,
                 None => {
                     let cpu = Arc::new(self.settings.cpu()?);
                     report.findings("operations", check_operations(&*cpu));
                     report.findings("whole models", check_models(&cpu, scratch.path()).await);
-                    report.verdict()
+                    report.verdict()?;
+                    let Some(bench) = bench else { return Ok(()) };
+                    bench.run(cpu, total_memory()? / 2, scratch.path(), report).await
                 }
             }
         };
@@ -115,7 +147,7 @@ impl Doctor {
     async fn examine_gpu(
         &self,
         ordinal: usize,
-        shape: Vec<u8>,
+        bench: Option<Bench<'_>>,
         scratch: &Path,
         report: &mut Report,
     ) -> anyhow::Result<()> {
@@ -128,10 +160,7 @@ impl Doctor {
         let cuda = Arc::new(cuda);
         report.findings("whole models", check_models(&cuda, scratch).await);
         report.verdict()?;
-        if self.bench {
-            let load = Load { batch: self.batch.get(), context: self.context };
-            report.figures(&self.shape, &rouse_doctor::bench(cuda, shape, load, scratch).await?);
-        }
-        Ok(())
+        let (Some(bench), memory) = (bench, cuda.gpu().memory_bytes) else { return Ok(()) };
+        bench.run(cuda, memory, scratch, report).await
     }
 }

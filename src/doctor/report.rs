@@ -2,11 +2,11 @@
 
 use anyhow::ensure;
 use rouse_cuda::{Gpu, KernelUse, Library, Survey};
-use rouse_doctor::{Figures, Finding, WakeTime};
+use rouse_doctor::Finding;
 use serde_json::{Map, Value, json};
 
 use crate::device::Choice;
-use crate::table::{seconds, size, table};
+use crate::table::{size, table};
 
 pub struct Report {
     is_json: bool,
@@ -14,7 +14,7 @@ pub struct Report {
     failures: usize,
 }
 
-fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
@@ -119,78 +119,8 @@ impl Report {
         Ok(())
     }
 
-    pub fn figures(&mut self, shape: &str, figures: &Figures) {
-        let &Figures { ceilings, load, decode, prefill, predicted_bytes, serving_bytes, worker_bytes, .. } = figures;
-        let decode_share = decode.0 * decode.1 as f64 / ceilings.memory;
-        let prefill_share = prefill.0 * prefill.1 as f64 / ceilings.products;
-        let wake_share = |wake: &WakeTime| figures.weights_bytes as f64 / wake.serving_seconds / ceilings.upload;
-        let memory_error = predicted_bytes as f64 / serving_bytes as f64 - 1.0;
-        let wake = |it: &WakeTime| {
-            let times = json!({
-                "serving_seconds": it.serving_seconds,
-                "first_token_seconds": it.first_token_seconds,
-                "share_of_upload": wake_share(it),
-            });
-            (it.from.label().to_owned(), times)
-        };
-        let all = json!({
-            "shape": shape,
-            "ceilings": {
-                "memory_bytes_per_second": ceilings.memory,
-                "upload_bytes_per_second": ceilings.upload,
-                "operations_per_second": ceilings.products,
-            },
-            "decode": {"context": load.context, "tokens_per_second": decode.0, "share_of_memory": decode_share},
-            "batch": {"streams": load.batch, "context": load.context, "tokens_per_second": figures.batch},
-            "prefill": {"prompt_tokens": figures.prompt_tokens, "tokens_per_second": prefill.0, "share_of_products": prefill_share},
-            "wakes": figures.wakes.iter().map(wake).collect::<Map<_, _>>(),
-            "park_seconds": figures.park_seconds,
-            "memory": {
-                "predicted_bytes": predicted_bytes,
-                "measured_bytes": serving_bytes,
-                "parked_bytes": figures.parked_bytes,
-                "worker_bytes": worker_bytes.0,
-                "planned_worker_bytes": worker_bytes.1,
-            },
-        });
-        self.json.insert("bench".into(), all);
-
-        let rate = |tokens: f64| format!("{tokens:.0} tokens/s");
-        let copies =
-            |share: f64, speed: f64, what: &str| format!("{} of {:.1} GB/s, {what}", percent(share), speed / 1e9);
-        let products =
-            format!("{} of {:.1} TFLOP/s, a square product's", percent(prefill_share), ceilings.products / 1e12);
-        let mut rows = vec![
-            ["decode, 1 stream".into(), rate(decode.0), copies(decode_share, ceilings.memory, "a copy's on the GPU")],
-            [
-                format!("decode, {} streams", load.batch),
-                rate(figures.batch),
-                format!("with {} tokens of context", load.context),
-            ],
-            [format!("prefill, {} tokens", figures.prompt_tokens), rate(prefill.0), products],
-        ];
-        rows.extend(figures.wakes.iter().map(|it| {
-            let times = format!("{}, first token {}", seconds(it.serving_seconds), seconds(it.first_token_seconds));
-            [
-                format!("wake from {}", it.from.label()),
-                times,
-                copies(wake_share(it), ceilings.upload, "a pinned upload's"),
-            ]
-        }));
-        rows.extend([
-            ["parking".into(), seconds(figures.park_seconds), "with the batch's KV".into()],
-            [
-                "memory, serving".into(),
-                size(serving_bytes),
-                format!("{} predicted, {:+.1}%", size(predicted_bytes), 100.0 * memory_error),
-            ],
-            ["memory, parked".into(), size(figures.parked_bytes), "graphs, and the library's code".into()],
-            [
-                "memory, worker".into(),
-                size(worker_bytes.0),
-                format!("with other processes; {} planned", size(worker_bytes.1)),
-            ],
-        ]);
+    pub fn figures(&mut self, shape: &str, json: Value, rows: Vec<[String; 3]>) {
+        self.json.insert("bench".into(), json);
         self.print(&[shape, "MEASURED", "BESIDE"], rows.into_iter().map(Vec::from));
     }
 

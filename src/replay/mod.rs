@@ -11,7 +11,7 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use rouse_api::Device;
 use rouse_api::{FOREVER, ModelName, ModelSpec};
-use rouse_checkpoint::{MemoryPlan, Survey};
+use rouse_checkpoint::{Configs, MemoryPlan, Survey};
 use rouse_pool::machine::Fleet;
 use rouse_pool::replay::{self, Point, Selection, Trace, Traffic, chart, pod_per_model};
 use rouse_pool::sim::{Outcome, Profile};
@@ -185,15 +185,19 @@ impl Replay {
         let (mut configs, mut planned) = (HashMap::new(), Vec::new());
         for spec in self.models.read().await? {
             let name = || format!("the model `{}`", spec.name);
-            if !configs.contains_key(&spec.source) {
-                configs.insert(spec.source.clone(), Survey::of(&spec.source.parse()?).await.with_context(name)?.config);
+            for source in [&spec.source].into_iter().chain(&spec.draft_source) {
+                if !configs.contains_key(source) {
+                    configs.insert(source.clone(), Survey::of(&source.parse()?).await.with_context(name)?.config);
+                }
             }
+            let draft = spec.draft_source.as_ref().map(|source| configs[source].clone());
             let plan = MemoryPlan::new(
-                &configs[&spec.source],
+                &Configs::new(configs[&spec.source].clone(), draft, spec.quantization).with_context(name)?,
                 Device::Cuda,
                 spec.max_context.map(NonZeroU32::get),
                 spec.max_batch.get(),
             );
+            plan.check().with_context(name)?;
             let (needed, has) = (ByteSize(plan.total_bytes()), ByteSize(self.gpu.usable_bytes()));
             let too_large =
                 |_| anyhow!("{} needs {needed} but the GPU has {has} for models; choose another with --gpu", name());

@@ -39,3 +39,20 @@ async fn drafts_are_reported_unless_they_are_turned_off() {
         assert_eq!(accepted.unwrap() != "0", has_drafts);
     }
 }
+
+#[tokio::test]
+async fn conversations_grow_and_a_rate_spreads_them() {
+    let model = long_context();
+    let server = Server::start(&[&format!("m={}", model.path().display())], &Vec::new()).await;
+    let (_, output) = bench(&server, "--categories simple --requests 5 --turns 3 --max-tokens 4 --rate 5 --json").await;
+    let report: Value = serde_json::from_str(&output).unwrap();
+    let figure = |name: &str| report[name].as_f64().unwrap();
+    assert!(report["completed"] == 5 && 2.0 * figure("cached_tokens") > figure("prompt_tokens"), "{report}");
+
+    // However fast the server is, these are not all sent within a second.
+    let (_, output) =
+        bench(&server, "--random 2 --max-token-id 300 --max-tokens 1 --requests 40 --rate 20 --json").await;
+    assert!(serde_json::from_str::<Value>(&output).unwrap()["seconds"].as_f64() > Some(1.0), "{output}");
+    let (succeeded, output) = bench(&server, "--rate 0").await;
+    assert!(!succeeded && output.contains("use a number from"), "{output}");
+}

@@ -156,3 +156,20 @@ async fn the_doctor_finds_a_broken_gpu_and_checks_the_cpu_where_there_is_none() 
         assert!(!succeeded && output.contains(mention), "{output}");
     }
 }
+
+#[tokio::test]
+async fn the_doctor_measures_the_cpu_when_it_is_asked_to() {
+    let shape = fixture("qwen3").join("config.json").display().to_string();
+    let (succeeded, output) = run(&["doctor", "--json", "--bench", "--shape", &shape], &Vec::new()).await;
+    assert!(succeeded, "{output}");
+    let report: Value = serde_json::Deserializer::from_str(&output).into_iter().next().unwrap().unwrap();
+    let (bench, is_positive) = (&report["bench"], |value: &Value| value.as_f64() > Some(0.0));
+    assert!(is_positive(&bench["decode"]["share_of_memory"]) && is_positive(&bench["prefill"]["share_of_products"]));
+    assert!(bench["batch"]["streams"] == 8 && bench["memory"].is_null(), "{bench}");
+}
+
+#[tokio::test]
+async fn int8_on_a_gpu_is_refused_with_its_remedy() {
+    let server = serve(&["--quantization", "int8"], &with_gpus(1, &[])).await;
+    server.refuses(CHAT, forced_call(), 503, "int8 on a GPU is not supported; leave `quantization` out").await;
+}

@@ -82,7 +82,7 @@ async fn only_a_known_key_learns_or_wakes_anything_and_keys_share_no_prefix() {
     assert_eq!(cached_tokens("rouse_wrong").await, None);
     let (_, listing) = run(&["ps", "--url", &server.url], &vec![("ROUSE_API_KEY", one.trim().to_owned())]).await;
     assert!(listing.contains("No worker is running"), "{listing}");
-    assert_eq!([cached_tokens(&one).await, cached_tokens(&one).await], [Some(0), Some(32)]);
+    assert_eq!([cached_tokens(&one).await, cached_tokens(&one).await], [Some(0), Some(39)]);
 
     let (_, two) = create("two").await;
     assert_eq!(eventually("the new key", async || cached_tokens(&two).await).await, 0);

@@ -13,5 +13,6 @@ mod manifests;
 mod planning;
 mod pool;
 mod s3;
+mod speed;
 mod tools;
 mod vllm;

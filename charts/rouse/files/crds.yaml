@@ -105,6 +105,15 @@ spec:
                 minimum: 1.0
                 nullable: true
                 type: integer
+              maxPrefillChunk:
+                description: >-
+                  The most prompt tokens in a step while other requests decode. Fewer keep their
+                  streams smoother, and make prompts slower. Left out, as suits the device.
+                format: int32
+                maximum: 2147483647.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               pools:
                 description: >-
                   The GpuPools that may serve it, in order of preference. Left out, any that
@@ -120,6 +129,16 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              quantization:
+                description: >-
+                  With int8 the weights are rounded as they are loaded, and take about half the
+                  memory. Only CPU workers serve that.
+                enum:
+                - none
+                - int8
+                - null
+                nullable: true
+                type: string
               scaling:
                 default: {}
                 description: How many replicas it has, and when they sleep.
@@ -210,6 +229,19 @@ spec:
                 description: Drafts of a reply's next tokens, which make it faster and leave it the same.
                 nullable: true
                 properties:
+                  draftSource:
+                    description: >-
+                      A much smaller checkpoint with the same tokenizer, which drafts where nothing
+                      can be looked up. It is written as `source` is, and read with the same Secret.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: >-
+                        is not a model source; write s3://bucket/prefix, hf://org/name[@revision] or an
+                        absolute path
+                      rule: >-
+                        self.matches('^(s3://[^/]+(/.*)?|(hf://)?[A-Za-z0-9_][-A-Za-z0-9_.]*/[A-Za-z0-9_][-A-Za-z0-9_.]*(@.+)?/?|/.+)$')
                   enabled:
                     default: true
                     description: Whether there are any drafts.
@@ -306,6 +338,10 @@ spec:
                   says.
                 nullable: true
                 properties:
+                  draftSource:
+                    description: As the spec had it.
+                    nullable: true
+                    type: string
                   exactSource:
                     description: With a commit in place of a branch or tag.
                     type: string
@@ -318,6 +354,13 @@ spec:
                     format: int64
                     nullable: true
                     type: integer
+                  quantization:
+                    default: none
+                    description: As the spec had it.
+                    enum:
+                    - none
+                    - int8
+                    type: string
                   source:
                     description: As the spec had it.
                     type: string

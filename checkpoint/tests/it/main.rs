@@ -40,7 +40,7 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
 #[test]
 fn the_plan_counts_every_weight_and_never_grants_more_than_there_is() {
     let config = granite(json!({})).unwrap();
-    let plan = MemoryPlan::new(&config, Device::Cpu, None, 64);
+    let plan = MemoryPlan::new(&config.clone().into(), Device::Cpu, None, 64);
     // 352,379,904 parameters, of which the 57 norms are kept in F32.
     assert_eq!((plan.weights_bytes, plan.kv_bytes_per_token), (352_379_904 * 2 + 57 * 1024 * 2, 28_672));
 
@@ -50,7 +50,10 @@ fn the_plan_counts_every_weight_and_never_grants_more_than_there_is() {
     for mention in ["--max-context 8176", &format!("{least} bytes"), &format!("{} bytes", least - 1)] {
         assert!(refusal.contains(mention), "{refusal}");
     }
-    assert_eq!(MemoryPlan::new(&config, Device::Cpu, Some(8176), 64).fit("", least - 1).unwrap().max_context, 8176);
+    assert_eq!(
+        MemoryPlan::new(&config.clone().into(), Device::Cpu, Some(8176), 64).fit("", least - 1).unwrap().max_context,
+        8176
+    );
     assert_eq!(plan.usable_tokens(u64::MAX), 64 * 32768);
 }
 
@@ -68,7 +71,7 @@ fn the_plan_agrees_with_what_vllm_logs_on_a_gpu() {
             "intermediate_size": intermediate, "num_hidden_layers": layers, "num_attention_heads": heads,
             "num_key_value_heads": kv_heads, "tie_word_embeddings": tied,
         }));
-        let plan = MemoryPlan::new(&config.unwrap(), Device::Cpu, None, 64);
+        let plan = MemoryPlan::new(&config.unwrap().into(), Device::Cpu, None, 64);
         let ratio = plan.weights_bytes as f64 / f64::from(1 << 30) / weights_gib;
         assert!((0.99..1.01).contains(&ratio), "{family}: {ratio}");
         assert!(kv_bytes.is_none_or(|bytes| bytes == plan.kv_bytes_per_token), "{family}");

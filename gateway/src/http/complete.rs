@@ -57,7 +57,7 @@ pub async fn complete(
         body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
 
     let chat = if body.modernise()? { Form::Functions } else { Form::Chat };
-    let (count, order) = (body.choices()?, Order::new(api, content, body));
+    let (count, order) = (body.choices()?, Order::new(api, tenant, content, body));
     let reply = Reply::new(if api == Api::Chat { chat } else { Form::Completion }, id, shown_name, count);
 
     let mut record = Record::new(state.clone(), &model.name, model.tier());
@@ -65,7 +65,7 @@ pub async fn complete(
     let timing = tickets[0].timing.clone();
     let choices =
         tickets.into_iter().zip(std::iter::repeat_n(order, count)).enumerate().map(|(index, (ticket, order))| {
-            generate(state.clone(), ticket, tenant.clone(), order, index).map_ok(move |delta| (index, delta)).boxed()
+            generate(state.clone(), ticket, order, index).map_ok(move |delta| (index, delta)).boxed()
         });
     let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
     let outcome =

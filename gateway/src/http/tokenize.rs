@@ -32,10 +32,10 @@ pub async fn tokenize(
         if body.has("messages") { Api::Chat } else { Api::Completion },
         MIN_TOKENS.max(description.max_context as usize),
     );
-    let turn = TURNS.acquire().await;
+    let (turn, tenant) = (TURNS.acquire().await, tenant.to_owned());
     let (tokens, _) = blocking(move || {
         let _turn = turn;
-        body.read(api, &frontend, &state.schemas, limit)
+        body.read(api, &frontend, &state.schemas, limit, &tenant)
     })
     .await?;
     if tokens.len() > limit {

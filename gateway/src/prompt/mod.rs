@@ -2,6 +2,7 @@
 
 mod adapt;
 mod habits;
+mod pieces;
 pub mod python_json;
 mod python_text;
 mod template;

@@ -89,6 +89,9 @@ impl Style {
     }
 
     fn string(&self, text: &str, out: &mut String) {
+        if !self.ascii && !text.bytes().any(|byte| byte < 0x20 || byte == b'"' || byte == b'\\') {
+            return out.extend(["\"", text, "\""]);
+        }
         for c in Value::from(text).to_string().chars() {
             if self.ascii && !c.is_ascii() && !MARK_CHARACTERS.contains(&c) {
                 c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| write!(out, "\\u{unit:04x}").unwrap_or_default());

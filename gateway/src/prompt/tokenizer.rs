@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokenizers::normalizers::{NormalizerWrapper, Replace, Sequence};
 use tokenizers::{AddedToken, Error};
 
+use super::pieces::Pieces;
 use super::python_text::is_space;
 
 /// Unicode sets these aside for a program's own use. A user's own `ESCAPE` is escaped too.
@@ -43,6 +44,9 @@ pub struct Tokenizer {
     /// Every proper beginning of a control token's spelling.
     beginnings: HashSet<String>,
     longest: usize,
+    /// Of those spellings, and of `ESCAPE`.
+    first_bytes: [bool; 256],
+    pieces: Pieces,
 }
 
 /// Publishers leave many markers, such as `<tool_call>`, unflagged. Added words and runs of spaces
@@ -73,12 +77,16 @@ impl Tokenizer {
         inner.with_normalizer(Some(Sequence::new(steps)))?;
 
         let spellings = || controls.iter().map(|token| token.content.as_str());
+        let mut first_bytes = [false; 256];
+        spellings().chain([BREAK]).for_each(|text| first_bytes[usize::from(text.as_bytes()[0])] = true);
         Ok(Self {
+            first_bytes,
             controls: AhoCorasick::new(spellings())?,
             beginnings: spellings()
                 .flat_map(|text| text.char_indices().skip(1).map(|(end, _)| text[..end].to_owned()))
                 .collect(),
             longest: spellings().map(str::len).max().unwrap_or_default(),
+            pieces: Pieces::new(&Vec::from_iter(inner.get_added_tokens_decoder().into_values()), is_control)?,
             inner,
         })
     }
@@ -86,23 +94,33 @@ impl Tokenizer {
     /// Marks every string in `value`, keys included, as a user's text.
     pub fn mark_all(&self, value: &mut Value) {
         match value {
-            Value::String(text) => *text = self.mark(text),
+            Value::String(text) if !self.is_harmless(text) => *text = self.mark(text),
             Value::Array(items) => items.iter_mut().for_each(|item| self.mark_all(item)),
             Value::Object(map) => {
                 map.values_mut().for_each(|item| self.mark_all(item));
-                *map = std::mem::take(map).into_iter().map(|(key, item)| (self.mark_key(&key), item)).collect();
+                if !map.keys().all(|key| self.is_harmless(key) && !self.could_be_tag(key)) {
+                    *map = std::mem::take(map).into_iter().map(|(key, item)| (self.mark_key(&key), item)).collect();
+                }
             }
             _ => {}
         }
     }
 
+    /// Whether it has none of the bytes that a mark could be needed for. Most strings are so.
+    fn is_harmless(&self, text: &str) -> bool {
+        !text.bytes().any(|byte| self.first_bytes[usize::from(byte)])
+    }
+
     /// A template may write a schema's keys as tags.
-    fn mark_key(&self, key: &str) -> String {
+    fn could_be_tag(&self, key: &str) -> bool {
         let start = &key[..key.floor_char_boundary(self.longest)];
         let is_control =
-            |open| self.controls.find_overlapping_iter(&format!("{open}{start}>")).any(|it| it.start() == 0);
-        let is_risky = !STRUCTURAL_KEYS.contains(&key) && ["<", "</"].into_iter().any(is_control);
-        [if is_risky { BREAK } else { "" }, &self.mark(key)].concat()
+            |open| self.controls.find_overlapping_iter(&[open, start, ">"].concat()).any(|it| it.start() == 0);
+        !STRUCTURAL_KEYS.contains(&key) && ["<", "</"].into_iter().any(is_control)
+    }
+
+    fn mark_key(&self, key: &str) -> String {
+        [if self.could_be_tag(key) { BREAK } else { "" }, &self.mark(key)].concat()
     }
 
     fn mark(&self, text: &str) -> String {
@@ -126,9 +144,27 @@ impl Tokenizer {
         marked + &text[copied..]
     }
 
-    /// Encodes what a template made of marked strings. The template has written any start token.
-    pub fn encode_rendered(&self, text: &str, context: usize) -> Result<Vec<u32>, Error> {
-        self.encode(text, false, context)
+    /// Encodes what a template made of marked strings. The template has written any start token. A tenant finds only
+    /// its own pieces known, or the time would tell it of others' prompts.
+    pub fn encode_rendered(&self, text: &str, context: usize, tenant: &str) -> Result<Vec<u32>, Error> {
+        let (own, mut tokens) = (blake3::hash(tenant.as_bytes()), Vec::new());
+        for piece in self.pieces.cut(text) {
+            let (key, Some(left)) =
+                (blake3::keyed_hash(own.as_bytes(), piece.as_bytes()), context.checked_sub(tokens.len()))
+            else {
+                break;
+            };
+            if let Some(known) = self.pieces.get(&key) {
+                tokens.extend_from_slice(&known);
+                continue;
+            }
+            let new = self.encode(piece, false, left)?;
+            if new.len() <= left {
+                self.pieces.keep(key, &new);
+            }
+            tokens.extend(new);
+        }
+        Ok(tokens)
     }
 
     /// Encodes a completion's prompt, whose author writes the control tokens.
@@ -191,7 +227,7 @@ mod tests {
                 let (first, second) = (text(), text());
                 let rendered =
                     format!("<|end|>{}{}<tool_call>", tokenizer.mark(&first).trim_end(), tokenizer.mark(&second));
-                let tokens = tokenizer.encode_rendered(&rendered, 100).unwrap();
+                let tokens = tokenizer.encode_rendered(&rendered, 100, "").unwrap();
                 let [head, middle @ .., last] = &tokens[..] else { panic!("{rendered:?}") };
                 assert!(
                     (*head, *last) == (end, call) && !middle.contains(&end) && !middle.contains(&call),
@@ -209,7 +245,7 @@ mod tests {
         let tokenizer = Tokenizer::new(BYTE_LEVEL).unwrap();
         let tags = ["|end|", "|end|> x", "tool_call"].map(|key| format!("<{0}></{0}>", tokenizer.mark_key(key)));
         let trimmed = tokenizer.mark("<|\x1f").trim_matches(is_space).to_owned() + "end|>";
-        let tokens = tokenizer.encode_rendered(&(tags.concat() + &trimmed), 100).unwrap();
+        let tokens = tokenizer.encode_rendered(&(tags.concat() + &trimmed), 100, "").unwrap();
         assert!(tokens.iter().all(|token| *token < 300), "{tokens:?}");
     }
 
@@ -222,13 +258,42 @@ mod tests {
     }
 
     #[test]
+    fn a_prompt_in_known_pieces_gets_the_tokens_that_it_gets_whole() {
+        let parts = ["<|end|>", "<tool_call>", "</tool_call>", "<", " ", "\n", "the", " weather", "é"];
+        let mut rng = rand::rngs::StdRng::seed_from_u64(6);
+        for json in [BYTE_LEVEL, SENTENCE_PIECE] {
+            for quirk in ["", "lstrip", "rstrip", "single_word", "normalized"] {
+                let mut json: Value = serde_json::from_slice(json).unwrap();
+                let added =
+                    json["added_tokens"].as_array_mut().unwrap().iter_mut().filter(|it| it["content"] == "<|end|>");
+                added.filter_map(|token| token.get_mut(quirk)).for_each(|flag| *flag = true.into());
+                let tokenizer = Tokenizer::new(json.to_string().as_bytes()).unwrap();
+                for _ in 0..300 {
+                    let text: String = (0..rng.random_range(0..9)).map(|_| *parts.choose(&mut rng).unwrap()).collect();
+                    let whole = tokenizer.encode(&text, false, 100).unwrap();
+                    assert_eq!(tokenizer.encode_rendered(&text, 100, "").unwrap(), whole, "{quirk}: {text:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_piece_is_known_only_whole_and_to_its_tenant() {
+        let (tokenizer, text) = (Tokenizer::new(BYTE_LEVEL).unwrap(), "z".repeat(5000));
+        let key = |tenant: &str| blake3::keyed_hash(blake3::hash(tenant.as_bytes()).as_bytes(), text.as_bytes());
+        assert!(tokenizer.encode_rendered(&text, 10, "a").unwrap().len() < 5000);
+        assert_eq!(tokenizer.encode_rendered(&text, 5000, "a").unwrap().len(), 5000);
+        assert_eq!(["a", "b"].map(|tenant| tokenizer.pieces.get(&key(tenant)).is_some()), [true, false]);
+    }
+
+    #[test]
     fn harmless_text_gets_the_tokens_of_the_unchanged_tokenizer() {
         for json in [BYTE_LEVEL, SENTENCE_PIECE] {
             let (ours, theirs) = (Tokenizer::new(json).unwrap(), tokenizers::Tokenizer::from_bytes(json).unwrap());
             for text in ["the weather <", " a < b [c]", "烏龍茶\n", "<tool"] {
                 let want = theirs.encode(format!("{text}<|end|>{text}"), false).unwrap();
                 assert_eq!(
-                    ours.encode_rendered(&format!("{0}<|end|>{0}", ours.mark(text)), 100).unwrap(),
+                    ours.encode_rendered(&format!("{0}<|end|>{0}", ours.mark(text)), 100, "").unwrap(),
                     want.get_ids()
                 );
             }

@@ -158,6 +158,7 @@ impl Body {
         frontend: &Frontend,
         schemas: &Schemas,
         context: usize,
+        tenant: &str,
     ) -> Result<(Vec<u32>, Syntax), ApiError> {
         self.choices().and(self.modernise())?;
         self.refuse_unsupported()?;
@@ -167,7 +168,7 @@ impl Body {
         }
         let (text, _) = self.render(frontend, offered)?;
         let thinking = frontend.template.reasoning.and_then(|it| it.after(&text, &frontend.vocabulary));
-        let prompt = frontend.tokenizer.encode_rendered(&text, context).map_err(ApiError::internal)?;
+        let prompt = frontend.tokenizer.encode_rendered(&text, context, tenant).map_err(ApiError::internal)?;
         Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }))
     }
 
@@ -186,14 +187,16 @@ impl Body {
         model: &Description,
         frontend: Arc<Frontend>,
         schemas: &Schemas,
+        tenant: String,
     ) -> Result<Job, ApiError> {
-        let (prompt, syntax) = self.read(api, &frontend, schemas, model.max_context as usize)?;
+        let (prompt, syntax) = self.read(api, &frontend, schemas, model.max_context as usize, &tenant)?;
         let (param, default_tokens) =
             if api == Api::Chat { ("messages", u32::MAX) } else { ("prompt", COMPLETION_TOKENS) };
         check_prompt(param, &prompt, model)?;
         let max_tokens =
             self.number("max_completion_tokens", 1..=u32::MAX)?.or(self.number("max_tokens", 1..=u32::MAX)?);
         let request = GenerateRequest {
+            tenant,
             prompt,
             max_tokens: max_tokens.unwrap_or(default_tokens),
             sampling: Some(self.sampling(model)?),

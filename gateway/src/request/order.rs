@@ -20,6 +20,7 @@ enum Stage {
 
 pub struct Order {
     api: Api,
+    tenant: String,
     /// It is read again if the model's files change before the first token.
     content: Bytes,
     stage: Mutex<Stage>,
@@ -27,8 +28,8 @@ pub struct Order {
 
 impl Order {
     /// `body` is what `content` was parsed to.
-    pub fn new(api: Api, content: Bytes, body: Body) -> Arc<Self> {
-        Arc::new(Self { api, content, stage: Mutex::new(Stage::Parsed(body)) })
+    pub fn new(api: Api, tenant: String, content: Bytes, body: Body) -> Arc<Self> {
+        Arc::new(Self { api, tenant, content, stage: Mutex::new(Stage::Parsed(body)) })
     }
 
     /// The job of one choice. Seeds count up, so that the choices differ.
@@ -43,10 +44,11 @@ impl Order {
         let prepared = match std::mem::replace(&mut *stage, Stage::Unread) {
             Stage::Prepared(prepared) if prepared.0 == model => prepared,
             earlier => {
-                let (api, content, state) = (self.api, self.content.clone(), state.clone());
+                let (api, tenant, content, state) =
+                    (self.api, self.tenant.clone(), self.content.clone(), state.clone());
                 let prepare = move || {
                     let body = if let Stage::Parsed(body) = earlier { body } else { Body::parse(&content)? };
-                    body.prepare(api, &model, frontend, &state.schemas).map(|job| Box::new((model, job)))
+                    body.prepare(api, &model, frontend, &state.schemas, tenant).map(|job| Box::new((model, job)))
                 };
                 blocking(prepare).await?
             }

@@ -14,19 +14,24 @@ pub fn text_without(markers: &[&str]) -> Value {
     json!({"type": "any_text", "excludes": markers})
 }
 
+/// `json!` would copy all that is inside, at every level.
+pub fn around(kind: &str, key: &str, inside: Value) -> Value {
+    Value::from_iter([("type", kind.into()), (key, inside)])
+}
+
 pub fn optional(content: Value) -> Value {
-    json!({"type": "optional", "content": content})
+    around("optional", "content", content)
 }
 
 pub fn repeated(content: Value) -> Value {
-    json!({"type": "star", "content": content})
+    around("star", "content", content)
 }
 
 fn group(kind: &str, mut elements: Vec<Value>) -> Value {
     match elements.len() {
         0 => constant(""),
         1 => elements.remove(0),
-        _ => json!({"type": kind, "elements": elements}),
+        _ => around(kind, "elements", elements.into()),
     }
 }
 

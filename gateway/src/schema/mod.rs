@@ -77,7 +77,7 @@ impl Schema {
 
 /// A whole grammar, from its outermost part.
 pub fn grammar(format: &Value) -> String {
-    json!({"type": "structural_tag", "format": format}).to_string()
+    format!(r#"{{"type":"structural_tag","format":{}}}"#, serde_json::to_string(format).expect("it is JSON"))
 }
 
 pub struct Schemas(Mutex<LruCache<blake3::Hash, Arc<Schema>>>);

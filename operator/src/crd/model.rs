@@ -3,6 +3,7 @@ use std::num::NonZeroU32;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResource;
 use rouse_api::fields::ModelFields;
+use rouse_api::rpc::Quantization;
 use rouse_pool::Pinned;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -85,20 +86,29 @@ pub struct PinnedFields {
     max_context: Option<i64>,
     /// As the spec had it.
     max_batch: i64,
+    /// As the spec had it.
+    #[serde(default)]
+    quantization: Quantization,
+    /// As the spec had it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draft_source: Option<String>,
 }
 
 impl From<&Pinned> for PinnedFields {
-    fn from(Pinned { source, exact_source, max_context, max_batch, .. }: &Pinned) -> Self {
+    fn from(pinned: &Pinned) -> Self {
+        let Pinned { source, exact_source, max_context, max_batch, quantization, draft_source, .. } = pinned.clone();
         let (max_context, max_batch) = (max_context.map(|it| it.get().into()), max_batch.get().into());
-        Self { source: source.clone(), exact_source: exact_source.clone(), max_context, max_batch }
+        Self { source, exact_source, max_context, max_batch, quantization, draft_source }
     }
 }
 
 impl ModelStatus {
     pub fn to_pinned(&self) -> Option<Pinned> {
-        let PinnedFields { source, exact_source, max_context, max_batch } = self.pinned.clone()?;
+        let PinnedFields { source, exact_source, max_context, max_batch, quantization, draft_source } =
+            self.pinned.clone()?;
         let positive = |number: i64| NonZeroU32::new(number.try_into().ok()?);
         let (max_context, max_batch) = (max_context.and_then(positive), positive(max_batch)?);
-        Some(Pinned { group: self.pool.clone().unwrap_or_default(), source, exact_source, max_context, max_batch })
+        let group = self.pool.clone().unwrap_or_default();
+        Some(Pinned { group, source, exact_source, max_context, max_batch, quantization, draft_source })
     }
 }

@@ -50,7 +50,7 @@ impl Driver {
         for tracked in self.models.values() {
             let (seat, model) = (tracked.home, self.model_at(tracked.home));
             let is_cached =
-                tracked.version(model.allowance).is_some_and(|it| revisions.contains(&it.described.revision.id));
+                tracked.version(model.allowance).is_some_and(|it| revisions.contains(&it.described.recipe.id()));
             if is_cached != model.is_cached_on(0) {
                 self.events.push_back((seat.unit, Event::Cached { model: seat.id, node: 0, is_cached }));
             }

@@ -24,9 +24,10 @@ pub struct Reading {
 
 impl Version {
     pub fn pinned(&self, group: &str) -> Pinned {
-        let Described { spec: ModelSpec { source, max_context, max_batch, .. }, revision, .. } = &self.described;
-        let (group, source, exact_source) = (group.to_owned(), source.clone(), revision.source.clone());
-        Pinned { group, source, max_context: *max_context, max_batch: *max_batch, exact_source }
+        let Described { spec, recipe, .. } = &self.described;
+        let ModelSpec { source, max_context, max_batch, quantization, draft_source, .. } = spec.clone();
+        let (group, exact_source) = (group.to_owned(), recipe.revision.source.clone());
+        Pinned { group, source, max_context, max_batch, quantization, draft_source, exact_source }
     }
 }
 
@@ -36,6 +37,8 @@ impl Pinned {
             source: self.source.clone(),
             max_context: self.max_context,
             max_batch: self.max_batch,
+            quantization: self.quantization,
+            draft_source: self.draft_source.clone(),
             ..latest.clone()
         }
     }
@@ -101,9 +104,9 @@ impl Driver {
         let Some(seat) = tracked.seats().find(|seat| seat.unit == unit) else { return };
 
         let outcome = outcome.and_then(|mut version| {
-            let Described { plans, revision, description, .. } = &mut version.described;
+            let Described { plans, recipe, description, .. } = &mut version.described;
             let plan = plans.on(device);
-            let allowance = plan.fit(&revision.id, device_bytes);
+            let allowance = plan.fit(&recipe.id(), device_bytes);
             let allowance = allowance.map_err(|error| unknown_size.unwrap_or_else(|| error.to_string()))?;
             let (context, full) = (allowance.max_context, plan.context());
             if context < full && !tracked.versions.contains_key(&allowance.version) {

@@ -68,6 +68,7 @@ impl Driver {
             lacks_room: model.lacks_room(),
             update_failure,
             speculates: model.spec.speculates,
+            max_prefill_chunk: model.spec.max_prefill_chunk.map(Into::into),
             stall: group.stall.clone().filter(|_| model.lacks_room() || self.has_no_worker(unit)),
         }
     }
@@ -84,7 +85,11 @@ impl Driver {
             group: group.name.clone(),
             pinned: tracked.pinned.clone(),
             predicted_bytes: tracked.plans.as_ref().map(|plans| plans.on(group.device).total_bytes()),
-            is_too_large: group.fleet.device_bytes > 0 && !group.fits(tracked.plans.as_ref()),
+            is_too_large: group.fleet.device_bytes > 0
+                && tracked
+                    .plans
+                    .as_ref()
+                    .is_some_and(|plans| plans.on(group.device).total_bytes() > group.fleet.device_bytes),
             is_updating: model.update.is_under_way() || tracked.next_home.is_some(),
             is_waking: replicas().any(Replica::is_active),
             is_stranded: self.has_no_worker(tracked.home.unit) && replicas().next().is_none(),

@@ -67,9 +67,9 @@ impl Driver {
                 placement,
                 tier: tier.into(),
                 model: name.to_string(),
-                revision: version.map(|it| it.described.revision.clone()),
                 allowance: Some(allowance),
                 access: version.map(|it| it.access.clone()),
+                ..version.map(|it| it.described.recipe.order()).unwrap_or_default()
             }
         };
         let orders = Orders { epoch: self.pool.epoch, sequence, orders: orders.into_iter().map(spell_out).collect() };

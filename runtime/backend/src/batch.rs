@@ -41,6 +41,19 @@ impl Batch {
         self.blocks.extend_from_slice(blocks);
     }
 
+    /// For a model that has only `vocabulary` tokens: any other becomes its first.
+    pub fn within(mut self, vocabulary: usize) -> Self {
+        let unknown = |token: &&mut Token| matches!(token, Token::Known(id) if *id as usize >= vocabulary);
+        self.tokens.iter_mut().filter(unknown).for_each(|token| *token = Token::Known(0));
+        self
+    }
+
+    /// It then only stores KV.
+    pub fn without_samples(mut self) -> Self {
+        self.spans.iter_mut().for_each(|span| span.samples = 0);
+        self
+    }
+
     pub fn tokens(&self) -> &[Token] {
         &self.tokens
     }

@@ -13,7 +13,7 @@ pub use batch::{Batch, Span, Token};
 pub use bytes::Bytes;
 pub use half::bf16;
 pub use rouse_api::Device;
-pub use rouse_api::rpc::DeviceReport;
+pub use rouse_api::rpc::{DeviceReport, Quantization};
 pub use sampling::{Adjustment, Logprobs, MAX_ALTERNATIVES, Sample, SampleSpec};
 
 /// Tokens in one block of KV.
@@ -37,6 +37,31 @@ pub struct AttentionShape {
     pub rope_frequencies: Vec<f32>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixShape {
+    pub rows: usize,
+    pub columns: usize,
+    pub quantization: Quantization,
+}
+
+impl MatrixShape {
+    pub fn panel_bytes<B: Backend>(&self) -> usize {
+        B::PANEL_ROWS * self.quantization.row_bytes(self.columns)
+    }
+
+    pub fn packed_bytes<B: Backend>(&self) -> usize {
+        self.rows.div_ceil(B::PANEL_ROWS) * self.panel_bytes::<B>()
+    }
+
+    /// A whole matrix, from little-endian BF16 values.
+    pub fn pack<B: Backend>(self, values: &[u8]) -> Bytes {
+        let mut packed = vec![0; self.packed_bytes::<B>()];
+        let panels = packed.chunks_mut(self.panel_bytes::<B>()).zip(values.chunks(B::PANEL_ROWS * self.columns * 2));
+        panels.for_each(|(panel, rows)| B::pack(self, panel, 0, rows));
+        packed.into()
+    }
+}
+
 /// An RMS norm.
 pub struct Norm<'a, B: Backend> {
     pub weight: &'a B::Vector,
@@ -54,6 +79,17 @@ pub struct StepBudget {
     pub free_rows: usize,
     /// Whether to stage a step before the last one's picks have come back.
     pub looks_ahead: bool,
+}
+
+/// The most that a device does in a second.
+#[derive(Clone, Copy, Debug)]
+pub struct Ceilings {
+    /// Bytes that it reads or writes.
+    pub memory: f64,
+    /// Bytes from pinned memory, if it copies weights.
+    pub upload: Option<f64>,
+    /// Operations of BF16 projections.
+    pub products: f64,
 }
 
 /// The most that any step of a model has.
@@ -110,6 +146,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     const DEVICE: Device;
     /// Whether it computes on a copy of the weights, so that the host's is of no use while a model serves.
     const COPIES_WEIGHTS: bool;
+    /// Whether logits wait for the masks, to be computed by [`Self::project_allowed`] and not in the pass.
+    const LOGITS_FOLLOW_MASKS: bool;
     /// Names the order that [`Self::pack`] writes. It must change whenever that does, since packed
     /// weights are kept on disk.
     const PACKING: &'static str;
@@ -124,7 +162,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     // Packing, allocating and loading may happen on any thread, while other models run.
 
     /// Stores whole rows of little-endian BF16 values in a panel, from its row `first_row` on.
-    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]);
+    fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]);
     /// Copies packed weights to the host memory that [`Self::upload_all`] reads fastest.
     fn pin(&self, packed: &Bytes) -> Result<Bytes>;
     fn store(&self, addresses: &Self::Addresses, bytes: usize) -> Result<Self::Store>;
@@ -134,7 +172,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// No step may use the store before this.
     fn await_uploads(&self, store: &Self::Store) -> Result<()>;
     /// The matrices lie end to end, from the start of the weights.
-    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: [usize; 2]) -> Result<Self::Matrix>;
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: MatrixShape) -> Result<Self::Matrix>;
     /// Little-endian F32 values, aligned to 64 bytes.
     fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Self::Vector;
     /// `shape` is the most rows, and their width.
@@ -190,6 +228,18 @@ pub trait Backend: Sized + Send + Sync + 'static {
         bias: Option<&Self::Vector>,
         out: &mut Self::Buffer,
     ) -> Result<()>;
+
+    /// As [`Self::project`], but a logit that its row's pick cannot depend on may be left as it was.
+    fn project_allowed(
+        &self,
+        step: &mut Self::Step,
+        input: &Self::Buffer,
+        matrix: &Self::Matrix,
+        _: &[SampleSpec<'_>],
+        out: &mut Self::Buffer,
+    ) -> Result<()> {
+        self.project(step, input, matrix, None, out)
+    }
 
     /// Norms each query and key head, rotates them in place, and stores the keys and values.
     fn rope_and_store(

@@ -2,7 +2,9 @@
 
 use rand::Rng;
 use rand::rngs::StdRng;
-use rouse_backend::{AttentionShape, Backend, Bytes, Packing, Precision, Result, StepLimits, bf16};
+use rouse_backend::{
+    AttentionShape, Backend, Bytes, MatrixShape, Packing, Precision, Quantization, Result, StepLimits, bf16,
+};
 
 pub const EPSILON: f32 = 1e-2;
 pub const SMALLEST: StepLimits = StepLimits { rows: 1, sequences: 1, context: 16, widest_input: 8, vocabulary: 8 };
@@ -61,12 +63,10 @@ impl<B: Backend> Rig<'_, B> {
 
     pub fn matrix(&self, values: &[f32], columns: usize) -> Result<B::Matrix> {
         let bytes: Vec<u8> = values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect();
-        let panel_bytes = B::PANEL_ROWS * columns * 2;
-        let mut packed = vec![0; bytes.len().next_multiple_of(panel_bytes)];
-        packed.chunks_mut(panel_bytes).zip(bytes.chunks(panel_bytes)).for_each(|(panel, rows)| B::pack(panel, 0, rows));
-        let host = &Bytes::from(packed);
+        let shape = MatrixShape { rows: values.len() / columns, columns, quantization: Quantization::None };
+        let host = &shape.pack::<B>(&bytes);
         let packing = Packing { host, store: &self.stored(host)? };
-        self.backend.matrix(&packing, 0..host.len(), [values.len() / columns, columns])
+        self.backend.matrix(&packing, 0..host.len(), shape)
     }
 
     pub fn vector(&self, values: &[f32]) -> Result<B::Vector> {

@@ -68,7 +68,13 @@ impl Embed {
             .flat_map(|(rows, samples)| rows.end - samples..rows.end)
             .map(|row| Self::TOKENS[row]);
         let row = |token: u32| widened(&self.table[token as usize * self.width..][..self.width]);
-        Self::TOKENS.into_iter().chain(last.clone()).chain(last).flat_map(row).map(|value| value * f64::from(SCALE)).collect()
+        Self::TOKENS
+            .into_iter()
+            .chain(last.clone())
+            .chain(last)
+            .flat_map(row)
+            .map(|value| value * f64::from(SCALE))
+            .collect()
     }
 }
 

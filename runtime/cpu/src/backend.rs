@@ -5,8 +5,8 @@ use std::ops::{Range, RangeInclusive};
 
 use half::f16;
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, Norm, Packing, Precision, Result, Sample,
-    SampleSpec, StepBudget, StepLimits, Token,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, MatrixShape, Norm, Packing, Precision,
+    Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
 };
 
 use crate::attention::Attention;
@@ -14,16 +14,16 @@ use crate::buffer::Buffer;
 use crate::kernels::{Kernels, LANES};
 use crate::kv::{Kv, narrow};
 use crate::matrix::{self, Matrix};
-use crate::sampler;
 use crate::step::Step;
 use crate::threads::Threads;
+use crate::{logits, sampler};
 
 /// Rows in a task of the light operations. Fewer would cost more to hand over than to compute.
 const ROW_GRAIN: usize = 8;
 
 pub struct Cpu {
-    kernels: Kernels,
-    threads: Threads,
+    pub(crate) kernels: Kernels,
+    pub(crate) threads: Threads,
 }
 
 impl Cpu {
@@ -44,6 +44,7 @@ impl Backend for Cpu {
 
     const DEVICE: Device = Device::Cpu;
     const COPIES_WEIGHTS: bool = false;
+    const LOGITS_FOLLOW_MASKS: bool = true;
     const PACKING: &'static str = "cpu-bf16-pairs16";
     const PANEL_ROWS: usize = LANES;
 
@@ -61,8 +62,8 @@ impl Backend for Cpu {
         None
     }
 
-    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
-        matrix::pack(panel, first_row, rows);
+    fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
+        matrix::pack(shape, panel, first_row, rows);
     }
 
     // It computes on the host's copy of the weights, wherever that lies.
@@ -87,8 +88,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, [rows, columns]: [usize; 2]) -> Result<Matrix> {
-        Matrix::new(weights.host.slice(range), rows, columns)
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: MatrixShape) -> Result<Matrix> {
+        Matrix::new(weights.host.slice(range), shape)
     }
 
     fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Vec<f32> {
@@ -183,11 +184,24 @@ impl Backend for Cpu {
         bias: Option<&Vec<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
-        self.kernels.project(&self.threads, input, &mut step.packed, matrix, out);
+        let rows: Vec<&[f32]> = (0..input.rows()).map(|row| input.row(row)).collect();
+        self.kernels.projection(&self.threads, matrix).run(&rows, &mut step.packed, out.resize(rows.len()));
         if let Some(bias) = bias {
             self.threads
                 .for_each(out.rows_mut(input.rows()), ROW_GRAIN, |_, out| self.kernels.add_scaled(out, bias, 1.0));
         }
+        Ok(())
+    }
+
+    fn project_allowed(
+        &self,
+        step: &mut Step,
+        input: &Buffer,
+        matrix: &Matrix,
+        specs: &[SampleSpec<'_>],
+        out: &mut Buffer,
+    ) -> Result<()> {
+        logits::project(&self.kernels.projection(&self.threads, matrix), input, specs, &mut step.packed, out);
         Ok(())
     }
 

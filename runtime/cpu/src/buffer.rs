@@ -39,7 +39,7 @@ impl Buffer {
         &self.values()[row * self.stride()..][..self.width]
     }
 
-    pub(crate) fn values(&self) -> &[f32] {
+    fn values(&self) -> &[f32] {
         &self.values[..self.rows * self.stride()]
     }
 

@@ -3,20 +3,48 @@
 //! A panel holds 16 rows. Within it, each pair of columns is one cache line: 16 words, each with a
 //! row's two BF16 values. That is the operand of the BF16 dot product as it stands, and a shift or
 //! a mask turns it into F32.
+//!
+//! In Int8 a pair of columns is half a line, and a line of the rows' F32 scales precedes each group of them.
 
-use rouse_backend::{Allocation, Bytes, DeviceError, Result};
+use rouse_backend::{Allocation, Bytes, DeviceError, MatrixShape, Quantization, Result};
 
-use crate::kernels::{LANES, Word, transpose};
+use crate::Cpu;
+use crate::kernels::{GROUP_PAIRS, LANES, Word, quantize, transpose};
 use crate::pages::resident_bytes;
 
 /// It computes on the host's copy, wherever that lies.
 pub struct Matrix {
     packed: Bytes,
-    rows: usize,
-    pairs: usize,
+    shape: MatrixShape,
 }
 
-pub fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
+/// The bytes of a group's scales, and of all of a whole group.
+const SCALES_BYTES: usize = 4 * LANES;
+const GROUP_BYTES: usize = SCALES_BYTES + GROUP_PAIRS * 2 * LANES;
+
+pub fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
+    match shape.quantization {
+        Quantization::None => pack_bf16(panel, first_row, rows),
+        Quantization::Int8 => {
+            (first_row..).zip(rows.chunks(2 * shape.columns)).for_each(|(row, values)| pack_int8(panel, row, values))
+        }
+    }
+}
+
+fn pack_int8(panel: &mut [u8], row: usize, values: &[u8]) {
+    let (mut widened, mut rounded) = ([0.0; Quantization::GROUP], [0; Quantization::GROUP]);
+    for (group, values) in panel.chunks_mut(GROUP_BYTES).zip(values.chunks(2 * Quantization::GROUP)) {
+        let widen = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
+        widened.iter_mut().zip(values.as_chunks().0).for_each(|(to, from)| *to = widen(from));
+        let scale = quantize(&widened[..values.len() / 2], i8::MAX.into(), &mut rounded);
+        let (scales, lines) = group.split_at_mut(SCALES_BYTES);
+        scales.as_chunks_mut().0[row] = scale.to_le_bytes();
+        let lines: &mut [[[u8; 2]; LANES]] = lines.as_chunks_mut().0.as_chunks_mut().0;
+        lines.iter_mut().zip(rounded.as_chunks().0).for_each(|(line, pair)| line[row] = pair.map(|value| value as u8));
+    }
+}
+
+fn pack_bf16(panel: &mut [u8], first_row: usize, rows: &[u8]) {
     let lines: &mut [[Word; LANES]] = panel.as_chunks_mut().0.as_chunks_mut().0;
     let (words, pairs) = (rows.as_chunks().0, lines.len());
     if words.len() == LANES * pairs {
@@ -35,40 +63,41 @@ impl Allocation for Matrix {
 }
 
 impl Matrix {
-    pub(crate) fn new(packed: Bytes, rows: usize, columns: usize) -> Result<Self> {
+    pub(crate) fn new(packed: Bytes, shape @ MatrixShape { columns, .. }: MatrixShape) -> Result<Self> {
         if !columns.is_multiple_of(2) {
             return Err(DeviceError(format!(
                 "the CPU back end needs layers of even width, and this model has one of {columns}"
             )));
         }
-        let matrix = Self { packed, rows, pairs: columns / 2 };
         // The kernels rely on it.
-        assert_eq!(matrix.words().len(), rows.next_multiple_of(LANES) * matrix.pairs);
-        Ok(matrix)
+        assert_eq!(packed.len(), shape.packed_bytes::<Cpu>());
+        Ok(Self { packed, shape })
     }
 
-    pub(crate) fn rows(&self) -> usize {
-        self.rows
+    pub(crate) fn shape(&self) -> MatrixShape {
+        self.shape
     }
 
-    /// Half the number of columns.
-    pub(crate) fn pairs(&self) -> usize {
-        self.pairs
-    }
-
-    pub(crate) fn words(&self) -> &[u32] {
-        bytemuck::cast_slice(&self.packed)
-    }
-
-    fn start_of(&self, row: usize) -> usize {
-        assert!(row < self.rows);
-        row / LANES * LANES * self.pairs + row % LANES
+    /// From this panel to the end.
+    pub(crate) fn panels(&self, first: usize) -> &[u32] {
+        bytemuck::cast_slice(&self.packed[first * self.shape.panel_bytes::<Cpu>()..])
     }
 
     pub(crate) fn read_row(&self, row: usize, scale: f32, out: &mut [f32]) {
-        let words = self.words()[self.start_of(row)..].iter().step_by(LANES);
-        for (pair, word) in out.as_chunks_mut().0.iter_mut().zip(words) {
-            *pair = [f32::from_bits(word << 16) * scale, f32::from_bits(word & 0xffff_0000) * scale];
+        assert!(row < self.shape.rows);
+        let (panel, row, pairs) = (self.panels(row / LANES), row % LANES, out.as_chunks_mut().0);
+        if self.shape.quantization == Quantization::None {
+            for (pair, word) in pairs.iter_mut().zip(panel[row..].iter().step_by(LANES)) {
+                *pair = [f32::from_bits(word << 16) * scale, f32::from_bits(word & 0xffff_0000) * scale];
+            }
+            return;
+        }
+        for (pairs, group) in pairs.chunks_mut(GROUP_PAIRS).zip(panel.chunks(GROUP_BYTES / 4)) {
+            let (scale, lines) =
+                (scale * f32::from_bits(group[row]), bytemuck::cast_slice::<_, [i8; 2]>(&group[LANES..]));
+            for (pair, values) in pairs.iter_mut().zip(lines[row..].iter().step_by(LANES)) {
+                *pair = values.map(|value| f32::from(value) * scale);
+            }
         }
     }
 }

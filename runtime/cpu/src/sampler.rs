@@ -40,39 +40,50 @@ fn keep_likeliest(candidates: &mut Vec<(u32, f32)>, count: usize) {
         candidates.select_nth_unstable_by(count, likelier_first);
         candidates.truncate(count);
     }
-    candidates.sort_unstable_by(likelier_first);
+}
+
+fn mass(candidates: &[(u32, f32)]) -> f64 {
+    candidates.iter().map(|(_, weight)| f64::from(*weight)).sum()
+}
+
+/// The least likely of the fewest candidates that together weigh more than `wanted`. Halving finds it without a sort.
+fn last_needed(mut candidates: &mut [(u32, f32)], mut wanted: f64) -> Option<(u32, f32)> {
+    while candidates.len() > 1 {
+        candidates.select_nth_unstable_by(candidates.len() / 2, likelier_first);
+        let (likelier, rest) = candidates.split_at_mut(candidates.len() / 2);
+        let weight = mass(likelier);
+        (candidates, wanted) = if weight > wanted { (likelier, wanted) } else { (rest, wanted - weight) };
+    }
+    candidates.first().copied()
 }
 
 /// `weights` are probabilities scaled so that the largest is 1.
 fn draw(weights: &[f32], total: f32, spec: &SampleSpec<'_>) -> Option<u32> {
-    let mass = |candidates: &[(u32, f32)]| candidates.iter().map(|(_, weight)| f64::from(*weight)).sum::<f64>();
-    let reach = |candidates: &[(u32, f32)], target: f64| {
-        let mut sum = 0.0;
-        let reached = candidates.iter().position(|(_, weight)| {
-            sum += f64::from(*weight);
-            sum > target
-        });
-        reached.or(candidates.len().checked_sub(1))
-    };
-    // Tokens below this floor together weigh less than what top-p cuts, so they need no sorting.
+    // Tokens below this floor together weigh less than what top-p cuts.
     let only_top_p = spec.top_k == 0 && spec.min_p == 0.0;
     let floor = if only_top_p { ((1.0 - spec.top_p) * total / weights.len() as f32).min(1.0) } else { spec.min_p };
     let floor = floor.max(f32::MIN_POSITIVE);
     let mut candidates: Vec<(u32, f32)> = (0..).zip(weights.iter().copied()).filter(|(_, w)| *w >= floor).collect();
     if spec.top_k > 0 || spec.top_p < 1.0 {
-        keep_likeliest(&mut candidates, if spec.top_k > 0 { spec.top_k } else { usize::MAX });
+        let mut kept = candidates.clone();
+        keep_likeliest(&mut kept, if spec.top_k > 0 { spec.top_k } else { usize::MAX });
+        let whole = if only_top_p { total.into() } else { mass(&kept) };
+        let last =
+            last_needed(&mut kept, if spec.top_p < 1.0 { f64::from(spec.top_p) * whole } else { f64::INFINITY })?;
+        candidates.retain(|candidate| likelier_first(candidate, &last).is_le());
     }
-    if spec.top_p < 1.0 {
-        let whole = if only_top_p { total.into() } else { mass(&candidates) };
-        candidates.truncate(reach(&candidates, f64::from(spec.top_p) * whole)? + 1);
-    }
-    candidates.sort_unstable_by_key(|(token, _)| *token);
-    Some(candidates[reach(&candidates, spec.draw * mass(&candidates))?].0)
+    let (target, mut sum) = (spec.draw * mass(&candidates), 0.0);
+    let reached = candidates.iter().find(|(_, weight)| {
+        sum += f64::from(*weight);
+        sum > target
+    });
+    Some(reached.or(candidates.last())?.0)
 }
 
 fn logprobs(kernels: Kernels, mut logits: Vec<f32>, token: u32, count: usize) -> Logprobs {
     let mut top: Vec<(u32, f32)> = (0..).zip(logits.iter().copied()).collect();
     keep_likeliest(&mut top, count);
+    top.sort_unstable_by(likelier_first);
     let (chosen, best) = (logits[token as usize], kernels.max(&logits));
     let log_total = kernels.exponentiate(&mut logits, best, 1.0).ln();
     let normalise = |logit: f32| logit - best - log_total;

@@ -4,8 +4,8 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, Norm, Packing, Precision, Result, Sample,
-    SampleSpec, StepBudget, StepLimits,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, MatrixShape, Norm, Packing, Precision,
+    Result, Sample, SampleSpec, StepBudget, StepLimits,
 };
 
 use crate::buffer::{Buffer, check_width};
@@ -26,6 +26,7 @@ impl Backend for Cuda {
 
     const DEVICE: Device = Device::Cuda;
     const COPIES_WEIGHTS: bool = true;
+    const LOGITS_FOLLOW_MASKS: bool = false;
     const PACKING: &'static str = "cuda-bf16-rows16";
     /// With widths that are multiples of 8, every matrix then starts at a multiple of 256 bytes.
     const PANEL_ROWS: usize = 16;
@@ -43,7 +44,7 @@ impl Backend for Cuda {
         self.context.fault()
     }
 
-    fn pack(panel: &mut [u8], first_row: usize, rows: &[u8]) {
+    fn pack(_: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
         let start = panel.len() / Self::PANEL_ROWS * first_row;
         panel[start..][..rows.len()].copy_from_slice(rows);
     }
@@ -68,8 +69,9 @@ impl Backend for Cuda {
         store.await_uploads()
     }
 
-    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, [_, columns]: [usize; 2]) -> Result<Weights> {
-        check_width(columns).map(|()| weights.store.part(range))
+    fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: MatrixShape) -> Result<Weights> {
+        assert!(shape.quantization.runs_on(Self::DEVICE));
+        check_width(shape.columns).map(|()| weights.store.part(range))
     }
 
     fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Weights {
@@ -126,7 +128,7 @@ impl Backend for Cuda {
         if !step.staged.is_for_graph {
             return operations(step);
         }
-        self.graphs.run(&self.context, &step.owner.clone(), step.staged.rows.length, || operations(step))
+        self.graphs.run(&self.context, &step.owner.clone(), step.staged.rows, || operations(step))
     }
 
     fn embed(&self, step: &Step, table: &Weights, scale: f32, out: &mut Buffer) -> Result<()> {

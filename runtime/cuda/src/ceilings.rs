@@ -2,23 +2,13 @@
 
 use std::time::Instant;
 
-use rouse_backend::{Bytes, Precision, Result};
+use rouse_backend::{Bytes, Ceilings, Precision, Result};
 
 use crate::Cuda;
 use crate::blas::Product;
 use crate::driver::{Lent, Pinned, Region};
 
 const ROUNDS: u32 = 10;
-
-#[derive(Clone, Copy, Debug)]
-pub struct Ceilings {
-    /// Bytes per second, read and written together.
-    pub memory: f64,
-    /// Bytes per second, from pinned memory.
-    pub upload: f64,
-    /// BF16 operations per second.
-    pub products: f64,
-}
 
 /// BF16 values of either sign below 1. A GPU multiplies zeros faster, since they draw less power.
 fn fill_with_noise(bytes: &mut [u8]) {
@@ -46,7 +36,7 @@ impl Cuda {
         let product = Product { rows: side, columns: side, outputs: side, precision: Precision::Half };
         let multiply = || self.blas.multiply(product, from.start(), from.start() + matrix_bytes as u64, to.start());
         Ok(Ceilings {
-            upload: rate(bytes as f64, &|| noise.upload(|offset, _| Ok(from.start() + offset as u64)))?,
+            upload: Some(rate(bytes as f64, &|| noise.upload(|offset, _| Ok(from.start() + offset as u64)))?),
             memory: rate(2.0 * bytes as f64, &|| context.copy(to.start(), from.start(), bytes))?,
             products: rate(2.0 * (side as f64).powi(3), &multiply)?,
         })

@@ -7,6 +7,7 @@ use lru::LruCache;
 use rouse_backend::Result;
 
 use crate::driver::{Context, Graph, lock};
+use crate::step::List;
 
 /// Graphs keep device memory, also for a parked model. The plan allows 8 KiB a node; beyond this many, the graph
 /// least recently used goes. An 8B model's has about 360.
@@ -20,8 +21,8 @@ struct Entry {
     graph: std::result::Result<Graph, Instant>,
 }
 
-/// By the model's addresses, and the rows.
-pub struct Graphs(Mutex<LruCache<(u64, usize), Entry>>);
+/// By the model's addresses, and its list of rows. A draft model shares the first with its target.
+pub struct Graphs(Mutex<LruCache<(u64, List), Entry>>);
 
 impl Default for Graphs {
     fn default() -> Self {
@@ -41,7 +42,7 @@ impl Graphs {
         &self,
         context: &Arc<Context>,
         owner: &Weak<u64>,
-        rows: usize,
+        rows: List,
         mut operations: impl FnMut() -> Result<()>,
     ) -> Result<()> {
         let Some(key) = owner.upgrade().map(|identity| (*identity, rows)) else { return operations() };
@@ -54,7 +55,7 @@ impl Graphs {
         // This also has cuBLASLt choose and load its kernels outside the capture.
         operations()?;
         let graph = Graph::capture(context, operations)
-            .inspect_err(|error| tracing::warn!("steps of {rows} rows will run without a graph: {error}"));
+            .inspect_err(|error| tracing::warn!("steps of {} rows will run without a graph: {error}", rows.length));
         all.put(key, Entry { owner: owner.clone(), graph: graph.map_err(|_| Instant::now()) });
 
         let orphans: Vec<_> = all.iter().filter(|(_, it)| it.owner.strong_count() == 0).map(|(key, _)| *key).collect();

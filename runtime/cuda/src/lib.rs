@@ -29,7 +29,6 @@ mod store;
 mod survey;
 mod tiles;
 
-pub use ceilings::Ceilings;
 pub use device::Cuda;
 pub use driver::{Driver, Gpu};
 pub use kernels::{KernelUse, compile_for};

@@ -35,7 +35,7 @@ pub struct Lists<'a> {
     pub used: usize,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct List {
     pub address: Address,
     pub length: usize,

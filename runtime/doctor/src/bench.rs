@@ -1,4 +1,4 @@
-//! How near a GPU comes to its own ceilings, with a model that takes the worker's whole way.
+//! How near a device comes to its own ceilings, with a model that takes the worker's whole way.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rouse_api::Device;
 use rouse_api::rpc::Tier;
+use rouse_backend::Ceilings;
 use rouse_checkpoint::{BLOCK_TOKENS, Config, Layout, MatrixId, MemoryPlan, reserved_bytes};
-use rouse_cuda::{Ceilings, Cuda};
 
+use crate::gauged::Gauged;
 use crate::hosted::{Hosted, request};
 use crate::seeded::write_checkpoint;
 
@@ -37,7 +38,7 @@ pub struct WakeTime {
 
 pub struct Figures {
     pub ceilings: Ceilings,
-    /// The batch is lower than asked for if the GPU has no room for more.
+    /// The batch is lower than asked for if the device has no room for more.
     pub load: Load,
     pub weights_bytes: u64,
     /// Tokens per second, and the bytes of weights that each token reads.
@@ -50,6 +51,11 @@ pub struct Figures {
     pub wakes: [WakeTime; 3],
     /// Until its memory was free, after the batch.
     pub park_seconds: f64,
+    /// Of a device that has its own.
+    pub memory: Option<MemoryFigures>,
+}
+
+pub struct MemoryFigures {
     pub predicted_bytes: u64,
     /// What the driver shows above the idle worker's: with the model serving, and with it parked.
     pub serving_bytes: u64,
@@ -58,13 +64,14 @@ pub struct Figures {
     pub worker_bytes: (u64, u64),
 }
 
-struct Run {
-    hosted: Hosted<Cuda>,
+struct Run<B: Gauged> {
+    backend: Arc<B>,
+    hosted: Hosted<B>,
     rng: StdRng,
     vocabulary: u32,
 }
 
-impl Run {
+impl<B: Gauged> Run<B> {
     fn prompts(&mut self, count: u32, length: u32) -> Vec<Vec<u32>> {
         (0..count).map(|_| (0..length).map(|_| self.rng.random_range(0..self.vocabulary)).collect()).collect()
     }
@@ -104,31 +111,37 @@ impl Run {
 }
 
 /// The largest batch up to that of `load` that fits, its plan, and its KV in tokens.
-fn fit(config: &Config, mut load: Load, available: u64) -> anyhow::Result<(Load, MemoryPlan, u64)> {
+fn fit(config: &Config, device: Device, mut load: Load, available: u64) -> anyhow::Result<(Load, MemoryPlan, u64)> {
     let longest = u64::from(load.context) * u64::from(PROMPTS) + 1;
     ensure!(
         load.context >= REPLY_TOKENS && longest < config.max_context.into(),
         "--context must be at least {REPLY_TOKENS}, and under a quarter of the shape's {}",
         config.max_context
     );
-    let plan = MemoryPlan::new(config, Device::Cuda, None, load.batch);
+    let plan = MemoryPlan::new(&config.clone().into(), device, None, load.batch);
     let (room, each) =
         (plan.room_tokens(available), u64::from(load.context + REPLY_TOKENS).next_multiple_of(BLOCK_TOKENS as u64));
     let (needed, has) = (ByteSize(plan.total_bytes()), ByteSize(available));
     ensure!(
         room >= plan.floor_tokens().max(longest),
-        "the shape needs {needed} and the GPU has {has} free; choose a smaller --shape or --context"
+        "the shape needs {needed} and the device has {has} free; choose a smaller --shape or --context"
     );
     load.batch = load.batch.min((room / each) as u32);
     Ok((load, plan, room.min((u64::from(load.batch) * each).max(2 * longest))))
 }
 
 /// `scratch` is an empty folder, with room for the weights twice.
-pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &Path) -> anyhow::Result<Figures> {
-    let (config, reserved) = (Config::parse(&config_json)?, reserved_bytes(Device::Cuda));
-    let (load, plan, kv_tokens) =
-        fit(&config, load, cuda.gpu().memory_bytes.saturating_sub(reserved.max(cuda.used_bytes()?)))?;
-    let ceilings = cuda.ceilings((2 * config.hidden).next_multiple_of(64).min(8192))?;
+pub async fn bench<B: Gauged>(
+    backend: Arc<B>,
+    memory_bytes: u64,
+    config_json: Vec<u8>,
+    load: Load,
+    scratch: &Path,
+) -> anyhow::Result<Figures> {
+    let (config, reserved) = (Config::parse(&config_json)?, reserved_bytes(B::DEVICE));
+    let available = memory_bytes.saturating_sub(reserved.max(backend.device_bytes()?.unwrap_or_default()));
+    let (load, plan, kv_tokens) = fit(&config, B::DEVICE, load, available)?;
+    let ceilings = backend.ceilings_for(&config, plan.weights_bytes)?;
     let (source, cache) = (scratch.join("source"), scratch.join("cache"));
     let writing = tokio::task::spawn_blocking({
         let source = source.clone();
@@ -138,14 +151,15 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
         .await?
         .with_context(|| format!("cannot write the model to {}; choose another --cache-dir", scratch.display()))?;
 
-    let hosted = Hosted::new(cuda.clone(), &source, &cache, &plan, kv_tokens).await?;
-    let mut run = Run { hosted, rng: StdRng::seed_from_u64(0), vocabulary: config.vocab_size as u32 };
-    let idle_bytes = cuda.used_bytes()?;
+    let hosted = Hosted::new(backend.clone(), &source, &cache, &plan, kv_tokens).await?;
+    let mut run =
+        Run { backend: backend.clone(), hosted, rng: StdRng::seed_from_u64(0), vocabulary: config.vocab_size as u32 };
+    let idle_bytes = backend.device_bytes()?;
     let remote = run.wake(Tier::Remote).await?;
-    let serving_bytes = cuda.used_bytes()?.saturating_sub(idle_bytes);
+    let serving_bytes = backend.device_bytes()?;
     std::fs::remove_dir_all(&source)?;
     // Pinning waits for the cache's file, so nothing else runs while the rest is timed.
-    park(&mut run, &cuda, plan.weights_bytes).await?;
+    park(&mut run, plan.weights_bytes).await?;
     run.wake(Tier::Parked).await?;
 
     let prompt_tokens = PROMPTS * load.context;
@@ -153,8 +167,8 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
     run.prefill(&warm_up).await?;
     let prefill = run.prefill(&prompts).await?;
     let (single, batch) = (run.decode(Load { batch: 1, ..load }).await?, run.decode(load).await?);
-    let park_seconds = park(&mut run, &cuda, plan.weights_bytes).await?;
-    let worker_bytes = cuda.used_bytes()?;
+    let park_seconds = park(&mut run, plan.weights_bytes).await?;
+    let worker_bytes = backend.device_bytes()?;
     let parked = run.wake(Tier::Parked).await?;
     run.hosted.bring(Tier::Cached).await?;
     let cached = run.wake(Tier::Cached).await?;
@@ -163,30 +177,34 @@ pub async fn bench(cuda: Arc<Cuda>, config_json: Vec<u8>, load: Load, scratch: &
     let layout = Layout::of(&config);
     let values = |MatrixId(index)| (layout.matrices[index].rows() * layout.matrices[index].columns) as u64;
     let projections = layout.layers.iter().flat_map(|it| [it.qkv, it.output, it.gate_up, it.down]);
-    let in_layers: u64 = projections.map(|projection| values(projection.matrix)).sum();
+    let sizes: Vec<u64> = projections.map(|projection| values(projection.matrix)).collect();
+    // Of the last layer, a prompt's tokens need only the first.
+    let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 3]].map(|sizes| sizes.iter().sum::<u64>());
     Ok(Figures {
         ceilings,
         load,
         weights_bytes: plan.weights_bytes,
         decode: (single, 2 * (in_layers + values(layout.head.matrix))),
-        prefill: (prefill, 2 * in_layers),
+        prefill: (prefill, 2 * for_prompts),
         prompt_tokens,
         batch,
         wakes: [parked, cached, remote],
         park_seconds,
-        predicted_bytes: plan.total_bytes(),
-        serving_bytes,
-        parked_bytes: worker_bytes.saturating_sub(idle_bytes),
-        worker_bytes: (worker_bytes, reserved),
+        memory: idle_bytes.zip(serving_bytes).zip(worker_bytes).map(|((idle, serving), worker)| MemoryFigures {
+            predicted_bytes: plan.total_bytes(),
+            serving_bytes: serving.saturating_sub(idle),
+            parked_bytes: worker.saturating_sub(idle),
+            worker_bytes: (worker, reserved),
+        }),
     })
 }
 
 /// A worker reports a model as parked before it has pinned the weights. This waits for both, and times the first.
-async fn park(run: &mut Run, cuda: &Cuda, weights_bytes: u64) -> anyhow::Result<f64> {
+async fn park<B: Gauged>(run: &mut Run<B>, weights_bytes: u64) -> anyhow::Result<f64> {
     let started = Instant::now();
     run.hosted.bring(Tier::Parked).await?;
     let seconds = started.elapsed().as_secs_f64();
-    while cuda.pinned_weights_bytes() < weights_bytes {
+    while !run.backend.has_pinned(weights_bytes) {
         ensure!(started.elapsed() < PIN_TIMEOUT, "the weights have not been pinned; free their size of host memory");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }

@@ -72,7 +72,7 @@ pub async fn check_models<B: Backend>(backend: &Arc<B>, scratch: &Path) -> Vec<F
 }
 
 async fn host<B: Backend>(backend: Arc<B>, folder: &Path, config: &Config) -> anyhow::Result<Hosted<B>> {
-    let plan = MemoryPlan::new(config, B::DEVICE, None, 4);
+    let plan = MemoryPlan::new(&config.clone().into(), B::DEVICE, None, 4);
     Hosted::new(backend, &folder.join("source"), &folder.join("cache"), &plan, 0).await
 }
 

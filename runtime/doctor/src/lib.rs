@@ -2,9 +2,11 @@
 
 mod bench;
 mod checks;
+mod gauged;
 mod hosted;
 mod seeded;
 
-pub use bench::{Figures, Load, WakeTime, bench};
+pub use bench::{Figures, Load, MemoryFigures, WakeTime, bench};
 pub use checks::{Finding, check_models, check_operations};
+pub use gauged::Gauged;
 pub use seeded::{SHAPE_NAMES, named_shape};

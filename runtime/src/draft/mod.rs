@@ -1,7 +1,7 @@
 //! Guesses at a sequence's next tokens, which a step then verifies beside the token that it would compute anyway.
 //!
-//! A guess comes from the sequence's own text, from its tenant's recent outputs, or from what its grammar leaves. It
-//! can change only how many steps a reply takes: every token is still picked from the model's own logits.
+//! A guess comes from the sequence's own text, from its tenant's recent outputs, from what its grammar leaves, or from a
+//! draft model. It can change only how many steps a reply takes: every token is still picked from the model's own logits.
 
 mod lookup;
 mod pace;
@@ -32,6 +32,7 @@ enum Source {
     Own,
     History,
     Grammar,
+    Model,
 }
 
 /// Proposals of one kind are taken to be equally likely.
@@ -47,6 +48,10 @@ struct Kind {
 }
 
 impl Kind {
+    /// What a draft model's proposal is like, before it is known.
+    const OF_MODEL: Self =
+        Self { source: Source::Model, doublings: 2, support: Support::Alone, is_narrow: false, is_seconded: false };
+
     fn prior(self) -> f32 {
         let miss = [0.85, 0.65, 0.4, 0.2][self.doublings as usize];
         1.0 - miss * if self.is_narrow { 0.5 } else { 1.0 } * if self.is_seconded { 0.5 } else { 1.0 }
@@ -56,7 +61,7 @@ impl Kind {
 pub struct Guess {
     pub token: u32,
     pub chance: f32,
-    proposals: [Option<(u32, Kind)>; 3],
+    proposals: [Option<(u32, Kind)>; 4],
 }
 
 /// What has been learnt from one tenant, and is used for no other.
@@ -64,6 +69,7 @@ pub struct Guess {
 struct Tenant {
     history: Vec<u32>,
     hits: HashMap<Kind, Ratio>,
+    model_hits: Ratio,
 }
 
 /// One model's. It outlasts parking.
@@ -88,7 +94,13 @@ impl Drafter {
     }
 
     /// The token that comes after `tokens` and `draft`, where `mask` holds.
-    pub fn guess(&self, tenant: &str, tokens: &[u32], draft: &[u32], mask: Option<&[u32]>) -> Option<Guess> {
+    pub fn guess(
+        &self,
+        tenant: &str,
+        [tokens, draft]: [&[u32]; 2],
+        mask: Option<&[u32]>,
+        proposed: Option<u32>,
+    ) -> Option<Guess> {
         let known = self.tenants.peek(tenant);
         let tail = [last(tokens, MAX_MATCH), draft].concat();
         let is_allowed = |token: u32| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
@@ -101,6 +113,10 @@ impl Drafter {
             (Source::Own, lookup::find(last(tokens, OWN_TOKENS), &tail, is_allowed, is_narrow)),
             (Source::History, known.and_then(|it| lookup::find(&it.history, &tail, is_allowed, false))),
             (Source::Grammar, longest.map(|token| Found { token, length: 1, support: Support::Alone })),
+            (
+                Source::Model,
+                proposed.map(|token| Found { token, length: 1 << Kind::OF_MODEL.doublings, support: Support::Alone }),
+            ),
         ];
         let proposals = found.map(|(source, own)| {
             let Found { token, length, support } = own?;
@@ -116,10 +132,19 @@ impl Drafter {
         Some(Guess { token, chance: if self.notes.end_tokens.contains(&token) { 0.0 } else { chance }, proposals })
     }
 
+    /// That the draft model will be right, whatever others propose.
+    pub fn model_chance(&self, tenant: &str) -> f32 {
+        let hits = self.tenants.peek(tenant).map(|it| it.model_hits).unwrap_or_default();
+        hits.beside(Kind::OF_MODEL.prior(), PRIOR_WEIGHT)
+    }
+
     pub fn learn(&mut self, tenant: &str, guess: &Guess, picked: u32) {
-        let hits = &mut self.tenants.get_or_insert_mut_ref(tenant, Tenant::default).hits;
+        let Tenant { hits, model_hits, .. } = self.tenants.get_or_insert_mut_ref(tenant, Tenant::default);
         for (token, kind) in guess.proposals.into_iter().flatten() {
             hits.entry(kind).or_default().add(f32::from(token == picked), 1.0);
+            if kind.source == Source::Model {
+                model_hits.add(f32::from(token == picked), 1.0);
+            }
         }
     }
 

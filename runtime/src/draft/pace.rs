@@ -16,6 +16,9 @@ const MAX_FACTOR: f32 = 2.5;
 pub struct Pace {
     reading: Ratio,
     row: Ratio,
+    /// The seconds of any step, and of a draft model's pass.
+    step: Ratio,
+    proposal: Ratio,
 }
 
 #[derive(Clone, Copy)]
@@ -27,11 +30,21 @@ impl Pace {
     /// Of a step that only decodes.
     pub fn step(&mut self, rows: usize, took: Duration) {
         let seconds = took.as_secs_f32();
+        self.step.add(seconds, 1.0);
         if rows <= FEW_ROWS {
             self.reading.add(seconds, 1.0);
         } else if let Some(reading) = self.reading.get() {
             self.row.add((seconds * seconds - reading * reading).max(0.0).sqrt(), rows as f32);
         }
+    }
+
+    pub fn proposal(&mut self, took: Duration) {
+        self.proposal.add(took.as_secs_f32(), 1.0);
+    }
+
+    /// How much longer a pass of the draft model makes a step. It is free until it has been measured.
+    pub fn proposal_share(&self) -> f32 {
+        self.proposal.get().zip(self.step.get()).map_or(0.0, |(proposal, step)| proposal / step.max(f32::MIN_POSITIVE))
     }
 
     pub fn price(&self, estimate: usize) -> Price {

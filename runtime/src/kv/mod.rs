@@ -1,17 +1,27 @@
 //! Which KV blocks are held, cached or free. It deals in block numbers, and never sees a tensor.
 //!
 //! A full block is published under a hash of its tenant and every token up to its end. It stays
-//! findable after its last holder leaves, until its place is needed.
+//! findable after its last holder leaves, until its place is needed. A prompt that shares only the start
+//! of a block gets a copy of it.
 
 mod prefixes;
+mod siblings;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use rouse_backend::BLOCK_TOKENS;
 
 pub use prefixes::Prefixes;
+use siblings::{Place, Siblings};
 
 pub type Key = blake3::Hash;
+
+/// Where a block's first content comes from.
+#[derive(Debug, PartialEq)]
+pub enum Fill {
+    FromHost(Key),
+    FromBlock(u32),
+}
 
 /// A sequence's blocks, in order. It cannot be cloned, so it cannot be released twice.
 #[must_use = "return it with KvCache::release"]
@@ -32,6 +42,7 @@ impl Lease {
 struct Block {
     holders: u32,
     key: Option<Key>,
+    place: Option<Place>,
     /// Its place in `cached`, while nobody holds it.
     released_at: u64,
 }
@@ -45,13 +56,16 @@ pub struct KvCache {
     cached: BTreeMap<u64, u32>,
     index: HashMap<Key, u32>,
     releases: u64,
-    /// Blocks that host memory has, and the places that have been given to some of them.
+    siblings: Siblings,
+    /// Blocks that host memory has.
     in_host: HashSet<Key>,
-    restores: Vec<(Key, u32)>,
+    fills: Vec<(u32, Fill)>,
 }
 
-fn next_key(chain: &Key, tokens: &[u32; BLOCK_TOKENS]) -> Key {
-    blake3::keyed_hash(chain.as_bytes(), tokens.map(u32::to_le_bytes).as_flattened())
+fn next_key(chain: &Key, tokens: &[u32]) -> Key {
+    let mut bytes = [[0; 4]; BLOCK_TOKENS];
+    bytes.iter_mut().zip(tokens).for_each(|(bytes, token)| *bytes = token.to_le_bytes());
+    blake3::keyed_hash(chain.as_bytes(), bytes[..tokens.len()].as_flattened())
 }
 
 impl KvCache {
@@ -64,7 +78,8 @@ impl KvCache {
             index: HashMap::new(),
             releases: 0,
             in_host,
-            restores: Vec::new(),
+            siblings: Siblings::default(),
+            fills: Vec::new(),
         }
     }
 
@@ -76,14 +91,16 @@ impl KvCache {
         self.cached.len()
     }
 
-    /// The cached blocks, most recently used first, and each prefix from its start.
+    /// The full cached blocks, most recently used first, and each prefix from its start.
     pub fn hottest(&self) -> impl Iterator<Item = (Key, u32)> {
-        self.cached.values().rev().filter_map(|number| Some((self.blocks[*number as usize].key?, *number)))
+        let is_full = |block: &&Block| block.place.as_ref().is_none_or(|(_, tokens)| tokens.len() == BLOCK_TOKENS);
+        let key = move |number: u32| Some(&self.blocks[number as usize]).filter(is_full)?.key;
+        self.cached.values().rev().filter_map(move |number| Some((key(*number)?, *number)))
     }
 
-    /// The blocks that must be filled from host memory before anything else happens to the KV.
-    pub fn take_restores(&mut self) -> Vec<(Key, u32)> {
-        std::mem::take(&mut self.restores)
+    /// The blocks that must be filled, in this order, before anything else happens to the KV.
+    pub fn take_fills(&mut self) -> Vec<(u32, Fill)> {
+        std::mem::take(&mut self.fills)
     }
 
     pub fn held_blocks(&self) -> usize {
@@ -99,7 +116,7 @@ impl KvCache {
     pub fn acquire(&mut self, tenant: &str, tokens: &[u32]) -> Option<(Lease, usize)> {
         let mut chain = blake3::hash(tenant.as_bytes());
         let mut found: Vec<(Key, Option<u32>)> = Vec::new();
-        for block_tokens in tokens[..tokens.len() - 1].as_chunks().0 {
+        for block_tokens in tokens[..tokens.len() - 1].chunks_exact(BLOCK_TOKENS) {
             let key = next_key(&chain, block_tokens);
             let number = self.index.get(&key).copied();
             if number.is_none() && !self.in_host.contains(&key) {
@@ -122,16 +139,22 @@ impl KvCache {
         }
         let blocks: Vec<u32> = found.iter().map(|(key, number)| number.unwrap_or_else(|| self.restore(*key))).collect();
         let mut lease = Lease { published: blocks.len(), blocks, chain };
-        let computed = lease.published * BLOCK_TOKENS;
+        let whole = lease.published * BLOCK_TOKENS;
+        // Growing may evict that block, but nothing is written to it before the copy.
+        let next = &tokens[whole..(whole + BLOCK_TOKENS).min(tokens.len() - 1)];
+        let (shared, from) =
+            self.siblings.nearest(&chain, next).map(|(shared, key)| (shared, self.index[&key])).unzip();
         assert!(self.grow(&mut lease, tokens.len()), "the room was counted above");
-        Some((lease, computed))
+        let to = lease.blocks[lease.published];
+        self.fills.extend(from.filter(|from| *from != to).map(|from| (to, Fill::FromBlock(from))));
+        Some((lease, whole + shared.unwrap_or_default()))
     }
 
     fn restore(&mut self, key: Key) -> u32 {
         let number = self.take();
         self.blocks[number as usize].key = Some(key);
         self.index.insert(key, number);
-        self.restores.push((key, number));
+        self.fills.push((number, Fill::FromHost(key)));
         number
     }
 
@@ -163,7 +186,9 @@ impl KvCache {
         while self.cached.len() > count
             && let Some((_, number)) = self.cached.pop_first()
         {
-            self.blocks[number as usize].key.take().and_then(|key| self.index.remove(&key));
+            let Block { key, place, .. } = std::mem::take(&mut self.blocks[number as usize]);
+            key.and_then(|key| self.index.remove(&key));
+            place.inspect(|place| self.siblings.remove(place));
             self.empty.push(number);
         }
     }
@@ -192,15 +217,27 @@ impl KvCache {
 
     /// Lets other sequences find the blocks that `computed` fills.
     pub fn publish(&mut self, lease: &mut Lease, computed: &[u32]) {
-        for tokens in &computed.as_chunks().0[lease.published..] {
-            let number = lease.blocks[lease.published];
-            lease.chain = next_key(&lease.chain, tokens);
-            lease.published += 1;
-            // Two sequences may have computed the same block at once. The first copy stands.
-            if *self.index.entry(lease.chain).or_insert(number) == number {
-                self.blocks[number as usize].key = Some(lease.chain);
-            }
+        for tokens in computed.chunks_exact(BLOCK_TOKENS).skip(lease.published) {
+            self.publish_next(lease, tokens);
         }
+    }
+
+    /// And the one that it only begins, of a sequence that has ended.
+    pub fn publish_rest(&mut self, lease: &mut Lease, computed: &[u32]) {
+        let rest = &computed[lease.published * BLOCK_TOKENS..];
+        if self.siblings.nearest(&lease.chain, rest).map_or(0, |(shared, _)| shared) < rest.len() {
+            self.publish_next(lease, rest);
+        }
+    }
+
+    fn publish_next(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        let (number, key) = (lease.blocks[lease.published], next_key(&lease.chain, tokens));
+        // Two sequences may have computed the same block at once. The first copy stands.
+        if *self.index.entry(key).or_insert(number) == number {
+            let block = &mut self.blocks[number as usize];
+            (block.key, block.place) = (Some(key), Some(self.siblings.insert(&lease.chain, tokens, key)));
+        }
+        (lease.chain, lease.published) = (key, lease.published + 1);
     }
 
     pub fn release(&mut self, lease: Lease) {
@@ -220,68 +257,4 @@ impl KvCache {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Computes a prompt to its end, and returns how much of it was cached.
-    fn run(cache: &mut KvCache, tenant: &str, tokens: &[u32]) -> usize {
-        let (mut lease, cached) = cache.acquire(tenant, tokens).unwrap();
-        cache.publish(&mut lease, tokens);
-        cache.release(lease);
-        assert_eq!(cache.held_blocks(), 0);
-        cached
-    }
-
-    #[test]
-    fn a_prefix_is_found_only_whole_and_by_its_own_tenant() {
-        let prompt: Vec<u32> = (0..48).collect();
-        let changed =
-            |at: usize| prompt.iter().map(|token| token + u32::from(*token as usize == at)).collect::<Vec<_>>();
-        for (tenant, tokens, want) in
-            [("a", prompt.clone(), 32), ("b", prompt.clone(), 0), ("a", changed(20), 16), ("a", changed(0), 0)]
-        {
-            let mut cache = KvCache::new(8, HashSet::new());
-            assert_eq!(run(&mut cache, "a", &prompt), 0);
-            assert_eq!(run(&mut cache, tenant, &tokens), want);
-        }
-    }
-
-    #[test]
-    fn the_stalest_prefix_is_evicted_from_its_end() {
-        let mut cache = KvCache::new(7, HashSet::new());
-        let (old, recent) = ([1; 49], [2; 33]);
-        run(&mut cache, "", &old);
-        run(&mut cache, "", &recent);
-        run(&mut cache, "", &[3; 33]);
-        assert_eq!([run(&mut cache, "", &recent), run(&mut cache, "", &old)], [32, 32]);
-    }
-
-    #[test]
-    fn held_blocks_are_shared_but_never_given_away() {
-        let mut cache = KvCache::new(4, HashSet::new());
-        let (mut first, _) = cache.acquire("", &[1; 33]).unwrap();
-        cache.publish(&mut first, &[1; 33]);
-        assert!(cache.acquire("", &[2; 17]).is_none());
-        let (mut second, _) = cache.acquire("", &[1; 33]).unwrap();
-        assert_eq!(first.blocks()[..2], second.blocks()[..2]);
-        assert!(!cache.grow(&mut second, 49));
-        cache.release(first);
-        assert!(cache.grow(&mut second, 49));
-        cache.release(second);
-        assert_eq!(cache.held_blocks(), 0);
-    }
-
-    #[test]
-    fn shrinking_moves_what_is_held_and_the_freshest_prefixes_down() {
-        let mut cache = KvCache::new(12, HashSet::new());
-        run(&mut cache, "", &[1; 65]);
-        run(&mut cache, "", &[2; 33]);
-        let (mut lease, _) = cache.acquire("", &[3; 33]).unwrap();
-        let before = lease.blocks().to_vec();
-        let moves = cache.resize(5, [&mut lease].into_iter());
-        assert_eq!(lease.blocks(), before.iter().map(|block| moves[block]).collect::<Vec<_>>());
-        assert!(moves.values().all(|to| *to < 5) && !cache.grow(&mut lease, 81));
-        cache.release(lease);
-        assert_eq!([run(&mut cache, "", &[2; 33]), run(&mut cache, "", &[1; 33])], [32, 0]);
-    }
-}
+mod tests;

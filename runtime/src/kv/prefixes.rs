@@ -25,7 +25,7 @@ impl Prefixes {
     pub fn renew(
         mut self,
         on_device: impl Iterator<Item = (Key, u32)>,
-        read: impl Fn(u32) -> Option<Vec<u8>>,
+        mut read: impl FnMut(u32) -> Option<Vec<u8>>,
         limit: usize,
     ) -> Self {
         let mut kept = Self::default();

@@ -1,41 +1,57 @@
-//! Where each weight lies among a model's packed bytes: the matrices as BF16 panels, and then the
-//! vectors as F32. This order is on disk, so changing it needs a new version of the cache's format.
+//! Where each weight lies among a model's packed bytes: the matrices as panels, then the vectors as F32, and then the
+//! same of a draft model. This order is on disk, so changing it needs a new version of the cache's format.
 
 use std::ops::Range;
 
-use rouse_backend::{Backend, Packing, Result};
-use rouse_checkpoint::{Layout, Weight};
+use rouse_backend::{Backend, MatrixShape, Packing, Result};
+use rouse_checkpoint::{Config, Configs, Layout};
 
 use crate::decoder::Weights;
 
 const ALIGNMENT: usize = 64;
+const DRAFT_ALIGNMENT: usize = 4096;
 
+/// One checkpoint's part.
 pub struct Image {
-    pub matrices: Vec<Range<usize>>,
+    pub layout: Layout,
+    pub matrices: Vec<(Range<usize>, MatrixShape)>,
     pub vectors: Vec<Range<usize>>,
-    pub bytes: usize,
+    pub end: usize,
 }
 
 impl Image {
-    pub fn of<B: Backend>(layout: &Layout) -> Self {
-        let mut bytes = 0;
-        let mut place = |length: usize| {
-            let start = usize::next_multiple_of(bytes, ALIGNMENT);
-            bytes = start + length;
-            start..bytes
-        };
-        let padded_rows = |matrix: &Weight| matrix.rows().next_multiple_of(B::PANEL_ROWS);
-        let matrices = layout.matrices.iter().map(|it| place(padded_rows(it) * it.columns * 2)).collect();
-        let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();
-        Self { matrices, vectors, bytes }
+    /// The target's, and a draft model's.
+    pub fn all<B: Backend>(configs: &Configs) -> Vec<Self> {
+        let target = Self::of::<B>(&configs.target, 0);
+        let draft =
+            configs.draft.as_ref().map(|draft| Self::of::<B>(draft, target.end.next_multiple_of(DRAFT_ALIGNMENT)));
+        [target].into_iter().chain(draft).collect()
     }
 
-    pub fn weights<B: Backend>(backend: &B, layout: &Layout, packing: &Packing<'_, B>) -> Result<Weights<B>> {
-        let image = Self::of::<B>(layout);
-        let matrix = |(range, weight): (_, &Weight)| backend.matrix(packing, range, [weight.rows(), weight.columns]);
+    pub fn bytes(all: &[Self]) -> usize {
+        all.last().map_or(0, |image| image.end)
+    }
+
+    fn of<B: Backend>(config: &Config, mut end: usize) -> Self {
+        let (layout, quantization) = (Layout::of(config), config.quantization);
+        let mut place = |length: usize| {
+            let start = end.next_multiple_of(ALIGNMENT);
+            end = start + length;
+            start..end
+        };
+        let shapes =
+            layout.matrices.iter().map(|it| MatrixShape { rows: it.rows(), columns: it.columns, quantization });
+        let matrices = shapes.map(|shape| (place(shape.packed_bytes::<B>()), shape)).collect();
+        let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();
+        Self { layout, matrices, vectors, end }
+    }
+
+    pub fn weights<B: Backend>(self, backend: &B, packing: &Packing<'_, B>) -> Result<Weights<B>> {
+        let matrices = self.matrices.into_iter().map(|(range, shape)| backend.matrix(packing, range, shape));
         Ok(Weights {
-            matrices: image.matrices.into_iter().zip(&layout.matrices).map(matrix).collect::<Result<_>>()?,
-            vectors: image.vectors.into_iter().map(|range| backend.vector(packing, range)).collect(),
+            matrices: matrices.collect::<Result<_>>()?,
+            vectors: self.vectors.into_iter().map(|range| backend.vector(packing, range)).collect(),
+            layout: self.layout,
         })
     }
 }

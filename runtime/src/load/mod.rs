@@ -7,10 +7,11 @@ mod upload;
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use prost::Message;
-use rouse_api::rpc::{Access, Revision};
+use rouse_api::rpc::{Access, Quantization, Revision};
 use rouse_backend::{Backend, Bytes, DeviceError};
-use rouse_checkpoint::{Cache, Checkpoint, Config, Entry, Layout, Settings, TensorIndex, Vocabulary};
+use rouse_checkpoint::{Cache, Checkpoint, Config, Configs, Entry, Recipe, Settings, TensorIndex, Vocabulary};
 use tokio::task::{JoinError, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
@@ -43,10 +44,16 @@ pub struct Notes {
     pub token_bytes: Vec<u8>,
     #[prost(uint32, repeated, tag = "4")]
     pub token_lengths: Vec<u32>,
+    #[prost(bytes = "bytes", optional, tag = "5")]
+    draft_config_json: Option<Bytes>,
+}
+
+fn parse_configs(target: &[u8], draft: Option<&[u8]>, quantization: Quantization) -> Result<Configs, LoadError> {
+    Ok(Configs::new(Config::parse(target)?, draft.map(Config::parse).transpose()?, quantization)?)
 }
 
 pub struct Packed {
-    pub config: Config,
+    pub configs: Configs,
     pub notes: Arc<Notes>,
     /// As [`Image`] lays them out.
     pub weights: Bytes,
@@ -56,52 +63,64 @@ pub struct Packed {
 
 impl Packed {
     /// It blocks.
-    pub fn from_cache<B: Backend>(cache: &Cache, revision: &str, upload: Option<&Upload<B>>) -> Option<Self> {
+    pub fn from_cache<B: Backend>(cache: &Cache, recipe: &Recipe, upload: Option<&Upload<B>>) -> Option<Self> {
         let sink = |total, offset, piece: &[u8]| drop(upload.map(|upload| upload.write(total, offset, piece)));
-        let entry = cache.stream(revision, B::PACKING, &sink)?;
-        let notes = Notes::decode(entry.notes()).ok()?;
-        let (config, weights) = (Config::parse(&notes.config_json).ok()?, entry.weights());
-        let is_whole = Image::of::<B>(&Layout::of(&config)).bytes == weights.len();
-        is_whole.then(|| Self { config, notes: Arc::new(notes), weights, entry: Some(entry) })
+        let entry = cache.stream(&recipe.id(), B::PACKING, &sink)?;
+        let (notes, weights) = (Notes::decode(entry.notes()).ok()?, entry.weights());
+        let configs =
+            parse_configs(&notes.config_json, notes.draft_config_json.as_deref(), recipe.quantization).ok()?;
+        let is_whole = Image::bytes(&Image::all::<B>(&configs)) == weights.len();
+        is_whole.then(|| Self { configs, notes: Arc::new(notes), weights, entry: Some(entry) })
     }
 
     /// When it returns, cancelled or not, it holds no memory but the result's.
     pub async fn from_source<B: Backend>(
         model: &str,
-        revision: Revision,
+        Recipe { revision, draft, quantization }: Recipe,
         access: &Access,
         upload: Option<Upload<B>>,
         cancel: &CancellationToken,
     ) -> Result<(Self, Option<Upload<B>>), LoadError> {
-        let survey = async {
+        let survey = async |revision: Revision| {
             let checkpoint = Checkpoint::open(revision, access).await?;
             let (json, index) = tokio::try_join!(checkpoint.config_json(), TensorIndex::read(&checkpoint))?;
-            Ok::<_, LoadError>((Arc::new(checkpoint), Config::parse(&json)?, json, index))
+            Ok::<_, LoadError>(((Arc::new(checkpoint), index), json))
         };
-        let (checkpoint, config, json, index) =
-            cancel.run_until_cancelled(survey).await.ok_or(LoadError::Cancelled)??;
+        let surveys = async {
+            tokio::try_join!(survey(revision), async { OptionFuture::from(draft.map(survey)).await.transpose() })
+        };
+        let ((target, json), draft) = cancel.run_until_cancelled(surveys).await.ok_or(LoadError::Cancelled)??;
+        let (checkpoint, (draft, draft_json)) = (target.0.clone(), draft.unzip());
+        let configs = parse_configs(&json, draft_json.as_deref(), quantization)?;
 
-        let (stop, label, layout) = (cancel.child_token(), format!("loading {model}"), Layout::of(&config));
+        let (stop, label, images) = (cancel.child_token(), format!("loading {model}"), Image::all::<B>(&configs));
         let weights = spawn_blocking({
-            let (checkpoint, stop) = (checkpoint.clone(), stop.clone());
-            move || pipeline::run(&checkpoint, &index, &layout, upload.as_ref(), label, &stop).map(|it| (it, upload))
+            let (sources, stop) = ([target].into_iter().chain(draft).collect::<Vec<_>>(), stop.clone());
+            move || pipeline::run(&sources, &images, upload.as_ref(), label, &stop).map(|it| (it, upload))
         });
-        let notes = stop.run_until_cancelled(read_notes(&checkpoint, json, config.vocab_size)).await;
+        let notes = read_notes(&checkpoint, json, draft_json, configs.target.vocab_size);
+        let notes = stop.run_until_cancelled(notes).await;
         if let Some(Err(_)) = notes {
             stop.cancel();
         }
         let weights = weights.await?;
         let (notes, (weights, upload)) = (notes.transpose()?, weights?);
-        Ok((Self { config, notes: Arc::new(notes.ok_or(LoadError::Cancelled)?), weights, entry: None }, upload))
+        Ok((Self { configs, notes: Arc::new(notes.ok_or(LoadError::Cancelled)?), weights, entry: None }, upload))
     }
 }
 
-async fn read_notes(checkpoint: &Checkpoint, config_json: Bytes, vocab_size: usize) -> Result<Notes, LoadError> {
+async fn read_notes(
+    checkpoint: &Checkpoint,
+    config_json: Bytes,
+    draft_config_json: Option<Bytes>,
+    vocab_size: usize,
+) -> Result<Notes, LoadError> {
     let (tokenizer, settings) = tokio::try_join!(checkpoint.tokenizer(), Settings::read(checkpoint))?;
     spawn_blocking(move || {
         let vocabulary = Vocabulary::parse(&tokenizer, vocab_size)?;
         Ok(Notes {
             config_json,
+            draft_config_json,
             end_tokens: settings.end_tokens(&vocabulary),
             token_bytes: vocabulary.tokens().concat(),
             token_lengths: vocabulary.tokens().iter().map(|token| token.len() as u32).collect(),

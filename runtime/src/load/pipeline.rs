@@ -3,11 +3,11 @@
 //! the result.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use memmap2::MmapOptions;
-use rouse_backend::{Backend, Bytes, DeviceError};
-use rouse_checkpoint::{Checkpoint, Layout, Tensor, TensorIndex, progress_bar};
+use rouse_backend::{Backend, Bytes, DeviceError, MatrixShape};
+use rouse_checkpoint::{Checkpoint, Tensor, TensorIndex, progress_bar};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -36,7 +36,8 @@ struct Target<'a, B: Backend> {
 struct Part {
     tensor: Tensor,
     rows: usize,
-    is_vector: bool,
+    /// `None` for a vector.
+    matrix: Option<MatrixShape>,
     /// Of the weight that it is a part of: the first slot, the rows in each, and where this part begins.
     first_slot: usize,
     slot_rows: usize,
@@ -76,45 +77,42 @@ impl Piece<'_> {
         let row = self.part.first_row + self.rows.start;
         let Slot { offset, bytes } = &target.slots[first_slot + row / slot_rows];
         let mut slot = bytes.lock().unwrap_or_else(PoisonError::into_inner);
-        if self.part.is_vector {
+        if let Some(shape) = self.part.matrix {
+            B::pack(shape, &mut slot, row % slot_rows, &tensor.to_bf16(stored));
+        } else {
             let places = &mut slot.as_chunks_mut().0[row..];
             places.iter_mut().zip(tensor.to_f32(stored)).for_each(|(place, value)| *place = value.to_le_bytes());
-        } else {
-            B::pack(&mut slot, row % slot_rows, &tensor.to_bf16(stored));
         }
         // Under the lock, so that the last upload of a shared slot has all its parts.
         target.upload.map_or(Ok(()), |upload| upload.write(target.bytes, *offset, &slot))
     }
 }
 
-/// Cuts the memory into slots, and finds each tensor.
+/// Cuts an image's part of the memory into slots, and finds each tensor. `rest` is what earlier images have left.
 fn divide<'a, B: Backend>(
     index: &TensorIndex,
-    layout: &Layout,
-    image: &Image,
-    mut memory: &'a mut [u8],
-) -> Result<(Vec<Slot<'a>>, Vec<Part>), LoadError> {
-    let (mut slots, mut parts) = (Vec::new(), Vec::new());
-    for (weights, ranges, is_vector) in
-        [(&layout.matrices, &image.matrices, false), (&layout.vectors, &image.vectors, true)]
-    {
-        for (weight, range) in weights.iter().zip(ranges) {
-            let (slot_rows, mut first_row) = (if is_vector { weight.rows() } else { B::PANEL_ROWS }, 0);
-            for (name, rows) in &weight.parts {
-                let tensor = index.tensor(name, *rows, weight.columns)?;
-                parts.push(Part { tensor, rows: *rows, is_vector, first_slot: slots.len(), slot_rows, first_row });
-                first_row += rows;
-            }
-            let padding = range.start - (image.bytes - memory.len());
-            let own;
-            (own, memory) = memory[padding..].split_at_mut(range.len());
-            let length = range.len() / weight.rows().div_ceil(slot_rows);
-            let slot = |(offset, bytes)| Slot { offset, bytes: Mutex::new(bytes) };
-            slots.extend(range.clone().step_by(length).zip(own.chunks_mut(length)).map(slot));
+    Image { layout, matrices, vectors, .. }: &Image,
+    target: &mut Target<'a, B>,
+    rest: &mut &'a mut [u8],
+) -> Result<Vec<Part>, LoadError> {
+    let matrices = layout.matrices.iter().zip(matrices).map(|(weight, (range, shape))| (weight, range, Some(*shape)));
+    let vectors = layout.vectors.iter().zip(vectors).map(|(weight, range)| (weight, range, None));
+    let mut parts = Vec::new();
+    for (weight, range, matrix) in matrices.chain(vectors) {
+        let (slot_rows, mut first_row) = (if matrix.is_some() { B::PANEL_ROWS } else { weight.rows() }, 0);
+        for (name, rows) in &weight.parts {
+            let tensor = index.tensor(name, *rows, weight.columns)?;
+            parts.push(Part { tensor, rows: *rows, matrix, first_slot: target.slots.len(), slot_rows, first_row });
+            first_row += rows;
         }
+        let padding = range.start - (target.bytes - rest.len());
+        let own = rest.split_off_mut(..padding + range.len()).expect("the images lie in order");
+        let length = range.len() / weight.rows().div_ceil(slot_rows);
+        let slot = |(offset, bytes)| Slot { offset, bytes: Mutex::new(bytes) };
+        target.slots.extend(range.clone().step_by(length).zip(own[padding..].chunks_mut(length)).map(slot));
     }
     parts.sort_by(|a, b| (&a.tensor.file.path, a.tensor.start).cmp(&(&b.tensor.file.path, b.tensor.start)));
-    Ok((slots, parts))
+    Ok(parts)
 }
 
 /// Groups pieces that follow one another in a file.
@@ -165,22 +163,24 @@ async fn read<B: Backend>(
 
 /// It blocks, and must be called within the runtime. A lane that fails cancels `stop`, which ends the others.
 pub fn run<B: Backend>(
-    checkpoint: &Checkpoint,
-    index: &TensorIndex,
-    layout: &Layout,
+    sources: &[(Arc<Checkpoint>, TensorIndex)],
+    images: &[Image],
     upload: Option<&Upload<B>>,
     label: String,
     stop: &CancellationToken,
 ) -> Result<Bytes, LoadError> {
-    let image = Image::of::<B>(layout);
-    let mut memory = MmapOptions::new().len(image.bytes).map_anon()?;
+    let mut memory = MmapOptions::new().len(Image::bytes(images)).map_anon()?;
     // Fewer faults now, and fewer TLB misses for a back end that computes on this copy.
     #[cfg(target_os = "linux")]
     memory.advise(memmap2::Advice::HugePage).ok();
 
-    let (slots, parts) = divide::<B>(index, layout, &image, &mut memory)?;
-    let (target, ranges) = (Target { slots, bytes: image.bytes, upload }, ranges(&parts));
-    let bar = progress_bar(label, ranges.iter().flatten().map(|piece| piece.bytes() as u64).sum());
+    let (mut target, mut rest) = (Target { slots: Vec::new(), bytes: memory.len(), upload }, &mut memory[..]);
+    let parts = sources.iter().zip(images).map(|((_, index), image)| divide(index, image, &mut target, &mut rest));
+    let parts: Vec<Vec<Part>> = parts.collect::<Result<_, _>>()?;
+    let each = sources.iter().zip(&parts);
+    let ranges: Vec<_> =
+        each.flat_map(|((source, _), parts)| ranges(parts).into_iter().map(move |it| (source, it))).collect();
+    let bar = progress_bar(label, ranges.iter().flat_map(|(_, pieces)| pieces).map(|piece| piece.bytes() as u64).sum());
     let (queue, runtime, failure) = (Mutex::new(ranges.iter()), Handle::current(), Mutex::new(None));
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     let fail = |error: LoadError| {
@@ -188,7 +188,7 @@ pub fn run<B: Backend>(
         stop.cancel();
     };
     let lane = || {
-        while let Some(pieces) = next() {
+        while let Some((checkpoint, pieces)) = next() {
             let reading = Box::pin(read(checkpoint, &target, pieces, |bytes| bar.inc(bytes as u64)));
             if let Err(error) = runtime.block_on(stop.run_until_cancelled(reading)).unwrap_or(Err(LoadError::Cancelled))
             {

@@ -17,7 +17,7 @@ use rouse_backend::{BLOCK_TOKENS, Batch, Sample, SampleSpec, StepBudget, Token};
 use tonic::Status;
 
 use crate::draft::Drafter;
-use crate::kv::{Key, KvCache, Lease};
+use crate::kv::{Fill, KvCache, Lease};
 use crate::meter::Meter;
 use crate::sequence::Sequence;
 use crate::share::Claim;
@@ -28,6 +28,8 @@ struct Part {
     tokens: usize,
     /// Its first row among the step's picks, if it gets a token. Its draft's follow, and are not among `tokens`.
     pick: Option<usize>,
+    /// Its rows that a draft model has seen already.
+    shown: usize,
 }
 
 struct Running {
@@ -147,25 +149,27 @@ impl Scheduler {
         self.kv.resize(capacity, self.running.iter_mut().map(|running| &mut running.lease))
     }
 
-    pub fn take_restores(&mut self) -> Vec<(Key, u32)> {
-        self.kv.take_restores()
+    pub fn take_fills(&mut self) -> Vec<(u32, Fill)> {
+        self.kv.take_fills()
     }
 
     pub fn submit(&mut self, sequence: Sequence) {
         self.waiting.push_back(sequence);
     }
 
-    /// Chooses the next step, which [`Self::launch`] or [`Self::fail_running`] must follow unless it is empty.
-    pub fn plan(&mut self, budget: StepBudget, now: Instant) -> Batch {
+    /// Chooses the next step, all but its drafts.
+    pub fn plan(&mut self, budget: StepBudget, now: Instant) {
         self.waiting
             .retain_mut(|sequence| sequence.keeps_waiting(blocks_of(sequence) > self.longest, self.is_draining, now));
         self.retire(|running| running.sequence.has_ended());
-        let Some(preempted) = self.make_room() else { return Batch::default() };
+        let Some(preempted) = self.make_room() else { return };
 
-        let decodes = self.running.iter().filter(|running| running.pending() == 1).count();
+        let decoding = || self.running.iter().filter(|running| running.pending() == 1);
+        let (decodes, chunk) = (decoding().count(), decoding().filter_map(|it| it.sequence.max_prefill_chunk).min());
         // Prompts keep a share of the step however many streams there are.
-        let total = if decodes == 0 { budget.prefill } else { budget.mixed.max(decodes + budget.mixed / 2) };
-        let mut left = total.min(self.step_tokens) - decodes;
+        let usual =
+            if decodes == 0 { budget.prefill } else { budget.mixed.saturating_sub(decodes).max(budget.mixed / 2) };
+        let mut left = chunk.unwrap_or(usual).min(self.step_tokens - decodes);
         let mut index = 0;
         while index < self.running.len() || (left > 0 && !preempted && self.admit()) {
             let running = &mut self.running[index];
@@ -175,9 +179,10 @@ impl Scheduler {
             }
             index += 1;
         }
+    }
 
-        self.add_drafts(budget);
-
+    /// The planned step, which [`Self::launch`] or [`Self::fail_running`] must follow unless it is empty.
+    pub fn batch(&mut self) -> Batch {
         let (mut batch, mut picks) = (Batch::default(), 0);
         for running in self.running.iter_mut().filter(|running| running.planned.tokens > 0) {
             let (position, samples) = (running.position(), running.is_to_sample());
@@ -238,7 +243,7 @@ impl Scheduler {
         for running in &mut self.running {
             running.launched = std::mem::take(&mut running.planned);
             if running.launched.pick.is_some() && !running.sequence.prepare_pick() {
-                running.launched = Part { tokens: running.launched.tokens - 1, pick: None };
+                running.launched = Part { tokens: running.launched.tokens - 1, ..Part::default() };
             }
         }
     }
@@ -256,13 +261,16 @@ impl Scheduler {
     pub fn complete(&mut self, mut picks: Vec<Option<Sample>>, end_tokens: &[u32], meter: &mut Meter) -> usize {
         let (mut tokens, mut ends) = (0, Vec::new());
         for Running { sequence, lease, computed, launched, .. } in &mut self.running {
-            let Part { tokens: taken, pick } = std::mem::take(launched);
+            let Part { tokens: taken, pick, .. } = std::mem::take(launched);
             let own = pick.map(|row| &mut picks[row..=row + sequence.draft.len()]);
             let (gained, goes_on) =
                 own.map_or((0, true), |own| sequence.advance(own, end_tokens, meter, &mut self.drafter));
             // Each but the last was in the draft, and has its KV stored.
             *computed += taken + gained.saturating_sub(1);
             self.kv.publish(lease, &sequence.tokens[..*computed]);
+            if !goes_on {
+                self.kv.publish_rest(lease, &sequence.tokens[..*computed]);
+            }
             tokens += gained;
             ends.push(!goes_on);
         }

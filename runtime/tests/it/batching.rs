@@ -10,6 +10,9 @@ on_every_back_end!(
     a_repeated_prompt_is_cached_for_its_tenant_alone,
     a_prefix_that_arrives_several_times_at_once_is_computed_once,
     drafts_save_steps_and_change_no_token,
+    a_draft_model_changes_no_token_and_sleeps_with_its_target,
+    a_prompt_goes_on_from_the_very_token_at_which_it_leaves_a_known_one,
+    a_stream_bounds_the_prompt_tokens_between_two_of_its_own,
 );
 
 const GRAMMAR: &str = r#"{"type": "structural_tag", "format": {"type": "regex", "pattern": "([a-m]{2}[0-9])+!{500}"}}"#;
@@ -76,7 +79,7 @@ async fn a_repeated_prompt_is_cached_for_its_tenant_alone<B: Tested>() {
     let hosted = Hosted::<B>::granite(4096).await;
     let prompt: Vec<u32> = (0..1000).map(|index| index * 7 % 293).collect();
     let mut outputs = Vec::new();
-    for (tenant, cached) in [("a", 0), ("a", 992), ("b", 0)] {
+    for (tenant, cached) in [("a", 0), ("a", 999), ("b", 0)] {
         let tokens = hosted.generate(GenerateRequest { tenant: tenant.into(), ..request(&prompt, 4) }).await.unwrap();
         assert_eq!(tokens[0].cached_tokens, cached);
         outputs.push(tokens);
@@ -90,7 +93,7 @@ async fn a_prefix_that_arrives_several_times_at_once_is_computed_once<B: Tested>
     let mut cached: Vec<u32> =
         try_join_all((0..6).map(ending_in)).await.unwrap().iter().map(|it| it[0].cached_tokens).collect();
     cached.sort();
-    assert_eq!(cached, [0, 96, 96, 96, 96, 96]);
+    assert_eq!(cached, [0, 100, 100, 100, 100, 100]);
 }
 
 async fn drafts_save_steps_and_change_no_token<B: Tested>() {
@@ -125,4 +128,76 @@ async fn drafts_save_steps_and_change_no_token<B: Tested>() {
     }
     assert!(savings[2] >= 20 && savings[3] <= 2, "{savings:?}");
     hosted.until_usage(|usage| usage.kv_tokens_in_use == 0).await;
+}
+
+async fn a_draft_model_changes_no_token_and_sleeps_with_its_target<B: Tested>() {
+    // A GPU's plain kernels, like all of the CPU's, give a row the same bits in any batch.
+    let bed = || B::all().pop().unwrap();
+    let plain = Hosted::new("granite", bed(), 1024).await;
+    // Text that no lookup foresees.
+    let sampling = Some(Sampling { temperature: 3.0, ..Sampling::neutral() });
+    let wild =
+        |tenant: &str| GenerateRequest { sampling: sampling.clone(), tenant: tenant.into(), ..request(&[5; 40], 60) };
+    let want = plain.generate(wild("")).await.unwrap();
+    // The model itself knows every token, and another family's random weights know few.
+    for (draft, is_good) in [("granite", true), ("qwen3", false)] {
+        let hosted = Hosted::new(Tiny { draft: Some(draft), ..("granite".into()) }, bed(), 400).await;
+        for (round, away) in [&[(PLACEMENT, Tier::Parked)][..], &[], &[]].into_iter().enumerate() {
+            // Without drafts, so that the history stays empty and only the prefix is known.
+            hosted.generate(GenerateRequest { max_tokens: 1, ..wild(&round.to_string()) }).await.unwrap();
+            hosted.bring(away).await;
+            hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
+            let got = hosted.generate(speculating(wild(&round.to_string()))).await.unwrap();
+            hosted.assert_same(&wild(""), &got, &want).await;
+            let drafted: u32 = got.iter().map(|token| token.drafted_tokens).sum();
+            let saved = got.iter().filter(|token| token.follows_draft).count() as u32;
+            assert!(!is_good || saved > 0 && 4 * saved >= 3 * drafted, "{saved} of {drafted} in round {round}");
+        }
+        let requests = || mixed_requests().into_iter().take(6).map(|it| GenerateRequest { max_tokens: 40, ..it });
+        let together = try_join_all(requests().map(|it| hosted.generate(speculating(it)))).await.unwrap();
+        for (request, got) in requests().zip(together) {
+            hosted.assert_same(&request, &got, &plain.generate(request.clone()).await.unwrap()).await;
+        }
+    }
+}
+
+async fn a_prompt_goes_on_from_the_very_token_at_which_it_leaves_a_known_one<B: Tested>() {
+    let (hosted, prompt) = (Hosted::<B>::granite(1024).await, (0..40).collect::<Vec<u32>>());
+    let reply = hosted.generate(request(&prompt, 4)).await.unwrap();
+    let whole: Vec<u32> = prompt.into_iter().chain(reply.iter().map(|it| it.token)).collect();
+    for shared in [43, 21, 3] {
+        let next = request(&[&whole[..shared], &[299, 298]].concat(), 8);
+        let got = hosted.generate(next.clone()).await.unwrap();
+        let want = hosted.generate(GenerateRequest { tenant: shared.to_string(), ..next.clone() }).await.unwrap();
+        assert_eq!([got[0].cached_tokens, want[0].cached_tokens], [shared as u32, 0]);
+        hosted.assert_same(&next, &got, &want).await;
+    }
+}
+
+async fn a_stream_bounds_the_prompt_tokens_between_two_of_its_own<B: Tested>() {
+    let hosted = Hosted::<B>::granite(8192).await;
+    let stream = hosted.start(GenerateRequest { max_prefill_chunk: Some(2), ..request(&[1], 5000) }).await;
+    let mut stream = std::pin::pin!(stream);
+    stream.next().await.unwrap().unwrap();
+    hosted.generate(request(&[7; 600], 1)).await.unwrap();
+    // Whatever it was given meanwhile is waiting.
+    let mut ready = std::pin::pin!(tokio::task::coop::unconstrained(stream.ready_chunks(5000).into_future()));
+    assert!(ready.as_mut().await.0.unwrap().len() >= 299);
+}
+
+#[tokio::test]
+async fn int8_gives_the_same_tokens_in_any_batch_and_from_its_own_cache_entry() {
+    let tiny = Tiny { quantization: Quantization::Int8, ..("granite".into()) };
+    let hosted = Hosted::new(tiny, Cpu::usual(), 4096).await;
+    let mut alone = Vec::new();
+    for request in mixed_requests() {
+        alone.push(hosted.generate(request).await.unwrap());
+    }
+    hosted.bring(&[(PLACEMENT, Tier::Parked)]).await;
+    hosted.bring(&[]).await;
+    assert_eq!(hosted.bring(&[(PLACEMENT, Tier::Serving)]).await[0].wake.unwrap().from(), Tier::Cached);
+    let together = try_join_all(mixed_requests().into_iter().map(|it| hosted.generate(speculating(it)))).await.unwrap();
+    for ((request, got), want) in mixed_requests().iter().zip(&together).zip(&alone) {
+        hosted.assert_same(request, got, want).await;
+    }
 }

@@ -4,16 +4,18 @@ use super::*;
 
 on_every_back_end!(every_family_matches_transformers_with_every_kernel_set,);
 
+const FAMILIES: [&str; 6] = ["granite", "granite3", "llama", "mistral", "qwen2", "qwen3"];
+
 /// The largest error in any log probability at any position, with the next token forced each time.
-async fn worst_error<B: Tested>(family: &str, bed: Bed<B>) -> f32 {
-    let file = std::fs::read(fixture(family).join("expected.bin")).unwrap();
+async fn worst_error<B: Tested>(tiny: Tiny, bed: Bed<B>) -> f32 {
+    let file = std::fs::read(fixture(tiny.name).join("expected.bin")).unwrap();
     let expected = SafeTensors::deserialize(&file).unwrap();
     let words = |name: &str| expected.tensor(name).unwrap().data().as_chunks::<4>().0.to_vec();
     let tokens: Vec<u32> = words("tokens").into_iter().map(u32::from_le_bytes).collect();
     let logits: Vec<f32> = words("logits").into_iter().map(f32::from_le_bytes).collect();
     let vocabulary = logits.len() / tokens.len();
 
-    let hosted = Hosted::<B>::new(family, bed, 256).await;
+    let hosted = Hosted::<B>::new(tiny, bed, 256).await;
     let mut worst: f32 = 0.0;
     for (position, logits) in logits.chunks(vocabulary).enumerate() {
         let forced = GenerateRequest { logprobs: Some(vocabulary as u32), ..request(&tokens[..=position], 1) };
@@ -27,12 +29,21 @@ async fn worst_error<B: Tested>(family: &str, bed: Bed<B>) -> f32 {
 }
 
 async fn every_family_matches_transformers_with_every_kernel_set<B: Tested>() {
-    for family in ["granite", "granite3", "llama", "mistral", "qwen2", "qwen3"] {
+    for family in FAMILIES {
         for bed in B::all() {
             let (name, tolerance) = (bed.name.clone(), bed.tolerance);
-            let error = worst_error(family, bed).await;
+            let error = worst_error(family.into(), bed).await;
             println!("{family} {name}: {error}");
             assert!(error < tolerance, "{family} with {name} is off by {error}");
         }
+    }
+}
+
+#[tokio::test]
+async fn every_family_is_near_transformers_in_int8_but_not_as_near() {
+    for name in FAMILIES {
+        let error = worst_error(Tiny { quantization: Quantization::Int8, ..name.into() }, Cpu::usual()).await;
+        println!("{name}: {error}");
+        assert!((0.015..0.6).contains(&error), "{name} is off by {error}");
     }
 }

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::Stream;
+use futures::future::OptionFuture;
 use rouse_api::Device;
-use rouse_checkpoint::{Cache, Checkpoint, Source};
+use rouse_checkpoint::{Cache, Checkpoint, Configs, Recipe, Source};
 use rouse_runtime::{Memory, Worker};
 use tempfile::TempDir;
 use tonic::Status;
@@ -18,10 +19,32 @@ pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
 }
 
-async fn plan(folder: &Path, device: Device, max_context: u32) -> (Revision, MemoryPlan) {
-    let checkpoint = Checkpoint::resolve(&Source::Folder(folder.into()), &Access::default()).await.unwrap();
-    let config = checkpoint.config().await.unwrap();
-    (checkpoint.revision().clone(), MemoryPlan::new(&config, device, Some(max_context), 16))
+/// A tiny checkpoint, and how it is loaded.
+#[derive(Clone, Copy, Default)]
+pub struct Tiny {
+    pub name: &'static str,
+    pub draft: Option<&'static str>,
+    pub quantization: Quantization,
+}
+
+impl From<&'static str> for Tiny {
+    fn from(name: &'static str) -> Self {
+        Self { name, ..Self::default() }
+    }
+}
+
+async fn plan(folder: &Path, tiny: Tiny, device: Device, max_context: u32) -> (Recipe, MemoryPlan) {
+    let read = async |folder: PathBuf| {
+        let checkpoint = Checkpoint::resolve(&Source::Folder(folder), &Access::default()).await.unwrap();
+        (checkpoint.revision().clone(), checkpoint.config().await.unwrap())
+    };
+    let (revision, config) = read(folder.into()).await;
+    let (draft, draft_config) = OptionFuture::from(tiny.draft.map(fixture).map(read)).await.unzip();
+    let configs = Configs::new(config, draft_config, tiny.quantization).unwrap();
+    (
+        Recipe { revision, draft, quantization: tiny.quantization },
+        MemoryPlan::new(&configs, device, Some(max_context), 16),
+    )
 }
 
 /// A copy of a tiny model whose context has no practical end.
@@ -38,7 +61,7 @@ fn endless(name: &str) -> TempDir {
 pub struct Hosted<B: Tested> {
     pub worker: Worker<B>,
     pub bed: Bed<B>,
-    name: String,
+    name: &'static str,
     /// To serve the model as [`PLACEMENT`].
     pub order: Order,
     sequence: AtomicU64,
@@ -48,29 +71,29 @@ pub struct Hosted<B: Tested> {
 
 impl<B: Tested> Hosted<B> {
     /// A worker that holds nothing. `memory` gives its size from the model's plan.
-    pub async fn empty(name: &str, bed: Bed<B>, max_context: u32, memory: impl Fn(&MemoryPlan) -> u64) -> Self {
+    pub async fn empty(
+        tiny: impl Into<Tiny>,
+        bed: Bed<B>,
+        max_context: u32,
+        memory: impl Fn(&MemoryPlan) -> u64,
+    ) -> Self {
+        let tiny @ Tiny { name, .. } = tiny.into();
         let (source, cache) = (endless(name), tempfile::tempdir().unwrap());
-        let (revision, plan) = plan(source.path(), B::DEVICE, max_context).await;
-        let allowance = Some(plan.fit(&revision.id, memory(&plan)).unwrap());
-        let order = Order {
-            placement: PLACEMENT,
-            tier: Tier::Serving.into(),
-            model: name.into(),
-            revision: Some(revision),
-            allowance,
-            access: None,
-        };
+        let (recipe, plan) = plan(source.path(), tiny, B::DEVICE, max_context).await;
+        let allowance = Some(plan.fit(&recipe.id(), memory(&plan)).unwrap());
+        let order =
+            Order { placement: PLACEMENT, tier: Tier::Serving.into(), model: name.into(), allowance, ..recipe.order() };
         let (memory, folder) =
             (Memory { device_bytes: memory(&plan), host_bytes: plan.parked_bytes() }, cache.path().into());
         let worker = Worker::new(bed.backend.clone(), memory, Cache { folder, max_bytes: u64::MAX }).unwrap();
-        Self { worker, bed, name: name.into(), order, sequence: AtomicU64::new(1), source, cache }
+        Self { worker, bed, name, order, sequence: AtomicU64::new(1), source, cache }
     }
 
     /// Serving, with KV for this many tokens, which is its context too.
-    pub async fn new(name: &str, bed: Bed<B>, kv_tokens: u64) -> Self {
+    pub async fn new(tiny: impl Into<Tiny>, bed: Bed<B>, kv_tokens: u64) -> Self {
         let memory =
             |plan: &MemoryPlan| plan.weights_bytes + plan.workspace_bytes + kv_tokens * plan.kv_bytes_per_token;
-        let hosted = Self::empty(name, bed, kv_tokens as u32, memory).await;
+        let hosted = Self::empty(tiny, bed, kv_tokens as u32, memory).await;
         hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
         hosted
     }
@@ -141,7 +164,7 @@ impl<B: Tested> Hosted<B> {
         if B::IS_EXACT {
             return assert_eq!(bits(got), bits(want), "{}", self.bed.name);
         }
-        let reference = Hosted::<Cpu>::new(&self.name, Cpu::usual(), 2048).await;
+        let reference = Hosted::<Cpu>::new(self.name, Cpu::usual(), 2048).await;
         let (mut forced, mut tipped) =
             (GenerateRequest { placement: PLACEMENT, logprobs: Some(341), ..request.clone() }, 0);
         for token in got {

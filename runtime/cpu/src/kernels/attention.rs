@@ -7,7 +7,7 @@
 
 use half::f16;
 
-use super::gemm::accumulate;
+use super::bf16::accumulate;
 use super::rows::{exponentiate, max};
 use super::simd::{LANES, Simd, prefetch, tile_height, tile_width, with_constant};
 

@@ -2,7 +2,10 @@
 //! instruction set, so that one binary is fast on whichever CPU it meets.
 
 mod attention;
+mod bf16;
+mod ceilings;
 mod gemm;
+mod int8;
 mod rows;
 mod simd;
 mod transpose;
@@ -10,10 +13,12 @@ mod transpose;
 use std::str::FromStr;
 
 pub(crate) use attention::AttentionTask;
+pub(crate) use gemm::Projection;
+pub(crate) use int8::{GROUP_PAIRS, quantize};
+use rouse_backend::Quantization;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
 
-use crate::buffer::Buffer;
 use crate::matrix::Matrix;
 use crate::threads::Threads;
 
@@ -21,9 +26,9 @@ use crate::threads::Threads;
 struct Table {
     name: &'static str,
     is_supported: fn() -> bool,
-    tiling: gemm::Tiling,
-    pack: unsafe fn(&[f32], usize, usize, &mut [u32]),
-    multiply: unsafe fn(&gemm::Task),
+    rounds_inputs: bool,
+    bf16: gemm::Products,
+    int8: gemm::Products,
     attend: unsafe fn(AttentionTask<'_>),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     norm: unsafe fn(&mut [f32], &[f32], f32),
@@ -31,6 +36,8 @@ struct Table {
     gate: unsafe fn(&[f32], &mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
     exponentiate: unsafe fn(&mut [f32], f32, f32) -> f32,
+    read: unsafe fn(&[f32]) -> f32,
+    churn: unsafe fn(usize) -> usize,
 }
 
 macro_rules! table {
@@ -38,12 +45,22 @@ macro_rules! table {
         macro_rules! entry {
             ($kernel:expr, $signature:tt) => { table!(@entry [$($feature)*] $kernel, $signature) };
         }
+        macro_rules! products {
+            ($arithmetic:ty) => {
+                gemm::Products {
+                    tile_rows: <$arithmetic as gemm::Arithmetic>::TILE_ROWS,
+                    input_words: <$arithmetic as gemm::Arithmetic>::input_words,
+                    pack: entry!(gemm::pack::<$arithmetic>, [(rows: &[&[f32]], out: &mut [u32]) -> ()]),
+                    multiply: entry!(gemm::multiply::<$arithmetic>, [(task: &gemm::Task) -> ()]),
+                }
+            };
+        }
         Table {
             name: $name,
             is_supported: || true $(&& std::arch::is_x86_feature_detected!($feature))*,
-            tiling: gemm::Tiling::of::<$simd>(),
-            pack: entry!(gemm::pack::<$simd>, [(input: &[f32], stride: usize, pairs: usize, out: &mut [u32]) -> ()]),
-            multiply: entry!(gemm::multiply::<$simd>, [(task: &gemm::Task) -> ()]),
+            rounds_inputs: <$simd as simd::Simd>::BF16_INPUT,
+            bf16: products!(bf16::Bf16<$simd>),
+            int8: products!(int8::Int8<$simd>),
             attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
@@ -51,6 +68,8 @@ macro_rules! table {
             gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
             exponentiate: entry!(rows::exponentiate, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
+            read: entry!(ceilings::read::<$simd>, [(values: &[f32]) -> f32]),
+            churn: entry!(ceilings::churn::<$simd>, [(rounds: usize) -> usize]),
         }
     }};
     (@entry [$($feature:tt)*] $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty]) => {{
@@ -66,7 +85,16 @@ macro_rules! table {
 /// Fastest first.
 static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
-    table!("avx512-bf16", simd::Avx512<true>, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512bf16"),
+    table!(
+        "avx512-bf16",
+        simd::Avx512<true>,
+        "avx512f",
+        "avx512bw",
+        "avx512dq",
+        "avx512vl",
+        "avx512vnni",
+        "avx512bf16"
+    ),
     #[cfg(target_arch = "x86_64")]
     table!("avx512", simd::Avx512<false>, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
@@ -92,19 +120,15 @@ impl Kernels {
 
     /// Whether projections round their input to BF16.
     pub fn rounds_inputs(self) -> bool {
-        self.0.tiling.words_per_pair == 1
+        self.0.rounds_inputs
     }
 
-    /// `out = input * matrixᵀ`, with `packed` as scratch space.
-    pub(crate) fn project(
-        self,
-        threads: &Threads,
-        input: &Buffer,
-        packed: &mut [u32],
-        matrix: &Matrix,
-        out: &mut Buffer,
-    ) {
-        gemm::project(self, threads, input, packed, matrix, out);
+    pub(crate) fn projection<'a>(self, threads: &'a Threads, matrix: &'a Matrix) -> Projection<'a> {
+        let products = match matrix.shape().quantization {
+            Quantization::None => &self.0.bf16,
+            Quantization::Int8 => &self.0.int8,
+        };
+        Projection { products, threads, matrix }
     }
 }
 
@@ -121,7 +145,6 @@ macro_rules! safe_entries {
 }
 
 safe_entries! {
-    pack(input: &[f32], stride: usize, pairs: usize, out: &mut [u32]);
     attend(task: AttentionTask<'_>);
     add_scaled(sum: &mut [f32], values: &[f32], scale: f32);
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);
@@ -129,6 +152,8 @@ safe_entries! {
     gate(gate_up: &[f32], out: &mut [f32]);
     max(values: &[f32]) -> f32;
     exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32;
+    read(values: &[f32]) -> f32;
+    churn(rounds: usize) -> usize;
 }
 
 impl FromStr for Kernels {

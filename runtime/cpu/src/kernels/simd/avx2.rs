@@ -52,4 +52,27 @@ impl Simd for Avx2 {
     unsafe fn multiply_add(a: [__m256; 2], b: [__m256; 2], sum: [__m256; 2]) -> [__m256; 2] {
         [_mm256_fmadd_ps(a[0], b[0], sum[0]), _mm256_fmadd_ps(a[1], b[1], sum[1])]
     }
+
+    #[inline(always)]
+    unsafe fn load_bytes(from: *const i8) -> [__m256; 2] {
+        let low = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
+        let high = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.add(16).cast()));
+        [_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)]
+    }
+
+    #[inline(always)]
+    unsafe fn dot_integers(weights: [__m256; 2], input: u32, sum: [__m256; 2]) -> [__m256; 2] {
+        let input = _mm256_set1_epi32(input.cast_signed());
+        let low = _mm256_madd_epi16(_mm256_castps_si256(weights[0]), input);
+        let high = _mm256_madd_epi16(_mm256_castps_si256(weights[1]), input);
+        [
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum[0]), low)),
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum[1]), high)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn from_integers([low, high]: [__m256; 2]) -> [__m256; 2] {
+        [_mm256_cvtepi32_ps(_mm256_castps_si256(low)), _mm256_cvtepi32_ps(_mm256_castps_si256(high))]
+    }
 }

@@ -56,4 +56,26 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         let input = _mm512_set1_epi32(input.cast_signed());
         _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(weights), transmute::<__m512i, __m512bh>(input))
     }
+
+    #[inline(always)]
+    unsafe fn load_bytes(from: *const i8) -> __m512 {
+        _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())))
+    }
+
+    /// Every CPU with the BF16 dot product has the one for integers too.
+    #[inline(always)]
+    unsafe fn dot_integers(weights: __m512, input: u32, sum: __m512) -> __m512 {
+        let (weights, input) = (_mm512_castps_si512(weights), _mm512_set1_epi32(input.cast_signed()));
+        let sum = _mm512_castps_si512(sum);
+        _mm512_castsi512_ps(if BF16 {
+            _mm512_dpwssd_epi32(sum, weights, input)
+        } else {
+            _mm512_add_epi32(sum, _mm512_madd_epi16(weights, input))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn from_integers(vector: __m512) -> __m512 {
+        _mm512_cvtepi32_ps(_mm512_castps_si512(vector))
+    }
 }

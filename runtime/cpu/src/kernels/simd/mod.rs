@@ -37,6 +37,14 @@ pub trait Simd {
     /// `sum + a * b`.
     unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
+    // In these three a lane holds one 32-bit integer, or two of 16 bits.
+
+    /// Widens two bytes for each lane.
+    unsafe fn load_bytes(from: *const i8) -> Self::Vector;
+    /// Adds to each lane the dot product of its pair in `weights` with the pair `input`.
+    unsafe fn dot_integers(weights: Self::Vector, input: u32, sum: Self::Vector) -> Self::Vector;
+    unsafe fn from_integers(vector: Self::Vector) -> Self::Vector;
+
     /// Adds to each lane the dot product of its BF16 pair in `weights` with the pair `input`, odd
     /// halves first, as `VDPBF16PS` does.
     #[inline(always)]

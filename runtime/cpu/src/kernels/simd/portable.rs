@@ -65,4 +65,22 @@ impl<const BF16: bool> Simd for Portable<BF16> {
         // Without hardware for it, a fused multiply-add is a slow library call.
         from_fn(|lane| if IS_ARM { a[lane].mul_add(b[lane], sum[lane]) } else { a[lane] * b[lane] + sum[lane] })
     }
+
+    #[inline(always)]
+    unsafe fn load_bytes(from: *const i8) -> [f32; LANES] {
+        bytemuck::cast(from.cast::<[i8; 2 * LANES]>().read().map(i16::from))
+    }
+
+    #[inline(always)]
+    unsafe fn dot_integers(weights: [f32; LANES], input: u32, sum: [f32; LANES]) -> [f32; LANES] {
+        let (weights, sum): ([[i16; 2]; LANES], [i32; LANES]) = (bytemuck::cast(weights), bytemuck::cast(sum));
+        let [even, odd] = bytemuck::cast::<_, [i16; 2]>(input).map(i32::from);
+        let dot = |lane: usize| sum[lane] + i32::from(weights[lane][0]) * even + i32::from(weights[lane][1]) * odd;
+        bytemuck::cast(from_fn::<_, LANES, _>(dot))
+    }
+
+    #[inline(always)]
+    unsafe fn from_integers(vector: [f32; LANES]) -> [f32; LANES] {
+        vector.map(|lane| lane.to_bits().cast_signed() as f32)
+    }
 }

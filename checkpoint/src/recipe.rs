@@ -1,0 +1,75 @@
+//! What a worker loads for one model: its checkpoint, perhaps a draft model's, and how their matrices are held.
+
+use rouse_api::rpc::{Order, Quantization, Revision};
+
+use crate::{Config, Error, Vocabulary};
+
+/// Fine-tunes rename some spare tokens, which only costs a few drafts.
+const MAX_OTHER_TOKENS_PERCENT: usize = 1;
+const DRAFT_REMEDY: &str = "take a smaller model of the same family, or leave `draftSource` out";
+
+#[derive(Clone, Debug, Default)]
+pub struct Recipe {
+    pub revision: Revision,
+    pub draft: Option<Revision>,
+    pub quantization: Quantization,
+}
+
+impl Recipe {
+    pub fn of(order: &Order) -> Self {
+        let revision = order.revision.clone().unwrap_or_default();
+        Self { revision, draft: order.draft.clone(), quantization: order.quantization() }
+    }
+
+    /// To load it.
+    pub fn order(&self) -> Order {
+        let Self { revision, draft, quantization } = self.clone();
+        Order { revision: Some(revision), draft, quantization: quantization.into(), ..Order::default() }
+    }
+
+    /// Names its packed weights in the cache.
+    pub fn id(&self) -> String {
+        let draft = self.draft.iter().map(|draft| draft.id.as_str());
+        let quantization = (self.quantization != Quantization::None).then(|| self.quantization.name());
+        [self.revision.id.as_str()].into_iter().chain(draft).chain(quantization).collect::<Vec<_>>().join("-")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Configs {
+    pub target: Config,
+    /// With the target's context.
+    pub draft: Option<Config>,
+}
+
+impl Configs {
+    pub fn new(target: Config, draft: Option<Config>, quantization: Quantization) -> Result<Self, Error> {
+        if let Some(Config { vocab_size, .. }) = draft.as_ref().filter(|draft| draft.vocab_size > target.vocab_size) {
+            let what = format!("a draft model with {vocab_size} tokens for a model with {}", target.vocab_size);
+            return Err(Error::Unsupported { what, remedy: DRAFT_REMEDY });
+        }
+        let draft = draft.map(|draft| Config { quantization, max_context: target.max_context, ..draft });
+        Ok(Self { target: Config { quantization, ..target }, draft })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Config> {
+        [&self.target].into_iter().chain(&self.draft)
+    }
+}
+
+impl From<Config> for Configs {
+    fn from(target: Config) -> Self {
+        Self { target, draft: None }
+    }
+}
+
+impl Vocabulary {
+    pub fn check_draft(&self, draft: &Self) -> Result<(), Error> {
+        let others = self.tokens().iter().zip(draft.tokens()).filter(|(own, other)| own != other).count();
+        if 100 * others <= MAX_OTHER_TOKENS_PERCENT * draft.tokens().len() {
+            return Ok(());
+        }
+        let what = format!("a draft model whose tokenizer spells {others} tokens differently");
+        Err(Error::Unsupported { what, remedy: DRAFT_REMEDY })
+    }
+}

@@ -1,0 +1,108 @@
+//! The arithmetic of BF16 weights: one chain of multiply-adds along a row.
+#![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
+
+use super::gemm::{Arithmetic, Tile};
+use super::simd::{LANES, Simd, prefetch};
+
+/// How far ahead in a panel to prefetch, in cache lines.
+const PREFETCH_LINES: usize = 16;
+
+/// Rounds to the nearest BF16, ties to even.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16
+}
+
+pub struct Bf16<S>(std::marker::PhantomData<S>);
+
+impl<S: Simd> Arithmetic for Bf16<S> {
+    type Simd = S;
+
+    /// A pair is two F32 values, or one word of two BF16 values.
+    #[inline(always)]
+    fn input_words(pairs: usize) -> usize {
+        if S::BF16_INPUT { pairs } else { 2 * pairs }
+    }
+
+    #[inline(always)]
+    fn panel_words(pairs: usize) -> usize {
+        pairs * LANES
+    }
+
+    /// For each pair of columns, that pair of every row.
+    #[inline(always)]
+    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+        let values = values.as_chunks::<2>().0;
+        if S::BF16_INPUT {
+            for (line, [even, odd]) in out.chunks_exact_mut(rows).zip(values) {
+                line[row] = round_to_bf16(*even) | round_to_bf16(*odd) << 16;
+            }
+        } else {
+            for (line, [even, odd]) in out.as_chunks_mut::<2>().0.chunks_exact_mut(rows).zip(values) {
+                line[row] = [even.to_bits(), odd.to_bits()];
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile) {
+        let mut sums = [[S::splat(0.0); PANELS]; ROWS];
+        if tile.resumes {
+            for row in 0..ROWS {
+                for panel in 0..PANELS {
+                    sums[row][panel] = S::load(tile.out.add(row * tile.out_stride + panel * LANES));
+                }
+            }
+        }
+        let mut weights = [S::splat(0.0); PANELS];
+        for pair in 0..tile.pairs {
+            let line = tile.weights.add(pair * LANES);
+            for panel in 0..PANELS {
+                prefetch::<true, _>(line.wrapping_add(panel * tile.panel_stride + PREFETCH_LINES * LANES));
+            }
+            if S::BF16_INPUT {
+                for panel in 0..PANELS {
+                    weights[panel] = S::load(line.add(panel * tile.panel_stride).cast());
+                }
+                for row in 0..ROWS {
+                    let input = tile.input.add(pair * ROWS + row).read();
+                    for panel in 0..PANELS {
+                        sums[row][panel] = S::dot_pairs(weights[panel], input, sums[row][panel]);
+                    }
+                }
+            } else {
+                let input = tile.input.add(2 * pair * ROWS).cast::<f32>();
+                for panel in 0..PANELS {
+                    weights[panel] = S::load_even(line.add(panel * tile.panel_stride));
+                }
+                accumulate::<S, ROWS, PANELS>(&mut sums, &weights, input, 2);
+                for panel in 0..PANELS {
+                    weights[panel] = S::load_odd(line.add(panel * tile.panel_stride));
+                }
+                accumulate::<S, ROWS, PANELS>(&mut sums, &weights, input.add(1), 2);
+            }
+        }
+        for row in 0..ROWS {
+            for panel in 0..PANELS {
+                S::store(tile.out.add(row * tile.out_stride + panel * LANES), sums[row][panel]);
+            }
+        }
+    }
+}
+
+/// Adds to each row of `sums` its one input times the vectors.
+#[inline(always)]
+pub unsafe fn accumulate<S: Simd, const ROWS: usize, const WIDTH: usize>(
+    sums: &mut [[S::Vector; WIDTH]; ROWS],
+    vectors: &[S::Vector; WIDTH],
+    inputs: *const f32,
+    input_stride: usize,
+) {
+    for row in 0..ROWS {
+        let input = S::splat(inputs.add(row * input_stride).read());
+        for column in 0..WIDTH {
+            sums[row][column] = S::multiply_add(vectors[column], input, sums[row][column]);
+        }
+    }
+}

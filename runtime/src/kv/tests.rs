@@ -1,0 +1,92 @@
+use super::*;
+
+/// Computes a prompt to its end, and returns how much of it was cached.
+fn run(cache: &mut KvCache, tenant: &str, tokens: &[u32]) -> usize {
+    let (mut lease, cached) = cache.acquire(tenant, tokens).unwrap();
+    cache.publish(&mut lease, tokens);
+    cache.release(lease);
+    assert_eq!(cache.held_blocks(), 0);
+    cached
+}
+
+#[test]
+fn a_prefix_is_found_to_the_token_and_only_by_its_own_tenant() {
+    let prompt: Vec<u32> = (0..48).collect();
+    let changed = |at: usize| prompt.iter().map(|token| token + u32::from(*token as usize == at)).collect::<Vec<_>>();
+    for (tenant, tokens, want) in
+        [("a", prompt.clone(), 47), ("b", prompt.clone(), 0), ("a", changed(20), 20), ("a", changed(0), 0)]
+    {
+        let mut cache = KvCache::new(8, HashSet::new());
+        assert_eq!(run(&mut cache, "a", &prompt), 0);
+        assert_eq!(run(&mut cache, tenant, &tokens), want);
+    }
+}
+
+#[test]
+fn the_stalest_prefix_is_evicted_from_its_end() {
+    let mut cache = KvCache::new(7, HashSet::new());
+    let (old, recent) = ([1; 49], [2; 33]);
+    run(&mut cache, "", &old);
+    run(&mut cache, "", &recent);
+    run(&mut cache, "", &[3; 33]);
+    assert_eq!([run(&mut cache, "", &recent), run(&mut cache, "", &old)], [32, 32]);
+}
+
+#[test]
+fn held_blocks_are_shared_but_never_given_away() {
+    let mut cache = KvCache::new(4, HashSet::new());
+    let (mut first, _) = cache.acquire("", &[1; 33]).unwrap();
+    cache.publish(&mut first, &[1; 33]);
+    assert!(cache.acquire("", &[2; 17]).is_none());
+    let (mut second, _) = cache.acquire("", &[1; 33]).unwrap();
+    assert_eq!(first.blocks()[..2], second.blocks()[..2]);
+    assert!(!cache.grow(&mut second, 49));
+    cache.release(first);
+    assert!(cache.grow(&mut second, 49));
+    cache.release(second);
+    assert_eq!(cache.held_blocks(), 0);
+}
+
+#[test]
+fn shrinking_moves_what_is_held_and_the_freshest_prefixes_down() {
+    let mut cache = KvCache::new(12, HashSet::new());
+    run(&mut cache, "", &[1; 65]);
+    run(&mut cache, "", &[2; 33]);
+    let (mut lease, _) = cache.acquire("", &[3; 33]).unwrap();
+    let before = lease.blocks().to_vec();
+    let moves = cache.resize(5, [&mut lease].into_iter());
+    assert_eq!(lease.blocks(), before.iter().map(|block| moves[block]).collect::<Vec<_>>());
+    assert!(moves.values().all(|to| *to < 5) && !cache.grow(&mut lease, 81));
+    cache.release(lease);
+    assert_eq!([run(&mut cache, "", &[2; 33]), run(&mut cache, "", &[1; 33])], [32, 0]);
+}
+
+/// Each block holds the tokens up to each of its slots, as KV depends on them all.
+#[test]
+fn whatever_is_found_holds_the_prompts_own_kv() {
+    use rand::{Rng, SeedableRng};
+    let mut rng = rand::rngs::StdRng::seed_from_u64(1);
+    let (mut cache, mut memory) = (KvCache::new(9, HashSet::new()), vec![vec![Vec::new(); BLOCK_TOKENS]; 9]);
+    let mut within_blocks = 0;
+    for _ in 0..2000 {
+        let prompts: [Vec<u32>; 3] =
+            std::array::from_fn(|_| (0..rng.random_range(1..48)).map(|_| u32::from(rng.random_bool(0.05))).collect());
+        let leases = prompts.each_ref().map(|prompt| cache.acquire("", prompt).unwrap());
+        for (to, fill) in cache.take_fills() {
+            let Fill::FromBlock(from) = fill else { unreachable!() };
+            memory[to as usize] = memory[from as usize].clone();
+        }
+        for (prompt, (mut lease, cached)) in prompts.iter().zip(leases) {
+            for position in 0..prompt.len() {
+                let slot = &mut memory[lease.blocks()[position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+                assert!(position >= cached || *slot == prompt[..=position]);
+                *slot = prompt[..=position].to_vec();
+            }
+            within_blocks += cached % BLOCK_TOKENS;
+            cache.publish(&mut lease, prompt);
+            cache.publish_rest(&mut lease, prompt);
+            cache.release(lease);
+        }
+    }
+    assert!(within_blocks > 10_000);
+}
