@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--tools", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     options, rest = parser.parse_known_args()
-    source, chats = cases(options.seed), list[Json]()
+    source, chats = itertools.cycle(cases(options.seed)), list[Json]()
     for _ in range(options.agents):
         own = list(itertools.islice(source, 3 * options.tools))
         tools = {chat["tools"][0]["function"]["name"]: chat["tools"][0] for chat in own}

@@ -29,6 +29,8 @@ const MAX_EAGER_MODELS: usize = 8;
 type Key = ([Option<String>; 4], BTreeMap<String, String>, u32);
 
 pub struct Frontend {
+    /// No other has it.
+    pub id: String,
     pub tokenizer: Tokenizer,
     pub vocabulary: Vocabulary,
     pub template: Template,
@@ -39,7 +41,7 @@ impl Frontend {
     pub fn new(tokenizer: &[u8], vocab_size: usize, template: Template) -> Result<Self, String> {
         let vocabulary = Vocabulary::parse(tokenizer, vocab_size).map_err(|error| error.to_string())?;
         let damaged = |error| format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse");
-        Ok(Self { tokenizer: Tokenizer::new(tokenizer).map_err(damaged)?, vocabulary, template })
+        Ok(Self { id: crate::new_id(""), tokenizer: Tokenizer::new(tokenizer).map_err(damaged)?, vocabulary, template })
     }
 }
 

@@ -10,6 +10,7 @@ mod frontend;
 mod generation;
 mod http;
 mod link;
+mod memo;
 mod metrics;
 mod output;
 mod preview;
@@ -41,7 +42,7 @@ pub struct Gateway {
 struct State {
     queues: Arc<queue::Queues>,
     frontends: frontend::Frontends,
-    schemas: schema::Schemas,
+    toolsets: request::Toolsets,
     metrics: metrics::Metrics,
     started: i64,
 }
@@ -57,7 +58,7 @@ impl Gateway {
         let state = Arc::new(State {
             queues,
             frontends: frontend::Frontends::new(pool),
-            schemas: schema::Schemas::new(),
+            toolsets: request::Toolsets::new(),
             metrics: metrics::Metrics::new(),
             started: jiff::Timestamp::now().as_second(),
         });

@@ -6,18 +6,17 @@ use serde_json::Value;
 
 use crate::frontend::Frontend;
 use crate::prompt::{Template, unmark};
-use crate::request::{Api, Body};
-use crate::schema::Schemas;
+use crate::request::{Api, Body, Toolsets};
 
 pub struct Preview {
     frontend: Frontend,
-    schemas: Schemas,
+    toolsets: Toolsets,
 }
 
 impl Preview {
     pub fn new(tokenizer: &[u8], vocab_size: usize, settings: Settings, format: ToolFormat) -> Result<Self, String> {
         let template = Template::new(settings.chat_template, settings.tool_template, settings.special_tokens, format);
-        Ok(Self { frontend: Frontend::new(tokenizer, vocab_size, template)?, schemas: Schemas::new() })
+        Ok(Self { frontend: Frontend::new(tokenizer, vocab_size, template)?, toolsets: Toolsets::new() })
     }
 
     /// A chat request's prompt, and all that the template was given for it.
@@ -25,12 +24,11 @@ impl Preview {
         let render = || {
             let mut body = Body::parse(request)?;
             body.modernise()?;
-            let (tools, _) = body.rules(Api::Chat, &self.schemas)?;
-            body.render(&self.frontend, tools)
+            let (tools, _) = body.rules(Api::Chat, &self.frontend, &self.toolsets, "")?;
+            body.render(&self.frontend, &tools.shown)
         };
         let (prompt, variables) = render().map_err(|error| error.message)?;
-        let variables =
-            serde_json::from_str(&unmark(&Value::Object(variables).to_string())).map_err(|error| error.to_string())?;
-        Ok((unmark(&prompt), variables))
+        let variables = serde_json::to_string(&variables).and_then(|text| serde_json::from_str(&unmark(&text)));
+        Ok((unmark(&prompt), variables.map_err(|error| error.to_string())?))
     }
 }

@@ -7,7 +7,7 @@ use rouse_backend::{Sample, SampleSpec};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
-use crate::draft::{Drafter, Guess, MAX_DRAFT};
+use crate::draft::{Drafter, Guess, MAX_DRAFT, Text};
 use crate::guide::Guide;
 use crate::meter::Meter;
 use crate::sampling;
@@ -136,7 +136,13 @@ impl Sequence {
         self.guesses.truncate(drafted);
         if self.can_guess() {
             let mask = self.guide.as_ref().map(|guide| guide.mask(drafted));
-            self.guesses.extend(drafter.guess(&self.tenant, [&self.tokens, &self.draft], mask, proposed));
+            let text = Text {
+                tenant: &self.tenant,
+                tokens: &self.tokens,
+                prompt_length: self.prompt_length,
+                draft: &self.draft,
+            };
+            self.guesses.extend(drafter.guess(&text, mask, proposed));
         }
         self.guesses.get(drafted).map(|guess| guess.chance)
     }

@@ -54,3 +54,19 @@ async fn int8_and_a_draft_model_are_planned_served_and_cached_apart() {
     server.refuses(COMPLETIONS, body("misspelt"), 503, "tokens differently is not supported; take a smaller").await;
     server.refuses(COMPLETIONS, body("missing"), 503, "its draft model cannot be used").await;
 }
+
+#[tokio::test]
+async fn known_tools_take_each_requests_own_choices_and_each_models_own_template() {
+    let models = ["granite", "mistral"].map(|name| format!("{name}={}", fixture(name).display()));
+    let server = Server::start(&[&models[0], &models[1]], &Vec::new()).await;
+    let tools = ["first", "second"].map(|name| json!({"type": "function", "function": {"name": name}}));
+    for name in ["first", "second", "first"] {
+        let choice = json!({"type": "function", "function": {"name": name}});
+        let body = chat(json!({"model": "granite", "tools": tools, "tool_choice": choice, "max_tokens": 200}));
+        let reply = server.answer(CHAT, &body).await;
+        assert_eq!(reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"], name, "{reply}");
+    }
+    let fresh = Server::start(&[&models[1]], &Vec::new()).await;
+    let body = chat(json!({"model": "mistral", "tools": tools}));
+    assert_eq!(server.answer("/tokenize", &body).await, fresh.answer("/tokenize", &body).await);
+}

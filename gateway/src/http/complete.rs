@@ -16,7 +16,6 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Response, error_response, json_response, response};
-use crate::State;
 use crate::error::ApiError;
 use crate::generation::generate;
 use crate::metrics::Record;
@@ -24,9 +23,12 @@ use crate::output::Delta;
 use crate::reply::{Form, Reply};
 use crate::request::{Api, Body, Order};
 use crate::timing::Timing;
+use crate::{State, blocking};
 
 /// About two million tokens of text. Beyond it: 413.
 const MAX_BODY_BYTES: usize = 8 << 20;
+/// A body up to this size is parsed in less time than it takes to hand it to another thread and back.
+const MAX_INLINE_BYTES: usize = 16 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A stream that has been silent this long sends a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -49,7 +51,7 @@ pub async fn complete(
     id: &str,
 ) -> Result<Response, ApiError> {
     let content = read(incoming).await?;
-    let mut body = Body::parse(&content)?;
+    let mut body = parse(content.clone()).await?;
     let conversation = body.conversation(&tenant);
     let (model, shown_name) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
     let streams = body.take("stream")? == Some(true);
@@ -75,6 +77,14 @@ pub async fn complete(
     response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(model.tier().label()));
     response.headers_mut().insert("server-timing", timing.header().try_into().expect("it is letters and digits"));
     Ok(response)
+}
+
+pub async fn parse(content: Bytes) -> Result<Body, ApiError> {
+    if content.len() <= MAX_INLINE_BYTES {
+        Body::parse(&content)
+    } else {
+        blocking(move || Body::parse(&content)).await
+    }
 }
 
 pub async fn read(incoming: Incoming) -> Result<Bytes, ApiError> {

@@ -6,11 +6,11 @@ use hyper::body::Incoming;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::complete::{choose_model, read};
+use super::complete::{choose_model, parse, read};
 use super::{Response, json_response};
 use crate::error::ApiError;
 use crate::generation::frontend_for;
-use crate::request::{Api, Body};
+use crate::request::Api;
 use crate::{State, blocking};
 
 /// Clients count tokens to learn how much to cut, so this may be well past the context.
@@ -24,7 +24,7 @@ pub async fn tokenize(
     tenant: &str,
     incoming: Incoming,
 ) -> Result<Response, ApiError> {
-    let mut body = Body::parse(&read(incoming).await?)?;
+    let mut body = parse(read(incoming).await?).await?;
     let conversation = body.conversation(tenant);
     let (model, _) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
     let (description, frontend) = frontend_for(&state, &state.queues.ticket(&model)).await?;
@@ -33,9 +33,9 @@ pub async fn tokenize(
         MIN_TOKENS.max(description.max_context as usize),
     );
     let (turn, tenant) = (TURNS.acquire().await, tenant.to_owned());
-    let (tokens, _) = blocking(move || {
+    let (tokens, ..) = blocking(move || {
         let _turn = turn;
-        body.read(api, &frontend, &state.schemas, limit, &tenant)
+        body.read(api, &frontend, &state.toolsets, limit, &tenant)
     })
     .await?;
     if tokens.len() > limit {

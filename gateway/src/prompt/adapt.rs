@@ -37,13 +37,12 @@ pub struct Adapter<'a> {
 }
 
 impl Adapter<'_> {
-    /// Gives the template's `messages` and `tools`.
-    pub fn adapt(&self, mut messages: Vec<Value>, mut tools: Vec<Value>) -> (Vec<Value>, Value) {
+    pub fn messages(&self, mut messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
         let habits = self.habits;
         if !habits.takes_empty_turns {
             messages.retain(|it| it["role"] != "assistant" || !content(it).is_empty() || !calls(it).is_empty());
         }
-        self.place_system(&mut messages, &tools);
+        self.place_system(&mut messages, tools);
         let mut adapted = Vec::new();
         for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
             self.adapt_turn(turn, &mut adapted);
@@ -53,9 +52,14 @@ impl Adapter<'_> {
         }
         self.rescue_system(&mut adapted);
         adapted.iter_mut().for_each(|message| self.place_reasoning(message));
+        adapted
+    }
+
+    pub fn tools(&self, mut tools: Vec<Value>) -> Value {
+        let habits = self.habits;
         tools.iter_mut().filter(|_| !habits.takes_bare_tools).for_each(describe_fully);
         tools.retain(|_| habits.shows_tools);
-        (adapted, if tools.is_empty() && !habits.lists_no_tools { Value::Null } else { tools.into() })
+        if tools.is_empty() && !habits.lists_no_tools { Value::Null } else { tools.into() }
     }
 
     fn how_to_call(&self) -> String {

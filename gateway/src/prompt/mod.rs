@@ -8,5 +8,5 @@ mod python_text;
 mod template;
 mod tokenizer;
 
-pub use template::Template;
+pub use template::{Shown, Template};
 pub use tokenizer::{Tokenizer, unmark};

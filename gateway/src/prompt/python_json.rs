@@ -1,11 +1,13 @@
 //! The `tojson` filter as `transformers` has it, which is Python's `json.dumps`. Models were trained
 //! on its exact spacing.
 
-use std::fmt::Write;
+use std::io::{self, Write};
 
 use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
+use serde::Serialize;
 use serde_json::Value;
+use serde_json::ser::{Formatter, Serializer};
 
 use super::tokenizer::MARK_CHARACTERS;
 
@@ -13,92 +15,133 @@ const MAX_INDENT: usize = 16;
 /// Indenting what is nested deep could make gigabytes of a request. It may grow by this factor.
 const MAX_GROWTH: usize = 32;
 
-struct Style {
+struct Style<'a> {
     indent: Option<usize>,
-    after_item: String,
-    after_key: String,
+    after_item: &'a str,
+    after_key: &'a str,
     ascii: bool,
-    /// Writing stops beyond this.
-    max_bytes: usize,
+    /// Of indentation.
+    bytes_left: usize,
+    depth: usize,
+    /// Whether the innermost list or object has any members.
+    has_members: bool,
 }
 
+const USUAL: Style<'static> = Style {
+    indent: None,
+    after_item: ", ",
+    after_key: ": ",
+    ascii: false,
+    bytes_left: 0,
+    depth: 0,
+    has_members: false,
+};
+
 pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut value =
-        serde_json::to_value(value).map_err(|error| Error::new(ErrorKind::BadSerialization, error.to_string()))?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        value.sort_all_objects();
-    }
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(MAX_INDENT));
-    let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|given| given.try_into().ok());
-    let [after_item, after_key] =
-        separators.unwrap_or([if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()]);
-    let max_bytes = indent.map_or(usize::MAX, |_| MAX_GROWTH * value.to_string().len());
-    let ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let (after_item, after_key) = match separators.as_deref() {
+        Some([after_item, after_key]) => (after_item.as_str(), after_key.as_str()),
+        _ => (if indent.is_some() { "," } else { USUAL.after_item }, USUAL.after_key),
+    };
+    let is_set = |name| options.get::<Option<bool>>(name).map(|it| it == Some(true));
+    let (ascii, is_sorted) = (is_set("ensure_ascii")?, is_set("sort_keys")?);
     options.assert_all_used()?;
-    let mut out = String::new();
-    Style { indent, after_item, after_key, ascii, max_bytes }.value(&value, 0, &mut out);
-    if out.len() > max_bytes {
-        Err(Error::new(ErrorKind::InvalidOperation, "a value is nested too deep to indent"))
-    } else {
-        Ok(out)
-    }
+    let write = || {
+        let bytes_left = if indent.is_some() { MAX_GROWTH * USUAL.write(value)?.len() } else { 0 };
+        let style = Style { indent, after_item, after_key, ascii, bytes_left, ..USUAL };
+        if !is_sorted {
+            return style.write(value);
+        }
+        let mut value = serde_json::to_value(value)?;
+        value.sort_all_objects();
+        style.write(&value)
+    };
+    write().map_err(|error| Error::new(ErrorKind::BadSerialization, error.to_string()))
 }
 
 /// With every option at its default.
 pub fn dumps(value: &Value) -> String {
-    let mut out = String::new();
-    Style { indent: None, after_item: ", ".into(), after_key: ": ".into(), ascii: false, max_bytes: usize::MAX }
-        .value(value, 0, &mut out);
-    out
+    USUAL.write(value).expect("it is JSON, and is not indented")
 }
 
-impl Style {
-    fn value(&self, value: &Value, depth: usize, out: &mut String) {
-        match value {
-            Value::Array(items) => self.members(['[', ']'], items.iter().map(|item| (None, item)), depth, out),
-            Value::Object(map) => self.members(['{', '}'], map.iter().map(|(key, item)| (Some(key), item)), depth, out),
-            Value::String(text) => self.string(text, out),
-            Value::Number(number) if number.is_f64() => *out += &float(number.as_f64().unwrap_or_default()),
-            other => *out += &other.to_string(),
-        }
+impl Style<'_> {
+    fn write(self, value: &impl Serialize) -> serde_json::Result<String> {
+        let mut out = Vec::with_capacity(1 << 10);
+        value.serialize(&mut Serializer::with_formatter(&mut out, self))?;
+        Ok(String::from_utf8(out).expect("only text is written"))
     }
 
-    fn members<'a>(
-        &self,
-        [open, close]: [char; 2],
-        members: impl ExactSizeIterator<Item = (Option<&'a String>, &'a Value)>,
-        depth: usize,
-        out: &mut String,
-    ) {
-        let indent = self.indent.filter(|_| members.len() > 0);
-        let line = |depth: usize| indent.map(|width| format!("\n{}", " ".repeat(width * depth))).unwrap_or_default();
-        out.push(open);
-        for (index, (key, item)) in members.enumerate() {
-            if out.len() > self.max_bytes {
-                return;
-            }
-            out.extend([if index > 0 { &self.after_item } else { "" }, &line(depth + 1)]);
-            if let Some(key) = key {
-                self.string(key, out);
-                *out += &self.after_key;
-            }
-            self.value(item, depth + 1, out);
-        }
-        *out += &line(depth);
-        out.push(close);
+    fn line<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        let Some(width) = self.indent.map(|width| width * self.depth) else { return Ok(()) };
+        let too_deep = || io::Error::other("a value is nested too deep to indent");
+        self.bytes_left = self.bytes_left.checked_sub(width).ok_or_else(too_deep)?;
+        write!(out, "\n{:width$}", "")
     }
 
-    fn string(&self, text: &str, out: &mut String) {
-        if !self.ascii && !text.bytes().any(|byte| byte < 0x20 || byte == b'"' || byte == b'\\') {
-            return out.extend(["\"", text, "\""]);
+    fn open<W: ?Sized + Write>(&mut self, out: &mut W, bracket: u8) -> io::Result<()> {
+        (self.depth, self.has_members) = (self.depth + 1, false);
+        out.write_all(&[bracket])
+    }
+
+    fn member<W: ?Sized + Write>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
+        self.has_members = true;
+        out.write_all(if is_first { "" } else { self.after_item }.as_bytes())?;
+        self.line(out)
+    }
+
+    fn close<W: ?Sized + Write>(&mut self, out: &mut W, bracket: u8) -> io::Result<()> {
+        self.depth -= 1;
+        if std::mem::replace(&mut self.has_members, true) {
+            self.line(out)?;
         }
-        for c in Value::from(text).to_string().chars() {
-            if self.ascii && !c.is_ascii() && !MARK_CHARACTERS.contains(&c) {
-                c.encode_utf16(&mut [0; 2]).iter().for_each(|unit| write!(out, "\\u{unit:04x}").unwrap_or_default());
-            } else {
-                out.push(c);
+        out.write_all(&[bracket])
+    }
+}
+
+impl Formatter for Style<'_> {
+    fn begin_array<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b'[')
+    }
+
+    fn begin_array_value<W: ?Sized + Write>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
+        self.member(out, is_first)
+    }
+
+    fn end_array<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b']')
+    }
+
+    fn begin_object<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.open(out, b'{')
+    }
+
+    fn begin_object_key<W: ?Sized + Write>(&mut self, out: &mut W, is_first: bool) -> io::Result<()> {
+        self.member(out, is_first)
+    }
+
+    fn begin_object_value<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(self.after_key.as_bytes())
+    }
+
+    fn end_object<W: ?Sized + Write>(&mut self, out: &mut W) -> io::Result<()> {
+        self.close(out, b'}')
+    }
+
+    fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, number: f64) -> io::Result<()> {
+        out.write_all(float(number).as_bytes())
+    }
+
+    fn write_string_fragment<W: ?Sized + Write>(&mut self, out: &mut W, text: &str) -> io::Result<()> {
+        if !self.ascii {
+            return out.write_all(text.as_bytes());
+        }
+        text.chars().try_for_each(|c| {
+            if c.is_ascii() || MARK_CHARACTERS.contains(&c) {
+                return write!(out, "{c}");
             }
-        }
+            c.encode_utf16(&mut [0; 2]).iter().try_for_each(|unit| write!(out, "\\u{unit:04x}"))
+        })
     }
 }
 

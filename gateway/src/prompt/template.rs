@@ -29,6 +29,19 @@ pub struct Template {
     pub reasoning: Option<&'static Reasoning>,
 }
 
+/// A request's tools for one template, with users' strings marked.
+#[derive(Default)]
+pub struct Shown {
+    marked: Vec<Value>,
+    variable: OnceLock<minijinja::Value>,
+}
+
+impl From<Vec<Value>> for Shown {
+    fn from(marked: Vec<Value>) -> Self {
+        Self { marked, variable: OnceLock::new() }
+    }
+}
+
 fn strftime_now(format: &str) -> Result<String, Error> {
     jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
@@ -90,23 +103,29 @@ impl Template {
     pub fn prompt(
         &self,
         messages: Vec<Value>,
-        tools: Vec<Value>,
+        tools: &Shown,
         extra: Map<String, Value>,
-    ) -> Result<(String, Map<String, Value>), ApiError> {
-        let (dialect, has_tools) = (self.dialect(), !tools.is_empty());
+    ) -> Result<(String, minijinja::Value), ApiError> {
+        let (dialect, has_tools) = (self.dialect(), !tools.marked.is_empty());
         let is_own_way = self.format != ToolFormat::Generic;
         let name = if self.has_tool_template && has_tools && is_own_way { TOOL } else { CHAT };
         let habits = self.habits[usize::from(has_tools)].get_or_init(|| {
             let render = |messages, tools| self.render(name, &self.variables(messages, tools, Map::new())).ok();
             Habits::of(render, has_tools, is_own_way.then(|| *dialect.triggers.first().unwrap_or(&dialect.headers[0])))
         });
-        let (messages, tools) = Adapter { habits, dialect }.adapt(messages, tools);
-        let mut variables = self.variables(messages.into(), tools, extra);
-        let prompt = self.render(name, &variables).or_else(|refusal| {
-            simplify(&mut variables);
-            self.render(name, &variables).map_err(|_| refusal)
-        });
-        Ok((prompt?, variables))
+        let adapter = Adapter { habits, dialect };
+        let adapted_tools = || adapter.tools(tools.marked.clone());
+        let mut json = self.variables(adapter.messages(messages, &tools.marked).into(), Value::Null, extra);
+        let shown = tools.variable.get_or_init(|| minijinja::Value::from_serialize(adapted_tools()));
+        let convert = |(name, value): (&String, &Value)| {
+            (name.clone(), if name == "tools" { shown.clone() } else { minijinja::Value::from_serialize(value) })
+        };
+        let attempt = |variables| self.render(name, &variables).map(|prompt| (prompt, variables));
+        attempt(json.iter().map(convert).collect::<minijinja::Value>()).or_else(|refusal| {
+            json["tools"] = adapted_tools();
+            simplify(&mut json);
+            attempt(minijinja::Value::from_serialize(&json)).map_err(|_| refusal)
+        })
     }
 
     fn variables(&self, messages: Value, tools: Value, extra: Map<String, Value>) -> Map<String, Value> {
@@ -115,7 +134,7 @@ impl Template {
         tokens.chain(extra).chain(own.map(|(name, value)| (name.to_owned(), value))).collect()
     }
 
-    fn render(&self, name: &str, variables: &Map<String, Value>) -> Result<String, ApiError> {
+    fn render(&self, name: &str, variables: &impl serde::Serialize) -> Result<String, ApiError> {
         let template = self.jinja.get_template(name).map_err(|error| {
             let cause = match error.kind() {
                 ErrorKind::TemplateNotFound => "the model has no chat template".to_owned(),

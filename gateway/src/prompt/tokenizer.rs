@@ -13,6 +13,7 @@ use tokenizers::{AddedToken, Error};
 
 use super::pieces::Pieces;
 use super::python_text::is_space;
+use crate::memo;
 
 /// Unicode sets these aside for a program's own use. A user's own `ESCAPE` is escaped too.
 pub const MARK_CHARACTERS: [char; 3] = [ESCAPE, '\u{fdd1}', '\u{fdd2}'];
@@ -144,16 +145,12 @@ impl Tokenizer {
         marked + &text[copied..]
     }
 
-    /// Encodes what a template made of marked strings. The template has written any start token. A tenant finds only
-    /// its own pieces known, or the time would tell it of others' prompts.
+    /// Encodes what a template made of marked strings. The template has written any start token.
     pub fn encode_rendered(&self, text: &str, context: usize, tenant: &str) -> Result<Vec<u32>, Error> {
-        let (own, mut tokens) = (blake3::hash(tenant.as_bytes()), Vec::new());
+        let mut tokens = Vec::new();
         for piece in self.pieces.cut(text) {
-            let (key, Some(left)) =
-                (blake3::keyed_hash(own.as_bytes(), piece.as_bytes()), context.checked_sub(tokens.len()))
-            else {
-                break;
-            };
+            let Some(left) = context.checked_sub(tokens.len()) else { break };
+            let key = memo::key(tenant, piece.as_bytes());
             if let Some(known) = self.pieces.get(&key) {
                 tokens.extend_from_slice(&known);
                 continue;
@@ -280,7 +277,7 @@ mod tests {
     #[test]
     fn a_piece_is_known_only_whole_and_to_its_tenant() {
         let (tokenizer, text) = (Tokenizer::new(BYTE_LEVEL).unwrap(), "z".repeat(5000));
-        let key = |tenant: &str| blake3::keyed_hash(blake3::hash(tenant.as_bytes()).as_bytes(), text.as_bytes());
+        let key = |tenant| memo::key(tenant, text.as_bytes());
         assert!(tokenizer.encode_rendered(&text, 10, "a").unwrap().len() < 5000);
         assert_eq!(tokenizer.encode_rendered(&text, 5000, "a").unwrap().len(), 5000);
         assert_eq!(["a", "b"].map(|tenant| tokenizer.pieces.get(&key(tenant)).is_some()), [true, false]);

@@ -2,11 +2,13 @@
 //! expect; a known field that would change the answer and is not supported is refused by name.
 
 mod answer;
+mod fields;
 mod messages;
 mod order;
 mod prompt;
 mod sampling;
 mod tools;
+mod toolset;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -18,8 +20,9 @@ use serde_json::{Map, Value, json};
 use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
-use crate::schema::{self, Schemas};
 pub use order::Order;
+use toolset::Toolset;
+pub use toolset::Toolsets;
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
@@ -38,8 +41,9 @@ pub enum Api {
     Completion,
 }
 
-/// A JSON object, whose fields are taken out one by one.
-pub struct Body(Map<String, Value>);
+/// A JSON object, whose fields are taken out one by one, and the text of its `tools`.
+#[derive(Default)]
+pub struct Body(Map<String, Value>, Option<Vec<u8>>);
 
 /// A request that is ready for a worker, and what is needed to read its output.
 #[derive(Clone)]
@@ -52,14 +56,26 @@ pub struct Job {
     pub names_tokens_by_id: bool,
 }
 
+fn invalid_json(error: serde_json::Error) -> ApiError {
+    let message = format!("the body is not a JSON object: {:.200}; send one, in UTF-8", error.to_string());
+    ApiError::bad_request("invalid_json", message)
+}
+
+/// The field of this name.
+fn typed<T: DeserializeOwned>(name: &str, value: Value) -> Result<Option<T>, ApiError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let param = match error.path().to_string().as_str() {
+            "." => name.to_owned(),
+            path if path.starts_with('[') => format!("{name}{path}"),
+            path => format!("{name}.{path}"),
+        };
+        ApiError::invalid(&param, format!("is not as OpenAI's API has it: {:.200}", error.inner().to_string()))
+    })
+}
+
 impl Body {
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
-        serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map(Self).map_err(|error| {
-            ApiError::bad_request(
-                "invalid_json",
-                format!("the body is not a JSON object: {:.200}; send one, in UTF-8", error.to_string()),
-            )
-        })
+        fields::split(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(invalid_json)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -67,14 +83,7 @@ impl Body {
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
-        serde_path_to_error::deserialize(self.0.swap_remove(name).unwrap_or_default()).map_err(|error| {
-            let param = match error.path().to_string().as_str() {
-                "." => name.to_owned(),
-                path if path.starts_with('[') => format!("{name}{path}"),
-                path => format!("{name}.{path}"),
-            };
-            ApiError::invalid(&param, format!("is not as OpenAI's API has it: {:.200}", error.inner().to_string()))
-        })
+        typed(name, self.0.swap_remove(name).unwrap_or_default())
     }
 
     /// The same for every turn of one conversation: a hash of who asks, and of how it began.
@@ -151,25 +160,26 @@ impl Body {
         }
     }
 
-    /// The prompt, and the form of the reply to it. A prompt that is far too long for `context` is cut short.
+    /// The prompt, the form of the reply to it, and its tools. A prompt that is far too long for `context` is cut short.
     pub fn read(
         &mut self,
         api: Api,
         frontend: &Frontend,
-        schemas: &Schemas,
+        known: &Toolsets,
         context: usize,
         tenant: &str,
-    ) -> Result<(Vec<u32>, Syntax), ApiError> {
+    ) -> Result<(Vec<u32>, Syntax, Arc<Toolset>), ApiError> {
         self.choices().and(self.modernise())?;
         self.refuse_unsupported()?;
-        let (offered, rules) = self.rules(api, schemas)?;
+        let (offered, rules) = self.rules(api, frontend, known, tenant)?;
         if api == Api::Completion {
-            return Ok((self.raw_prompt(frontend, context)?, Syntax { dialect: Dialect::NONE, thinking: None, rules }));
+            let syntax = Syntax { dialect: Dialect::NONE, thinking: None, rules };
+            return Ok((self.raw_prompt(frontend, context)?, syntax, offered));
         }
-        let (text, _) = self.render(frontend, offered)?;
+        let (text, _) = self.render(frontend, &offered.shown)?;
         let thinking = frontend.template.reasoning.and_then(|it| it.after(&text, &frontend.vocabulary));
         let prompt = frontend.tokenizer.encode_rendered(&text, context, tenant).map_err(ApiError::internal)?;
-        Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }))
+        Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }, offered))
     }
 
     /// How many choices it asks for.
@@ -186,10 +196,10 @@ impl Body {
         api: Api,
         model: &Description,
         frontend: Arc<Frontend>,
-        schemas: &Schemas,
+        known: &Toolsets,
         tenant: String,
     ) -> Result<Job, ApiError> {
-        let (prompt, syntax) = self.read(api, &frontend, schemas, model.max_context as usize, &tenant)?;
+        let (prompt, syntax, offered) = self.read(api, &frontend, known, model.max_context as usize, &tenant)?;
         let (param, default_tokens) =
             if api == Api::Chat { ("messages", u32::MAX) } else { ("prompt", COMPLETION_TOKENS) };
         check_prompt(param, &prompt, model)?;
@@ -200,7 +210,7 @@ impl Body {
             prompt,
             max_tokens: max_tokens.unwrap_or(default_tokens),
             sampling: Some(self.sampling(model)?),
-            grammar: syntax.format().as_ref().map(schema::grammar),
+            grammar: offered.grammar(&syntax),
             logprobs: self.logprobs(api)?,
             ignore_eos: self.take("ignore_eos")?.unwrap_or_default(),
             ..GenerateRequest::default()

@@ -48,7 +48,7 @@ impl Order {
                     (self.api, self.tenant.clone(), self.content.clone(), state.clone());
                 let prepare = move || {
                     let body = if let Stage::Parsed(body) = earlier { body } else { Body::parse(&content)? };
-                    body.prepare(api, &model, frontend, &state.schemas, tenant).map(|job| Box::new((model, job)))
+                    body.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, job)))
                 };
                 blocking(prepare).await?
             }

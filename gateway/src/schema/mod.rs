@@ -6,13 +6,12 @@ mod fields;
 pub mod formats;
 mod masks;
 
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use jsonschema::{ValidationError, Validator};
-use lru::LruCache;
 use serde_json::{Value, json};
 
+use crate::memo::Memo;
 use fields::Fields;
 pub use fields::{Kinds, Property};
 pub use masks::visit;
@@ -22,7 +21,9 @@ pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// Compilers recurse through references, and no path is deeper than the depths of all of a schema's
 /// references together. This bounds that sum to what [`crate::THREAD_STACK_BYTES`] holds.
 pub const MAX_REFERENCE_DEPTHS: usize = 8192;
-const MAX_CACHED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// Of the text of the schemas that are kept, each of which counts for at least the second.
+const MAX_KEPT_BYTES: usize = 4 << 20;
+const ENTRY_BYTES: usize = 1 << 10;
 /// Enough to indent nested JSON, while a model that is lost cannot write spaces for ever.
 const MAX_WHITESPACE: u32 = 24;
 
@@ -80,11 +81,11 @@ pub fn grammar(format: &Value) -> String {
     format!(r#"{{"type":"structural_tag","format":{}}}"#, serde_json::to_string(format).expect("it is JSON"))
 }
 
-pub struct Schemas(Mutex<LruCache<blake3::Hash, Arc<Schema>>>);
+pub struct Schemas(Memo<Arc<Schema>>);
 
 impl Schemas {
     pub fn new() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_CACHED)))
+        Self(Memo::new(MAX_KEPT_BYTES))
     }
 
     /// The error says what is wrong with the schema.
@@ -94,9 +95,8 @@ impl Schemas {
             return Err(format!("it has {} bytes, past the limit of {MAX_SCHEMA_BYTES}", text.len()));
         }
         let key = blake3::hash(text.as_bytes());
-        let cache = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = cache().get(&key) {
-            return Ok(known.clone());
+        if let Some(known) = self.0.get(&key) {
+            return Ok(known);
         }
         let depths = reference_depths(schema, 1);
         if depths > MAX_REFERENCE_DEPTHS {
@@ -119,7 +119,7 @@ impl Schemas {
             fields: OnceLock::new(),
             arguments: OnceLock::new(),
         });
-        cache().put(key, checked.clone());
+        self.0.keep(key, checked.clone(), text.len().max(ENTRY_BYTES));
         Ok(checked)
     }
 }

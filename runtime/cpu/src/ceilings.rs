@@ -1,16 +1,18 @@
 //! The most that this CPU's threads do at the two things that bound a model.
 
-use std::hint::black_box;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use rouse_backend::{Ceilings, Result};
 
 use crate::Cpu;
+use crate::kernels::read;
 use crate::pages::Pages;
 
 /// The best of them counts, since other work can only slow one down.
 const ROUNDS: usize = 7;
+/// CPUs differ in how many at once they read fastest.
+const STREAMS: [usize; 4] = [1, 2, 4, 8];
 const PIECE_BYTES: usize = 4 << 20;
 
 impl Cpu {
@@ -27,10 +29,13 @@ impl Cpu {
             };
             (0..ROUNDS).map(round).fold(0.0, f64::max)
         };
-        let memory = rate(&|piece| {
-            black_box(self.kernels.read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4]));
-            PIECE_BYTES
-        });
+        let reading = |streams| {
+            rate(&|piece| {
+                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams);
+                PIECE_BYTES
+            })
+        };
+        let memory = STREAMS.into_iter().map(reading).fold(0.0, f64::max);
         Ok(Ceilings { memory, upload: None, products: rate(&|_| self.kernels.churn(1 << 17)) })
     }
 }

@@ -39,10 +39,32 @@ pub fn find(text: &[u32], tail: &[u32], is_allowed: impl Fn(u32) -> bool, prefer
     best
 }
 
+/// The first of a question's numbers that the output has not used yet. Arguments mostly come in the order of their words.
+pub fn unused_number(question: &[u32], output: &[u32], is_digits: impl Fn(u32) -> bool) -> Option<Found> {
+    let starts = |text: &[u32]| -> Vec<u32> {
+        text.chunk_by(|one, other| is_digits(*one) == is_digits(*other))
+            .map(|run| run[0])
+            .filter(|it| is_digits(*it))
+            .collect()
+    };
+    let mut unused = starts(question);
+    for used in starts(output) {
+        unused.iter().position(|token| *token == used).map(|index| unused.remove(index));
+    }
+    let support = if unused.len() == 1 { Support::Alone } else { Support::Disputed };
+    unused.first().map(|token| Found { token: *token, length: 1, support })
+}
+
 #[cfg(test)]
 mod tests {
     use super::Support::*;
     use super::*;
+
+    #[test]
+    fn numbers_are_proposed_in_order_each_once() {
+        let next = |output| unused_number(&[20, 1, 2, 20, 3, 20, 1], output, |token| token < 10).map(|it| it.token);
+        assert_eq!([&[][..], &[1, 2], &[3, 20, 1], &[1, 20, 3, 20, 1]].map(next), [Some(1), Some(3), Some(1), None]);
+    }
 
     #[test]
     fn the_longest_match_wins_among_those_that_the_mask_allows() {

@@ -3,10 +3,11 @@
 //! A guess comes from the sequence's own text, from its tenant's recent outputs, from what its grammar leaves, or from a
 //! draft model. It can change only how many steps a reply takes: every token is still picked from the model's own logits.
 
+mod habits;
+mod kind;
 mod lookup;
 mod pace;
 
-use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -14,6 +15,8 @@ use lru::LruCache;
 
 use crate::load::Notes;
 use crate::meter::Ratio;
+use habits::{Habits, Place};
+use kind::{Class, Hits, Kind, Source};
 use lookup::{Found, MAX_MATCH, Support};
 pub use pace::Pace;
 
@@ -24,57 +27,39 @@ const HISTORY_TOKENS: usize = 4096;
 const MAX_TENANTS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 /// A mask that allows no more tokens than this is inside a name, a key or a marker.
 const NARROW: u32 = 128;
-/// The outcomes that a first estimate of a chance counts for.
-const PRIOR_WEIGHT: f32 = 3.0;
+/// Of a prompt's last turn, and of the output, the last tokens that are searched for numbers.
+const NUMBER_TOKENS: usize = 256;
+/// The first estimate of a draft model's chance, and the outcomes that it counts for.
+const MODEL_PRIOR: (f32, f32) = (0.6, 3.0);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Source {
-    Own,
-    History,
-    Grammar,
-    Model,
-}
-
-/// Proposals of one kind are taken to be equally likely.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Kind {
-    source: Source,
-    /// The match's length, in powers of two.
-    doublings: u32,
-    support: Support,
-    is_narrow: bool,
-    /// Whether another source proposes the same.
-    is_seconded: bool,
-}
-
-impl Kind {
-    /// What a draft model's proposal is like, before it is known.
-    const OF_MODEL: Self =
-        Self { source: Source::Model, doublings: 2, support: Support::Alone, is_narrow: false, is_seconded: false };
-
-    fn prior(self) -> f32 {
-        let miss = [0.85, 0.65, 0.4, 0.2][self.doublings as usize];
-        1.0 - miss * if self.is_narrow { 0.5 } else { 1.0 } * if self.is_seconded { 0.5 } else { 1.0 }
-    }
+/// A sequence so far.
+pub struct Text<'a> {
+    pub tenant: &'a str,
+    pub tokens: &'a [u32],
+    pub prompt_length: usize,
+    pub draft: &'a [u32],
 }
 
 pub struct Guess {
     pub token: u32,
     pub chance: f32,
-    proposals: [Option<(u32, Kind)>; 4],
+    proposals: Vec<(u32, Kind)>,
+    place: Option<Place>,
 }
 
 /// What has been learnt from one tenant, and is used for no other.
 #[derive(Default)]
 struct Tenant {
     history: Vec<u32>,
-    hits: HashMap<Kind, Ratio>,
+    habits: Habits,
+    hits: Hits,
     model_hits: Ratio,
 }
 
 /// One model's. It outlasts parking.
 pub struct Drafter {
     notes: Arc<Notes>,
+    classes: Vec<Class>,
     tenants: LruCache<String, Tenant>,
     pub pace: Pace,
 }
@@ -90,60 +75,78 @@ fn allowed(mask: &[u32]) -> impl Iterator<Item = u32> {
 
 impl Drafter {
     pub fn new(notes: Arc<Notes>) -> Self {
-        Self { notes, tenants: LruCache::new(MAX_TENANTS), pace: Pace::default() }
+        let mut rest = &notes.token_bytes[..];
+        let texts = notes.token_lengths.iter().map(|length| rest.split_off(..*length as usize).unwrap_or_default());
+        Self {
+            classes: texts.map(Class::of).collect(),
+            notes,
+            tenants: LruCache::new(MAX_TENANTS),
+            pace: Pace::default(),
+        }
     }
 
-    /// The token that comes after `tokens` and `draft`, where `mask` holds.
-    pub fn guess(
-        &self,
-        tenant: &str,
-        [tokens, draft]: [&[u32]; 2],
-        mask: Option<&[u32]>,
-        proposed: Option<u32>,
-    ) -> Option<Guess> {
-        let known = self.tenants.peek(tenant);
-        let tail = [last(tokens, MAX_MATCH), draft].concat();
+    fn class(&self, token: u32) -> Class {
+        self.classes.get(token as usize).copied().unwrap_or(Class::Other)
+    }
+
+    fn unused_number(&self, text: &Text<'_>) -> Option<Found> {
+        let (prompt, output) = text.tokens.split_at(text.prompt_length);
+        // After the last end comes only the start of the reply.
+        let question = last(prompt, NUMBER_TOKENS).rsplit(|token| self.notes.end_tokens.contains(token)).nth(1)?;
+        let output = [last(output, NUMBER_TOKENS), text.draft].concat();
+        lookup::unused_number(question, &output, |token| self.class(token) == Class::Digits)
+    }
+
+    /// The token that comes after the draft, where `mask` holds. A draft model may have `proposed` one.
+    pub fn guess(&self, text: &Text<'_>, mask: Option<&[u32]>, proposed: Option<u32>) -> Option<Guess> {
+        let (new, tail) = (Tenant::default(), [last(text.tokens, MAX_MATCH), text.draft].concat());
+        let (known, before) = (self.tenants.peek(text.tenant).unwrap_or(&new), self.class(*tail.last()?));
         let is_allowed = |token: u32| mask.is_none_or(|mask| mask[token as usize / 32] >> (token % 32) & 1 == 1);
         let narrow = mask.filter(|mask| allowed(mask).nth(NARROW as usize).is_none());
-        let is_narrow = narrow.is_some();
+        let (is_narrow, place) = (narrow.is_some(), mask.map(|mask| Place::of(mask, before)));
+        let alone = |length| move |token| Found { token, length, support: Support::Alone };
         // Fixed text is most often written in the longest tokens that fit it.
         let longest = narrow.and_then(|mask| allowed(mask).max_by_key(|it| self.notes.token_lengths.get(*it as usize)));
         let found = [
             // Keys most often come in the order in which the prompt lists them.
-            (Source::Own, lookup::find(last(tokens, OWN_TOKENS), &tail, is_allowed, is_narrow)),
-            (Source::History, known.and_then(|it| lookup::find(&it.history, &tail, is_allowed, false))),
-            (Source::Grammar, longest.map(|token| Found { token, length: 1, support: Support::Alone })),
-            (
-                Source::Model,
-                proposed.map(|token| Found { token, length: 1 << Kind::OF_MODEL.doublings, support: Support::Alone }),
-            ),
+            (Source::Own, lookup::find(last(text.tokens, OWN_TOKENS), &tail, is_allowed, is_narrow)),
+            (Source::History, lookup::find(&known.history, &tail, is_allowed, false)),
+            (Source::Grammar, longest.map(alone(1))),
+            (Source::Habit, place.and_then(|place| known.habits.find(&place))),
+            (Source::Number, mask.filter(|_| before != Class::Digits).and_then(|_| self.unused_number(text))),
+            (Source::Model, proposed.map(alone(MAX_MATCH / 2))),
         ];
-        let proposals = found.map(|(source, own)| {
-            let Found { token, length, support } = own?;
+        let proposal = |&(source, own): &(Source, Option<Found>)| {
+            let Found { token, length, support } = own.filter(|it| is_allowed(it.token))?;
             let is_seconded =
                 found.iter().any(|(other, it)| *other != source && it.is_some_and(|it| it.token == token));
-            Some((token, Kind { source, doublings: length.ilog2(), support, is_narrow, is_seconded }))
-        });
-        let hits = |kind: &Kind| known.and_then(|it| it.hits.get(kind)).copied().unwrap_or_default();
-        let chances =
-            proposals.iter().flatten().map(|(token, kind)| (*token, hits(kind).beside(kind.prior(), PRIOR_WEIGHT)));
-        let (token, chance) = chances.max_by(|one, other| one.1.total_cmp(&other.1))?;
-        // Nothing follows an end, so it needs no row.
-        Some(Guess { token, chance: if self.notes.end_tokens.contains(&token) { 0.0 } else { chance }, proposals })
+            let classes = Some([before, self.class(token)]);
+            Some((token, Kind { source, doublings: length.ilog2(), support, is_narrow, is_seconded, classes }))
+        };
+        let proposals: Vec<_> = found.iter().filter_map(proposal).collect();
+        let chances = proposals.iter().map(|(token, kind)| (*token, known.hits.chance(*kind)));
+        // Without a proposal there is still a habit to learn. Nothing follows an end, so that needs no row.
+        let (token, chance) = chances.max_by(|one, other| one.1.total_cmp(&other.1)).unwrap_or_default();
+        Some(Guess {
+            token,
+            chance: if self.notes.end_tokens.contains(&token) { 0.0 } else { chance },
+            proposals,
+            place,
+        })
     }
 
     /// That the draft model will be right, whatever others propose.
     pub fn model_chance(&self, tenant: &str) -> f32 {
-        let hits = self.tenants.peek(tenant).map(|it| it.model_hits).unwrap_or_default();
-        hits.beside(Kind::OF_MODEL.prior(), PRIOR_WEIGHT)
+        self.tenants.peek(tenant).map(|it| it.model_hits).unwrap_or_default().beside(MODEL_PRIOR.0, MODEL_PRIOR.1)
     }
 
     pub fn learn(&mut self, tenant: &str, guess: &Guess, picked: u32) {
-        let Tenant { hits, model_hits, .. } = self.tenants.get_or_insert_mut_ref(tenant, Tenant::default);
-        for (token, kind) in guess.proposals.into_iter().flatten() {
-            hits.entry(kind).or_default().add(f32::from(token == picked), 1.0);
+        let known = self.tenants.get_or_insert_mut_ref(tenant, Tenant::default);
+        guess.place.into_iter().for_each(|place| known.habits.add(place, picked));
+        for &(token, kind) in &guess.proposals {
+            known.hits.add(kind, token == picked);
             if kind.source == Source::Model {
-                model_hits.add(f32::from(token == picked), 1.0);
+                known.model_hits.add(f32::from(token == picked), 1.0);
             }
         }
     }

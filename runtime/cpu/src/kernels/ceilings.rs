@@ -5,31 +5,26 @@ use std::hint::black_box;
 
 use super::simd::{LANES, Simd, prefetch};
 
-/// Several streams keep more reads on their way than one.
-const STREAMS: usize = 4;
 const PREFETCH_LINES: usize = 16;
 const MAX_CHAINS: usize = 16;
 
-/// # Safety
-/// The CPU must have `S`'s features.
-#[inline(always)]
-pub unsafe fn read<S: Simd>(values: &[f32]) -> f32 {
-    let (lines, mut sums, mut out) = (values.len() / LANES / STREAMS, [S::splat(0.0); STREAMS], [0.0; LANES]);
+/// Reads `values` as this many streams at once.
+pub fn read(values: &[f32], streams: usize) {
+    let lines = values.len() / LANES / streams;
     for line in 0..lines {
-        for stream in 0..STREAMS {
-            let at = values.as_ptr().add((stream * lines + line) * LANES);
-            prefetch::<true, _>(at.wrapping_add(PREFETCH_LINES * LANES));
-            sums[stream] = S::multiply_add(S::load(at), S::splat(1.0), sums[stream]);
+        for stream in 0..streams {
+            let at = (stream * lines + line) * LANES;
+            prefetch::<true, _>(values.as_ptr().wrapping_add(at + PREFETCH_LINES * LANES));
+            // One value brings its whole line.
+            black_box(values[at]);
         }
     }
-    S::store(out.as_mut_ptr(), black_box(sums)[0]);
-    out[0]
 }
 
 /// Returns the operations that it has done, with the instruction that BF16 projections use.
 ///
 /// # Safety
-/// As for [`read`].
+/// The CPU must have `S`'s features.
 #[inline(always)]
 pub unsafe fn churn<S: Simd>(rounds: usize) -> usize {
     let chains = const { if S::REGISTERS < MAX_CHAINS { S::REGISTERS } else { MAX_CHAINS } };

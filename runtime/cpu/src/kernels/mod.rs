@@ -13,6 +13,7 @@ mod transpose;
 use std::str::FromStr;
 
 pub(crate) use attention::AttentionTask;
+pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use rouse_backend::Quantization;
@@ -36,7 +37,6 @@ struct Table {
     gate: unsafe fn(&[f32], &mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
     exponentiate: unsafe fn(&mut [f32], f32, f32) -> f32,
-    read: unsafe fn(&[f32]) -> f32,
     churn: unsafe fn(usize) -> usize,
 }
 
@@ -68,7 +68,6 @@ macro_rules! table {
             gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
             exponentiate: entry!(rows::exponentiate, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
-            read: entry!(ceilings::read::<$simd>, [(values: &[f32]) -> f32]),
             churn: entry!(ceilings::churn::<$simd>, [(rounds: usize) -> usize]),
         }
     }};
@@ -152,7 +151,6 @@ safe_entries! {
     gate(gate_up: &[f32], out: &mut [f32]);
     max(values: &[f32]) -> f32;
     exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32;
-    read(values: &[f32]) -> f32;
     churn(rounds: usize) -> usize;
 }
 

@@ -1,0 +1,128 @@
+//! A list of tools, checked and made ready for a model. An agent sends the same one at every turn, so it is kept by
+//! its text, and then not even parsed again.
+
+use std::sync::{Arc, OnceLock};
+
+use serde_json::{Value, json};
+
+use super::tools::{check_schema, within_limits};
+use super::{invalid_json, typed};
+use crate::dialect::{Syntax, Tool};
+use crate::error::ApiError;
+use crate::frontend::Frontend;
+use crate::memo::{self, Memo};
+use crate::prompt::Shown;
+use crate::schema::{self, Schemas};
+
+const MAX_TOOLS: usize = 512;
+const MAX_NAME_BYTES: usize = 256;
+/// Of the text of the lists that are kept, each of which counts for at least the second. They take some tens of times as
+/// much memory.
+const MAX_KEPT_BYTES: usize = 1 << 20;
+const ENTRY_BYTES: usize = 1 << 10;
+
+#[derive(Default)]
+pub struct Toolset {
+    pub tools: Vec<Tool>,
+    pub shown: Shown,
+    /// The first that was asked for, and all else that it depends on.
+    grammar: OnceLock<(Choices, Option<String>)>,
+}
+
+/// Which of the tools may be called, `must_call`, `parallel`, and how the reply begins with reasoning.
+type Choices = (Vec<String>, bool, bool, Option<bool>);
+
+impl Toolset {
+    /// Of a reply to a request with these tools.
+    pub fn grammar(&self, syntax @ Syntax { rules, thinking, .. }: &Syntax) -> Option<String> {
+        let write = || syntax.format().as_ref().map(schema::grammar);
+        if rules.answer.is_some() {
+            return write();
+        }
+        let names = rules.tools.iter().map(|tool| tool.name.clone()).collect();
+        let own = (names, rules.must_call, rules.parallel, thinking.map(|it| it.is_open));
+        let (first, grammar) = self.grammar.get_or_init(|| (own.clone(), write()));
+        if *first == own { grammar.clone() } else { write() }
+    }
+}
+
+/// All that a gateway remembers of users' schemas.
+pub struct Toolsets {
+    pub schemas: Schemas,
+    kept: Memo<Arc<Toolset>>,
+}
+
+impl Toolsets {
+    pub fn new() -> Self {
+        Self { schemas: Schemas::new(), kept: Memo::new(MAX_KEPT_BYTES) }
+    }
+
+    /// `text` is the JSON of `tools`.
+    pub fn get(&self, text: &[u8], frontend: &Frontend, tenant: &str) -> Result<Arc<Toolset>, ApiError> {
+        let key = memo::key(&format!("{} {tenant}", frontend.id), text);
+        if let Some(known) = self.kept.get(&key) {
+            return Ok(known);
+        }
+        let parsed = serde_json::from_slice(text).map_err(invalid_json)?;
+        let mut offered: Vec<Value> = typed("tools", parsed)?.unwrap_or_default();
+        if offered.len() > MAX_TOOLS {
+            return Err(ApiError::invalid("tools", format!("may hold at most {MAX_TOOLS} tools")));
+        }
+        let tools = within_limits("tools", || check_tools(&offered, &self.schemas))?;
+        for tool in &mut offered {
+            tool["type"] = "function".into();
+            frontend.tokenizer.mark_all(tool);
+        }
+        let new = Arc::new(Toolset { tools, shown: offered.into(), grammar: OnceLock::new() });
+        self.kept.keep(key, new.clone(), text.len().max(ENTRY_BYTES));
+        Ok(new)
+    }
+}
+
+fn check_tool(index: usize, offered: &Value, schemas: &Schemas) -> Result<Tool, ApiError> {
+    let param = format!("tools[{index}]");
+    if !offered["type"].is_null() && offered["type"] != "function" {
+        return Err(ApiError::invalid(&format!("{param}.type"), "must be \"function\""));
+    }
+    let is_usable = |name: &&str| {
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(|c: char| c.is_control() || "\"\\".contains(c))
+    };
+    let name = offered["function"]["name"].as_str().filter(is_usable).ok_or_else(|| {
+        ApiError::invalid(
+            &format!("{param}.function.name"),
+            format!("must be a name of 1 to {MAX_NAME_BYTES} bytes, without quotes, backslashes or control characters"),
+        )
+    })?;
+    let param = format!("{param}.function.parameters");
+    let schema = match &offered["function"]["parameters"] {
+        Value::Object(schema) if !schema.is_empty() && schema.get("type").is_none_or(|kind| kind == "object") => {
+            let mut schema = schema.clone();
+            schema.entry("type").or_insert("object".into());
+            schema.into()
+        }
+        none if none.is_null() || *none == json!({}) => {
+            json!({"type": "object", "properties": {}, "additionalProperties": false})
+        }
+        _ => {
+            let message =
+                format!("the schema of the tool `{name}` must describe an object; give it \"type\": \"object\"");
+            return Err(ApiError::bad_request("invalid_schema", message).at(param));
+        }
+    };
+    Ok(Tool {
+        name: name.to_owned(),
+        parameters: check_schema(schemas, &schema, &param, &format!("the tool `{name}`"))?,
+    })
+}
+
+fn check_tools(offered: &[Value], schemas: &Schemas) -> Result<Vec<Tool>, ApiError> {
+    let mut tools: Vec<Tool> = Vec::new();
+    for (index, offered) in offered.iter().enumerate() {
+        let tool = check_tool(index, offered, schemas)?;
+        if tools.iter().any(|earlier| earlier.name == tool.name) {
+            return Err(ApiError::invalid("tools", format!("has two tools named `{}`; rename one", tool.name)));
+        }
+        tools.push(tool);
+    }
+    Ok(tools)
+}
