@@ -15,7 +15,7 @@ from peers import SLOTS, VLLM_SETTINGS, bench, llama_server, vllm
 from servers import Json, download, running
 
 CATEGORIES = ["simple", "live_simple", "multiple", "parallel", "parallel_multiple", "irrelevance"]
-SERVERS = ["rouse", "llama-server", "vllm"]
+SERVERS = ["rouse", "rouse-int8", "llama-server", "vllm"]
 
 
 def command(name: str, options: argparse.Namespace) -> list[str]:
@@ -24,7 +24,7 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
     if name == "vllm":
         return vllm(options.vllm, options.model, options.vllm_dtype)
     serve = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
-    return [*serve, "--threads", str(options.threads)]
+    return [*serve, "--threads", str(options.threads), "--quantization", "none" if name == "rouse" else "int8"]
 
 
 def score(name: str, options: argparse.Namespace, results: Path) -> None:
@@ -36,7 +36,7 @@ def score(name: str, options: argparse.Namespace, results: Path) -> None:
             reports[category] = bench(options.rouse, server.url, flags, options.seed)
             kept.write_text(json.dumps(reports))
             print(f"{name}, {category}: {reports[category]['accuracy'][category]['right']} right", flush=True)
-        if name == "rouse":
+        if name.startswith("rouse"):
             counts = re.findall(r'structured_outputs_total\{.*valid="(\w+)"\} (\d+)', server.get("/metrics").decode())
             print(f"Rouse's calls, by the attempt at which they were valid: {dict(counts)}")
 

@@ -1,8 +1,9 @@
 """What grammars cost: BFCL requests whose tools are new to the server, beside the same tokens without a grammar.
 
 Each request is sent as a chat, and its prompt's tokens as a completion of the same length. Which goes first
-alternates, and each has a key of its own, so that neither finds the other's prompt cached. It then times the compiling
-of new and of known tools. Run it through `scripts/measure grammars`.
+alternates, and each has a key of its own, so that neither finds the other's prompt cached. Drafts are off, since a
+grammar makes them better. It then times the compiling of new and of known tools.
+Run it through `scripts/measure grammars`.
 """
 
 import argparse
@@ -103,7 +104,9 @@ def main() -> None:
         create = [options.rouse, "keys", "create", "--file", f"{home}/keys.yaml"]
         keys = [subprocess.check_output([*create, name], text=True).strip() for name in ("guided", "free")]
         serve = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
-        with running([*serve, "--api-keys", f"{home}/keys.yaml"], Path(home) / "rouse.log") as server:
+        with running(
+            [*serve, "--no-speculation", "--api-keys", f"{home}/keys.yaml"], Path(home) / "rouse.log"
+        ) as server:
             (guided, free), chats = (Client(server, key) for key in keys), cases(options.seed)
             # A model's first grammar also sorts its vocabulary, and computes the masks that all share.
             first = next(chats)

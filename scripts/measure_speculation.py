@@ -63,6 +63,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rouse", required=True, help="a release build of rouse")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--draft", help="a draft model for it")
+    parser.add_argument("--stories", type=int, default=len(TOPICS))
     parser.add_argument("--requests", type=int, default=30, help="greedy ones; half as many are seeded")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -72,13 +74,17 @@ def main() -> None:
     workloads = {
         "BFCL, greedy": [chat | greedy for chat in itertools.islice(calls, options.requests)],
         "BFCL, seeded": [chat | seeded for chat in itertools.islice(calls, options.requests // 2)],
-        "free text, seeded": [chat | seeded for chat in stories],
+        "free text, seeded": [chat | seeded for chat in stories[: options.stories]],
     }
     with tempfile.TemporaryDirectory() as home:
         kind, source = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model"}, str(download(options.model))
+        settings: dict[str, Json] = {
+            "on": {"draftSource": options.draft and str(download(options.draft))},
+            "off": {"enabled": False},
+        }
         models = [
-            kind | {"metadata": {"name": name}, "spec": {"source": source, "speculation": {"enabled": name == "on"}}}
-            for name in ("on", "off")
+            kind | {"metadata": {"name": name}, "spec": {"source": source, "speculation": it}}
+            for name, it in settings.items()
         ]
         (manifests := Path(home) / "models.yaml").write_text("\n---\n".join(map(json.dumps, models)))
         command = [options.rouse, "serve", "-f", str(manifests), "--listen", "127.0.0.1:PORT"]
@@ -88,7 +94,7 @@ def main() -> None:
                 ask(server, model, warm_up)
             print("| | the same reply | drafts accepted | tokens a step | decoding | median reply |")
             print("|---|---|---|---|---|---|")
-            outcomes = [compare(server, name, chats) for name, chats in workloads.items()]
+            outcomes = [compare(server, name, chats) for name, chats in workloads.items() if chats]
     sys.exit(not all(outcomes))
 
 

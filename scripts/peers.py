@@ -7,20 +7,20 @@ from pathlib import Path
 from servers import Json, download, gguf
 
 SLOTS = 8
-SLOT_CONTEXT = 4096
+CONTEXT = 8192
 VLLM_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
 
 
-def llama_server(folder: Path, model: str, threads: int) -> list[str]:
-    command = [str(folder / "llama-server"), "--model", str(gguf(folder, model))]
+def llama_server(folder: Path, model: str, threads: int, precision: str = "bf16") -> list[str]:
+    command = [str(folder / "llama-server"), "--model", str(gguf(folder, model, precision))]
     command += f"--port PORT --jinja --threads {threads} --threads-batch {threads} --parallel {SLOTS}".split()
-    return command + f"--ctx-size {SLOTS * SLOT_CONTEXT} --cache-type-k f16 --cache-type-v f16".split()
+    return command + f"--ctx-size {SLOTS * CONTEXT} --cache-type-k f16 --cache-type-v f16".split()
 
 
 def vllm(launcher: str, model: str, dtype: str) -> list[str]:
     """It takes a thread for each core that it may use."""
     command = [launcher, "serve", str(download(model)), "--served-model-name", "model", "--dtype", dtype]
-    command += f"--host 127.0.0.1 --port PORT --max-model-len {SLOT_CONTEXT} --enforce-eager".split()
+    command += f"--host 127.0.0.1 --port PORT --max-model-len {CONTEXT} --enforce-eager".split()
     return [*command, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
 

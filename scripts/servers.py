@@ -92,10 +92,12 @@ def download(model: str) -> Path:
     return Path(snapshot_download(model, revision=commit, ignore_patterns=["*/*", "*.bin"]))
 
 
-def gguf(llama: Path, model: str) -> Path:
-    """The model as BF16 GGUF, in the folder that build-llama-server filled."""
-    path = llama / f"{model.split('/')[-1]}-bf16.gguf"
+def gguf(llama: Path, model: str, precision: str = "bf16") -> Path:
+    """The model as GGUF, in the folder that build-llama-server filled."""
+    path = llama / f"{model.split('/')[-1]}-{precision}.gguf"
     if not path.exists():
         convert = llama / "source" / "convert_hf_to_gguf.py"
-        subprocess.run([sys.executable, convert, download(model), "--outtype", "bf16", "--outfile", path], check=True)
+        subprocess.run(
+            [sys.executable, convert, download(model), "--outtype", precision, "--outfile", path], check=True
+        )
     return path

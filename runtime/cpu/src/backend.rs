@@ -52,10 +52,9 @@ impl Backend for Cpu {
         DeviceReport { name: format!("cpu: {} x {}", self.threads.count(), self.kernels.name()), warnings: Vec::new() }
     }
 
-    /// Some tens of rows already hide the reading of the weights behind arithmetic. Mixed steps stay
-    /// near that size, so streams keep moving and ride on a prompt's pass over the weights.
+    /// Mixed steps are just large enough to run at nearly full speed, so that streams keep moving.
     fn budget(&self) -> StepBudget {
-        StepBudget { prefill: 512, mixed: 48.max(12 * self.threads.count()), free_rows: 4, looks_ahead: false }
+        StepBudget { prefill: 512, mixed: (60 * self.threads.count()).clamp(120, 512), free_rows: 4, looks_ahead: false }
     }
 
     fn fault(&self) -> Option<DeviceError> {
