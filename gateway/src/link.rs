@@ -1,5 +1,5 @@
-//! The stream to the pool: demand goes up the moment it changes, and catalogues come down. While the
-//! pool is away, the last routes stay in use.
+//! The stream to the pool: demand goes up, and catalogues come down. While the pool is away, the last routes stay in
+//! use.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use tonic::transport::Channel;
 
 use crate::queue::Queues;
 
+/// A request that has to wait is reported at once. Other changes of demand are reported no more often than this.
+const REPORT_PERIOD: Duration = Duration::from_millis(20);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const LOG_PERIOD: Duration = Duration::from_secs(30);
 
@@ -30,11 +32,16 @@ pub async fn run(mut pool: PoolClient<Channel>, queues: Arc<Queues>) {
 }
 
 async fn attach(pool: &mut PoolClient<Channel>, queues: &Arc<Queues>) -> Result<(), Status> {
-    let (source, mut changes) = (queues.clone(), queues.demand_changes());
+    let (source, mut changes, mut waiters) = (queues.clone(), queues.demand_changes(), queues.new_waiters());
     let demands = async_stream::stream! {
         loop {
+            changes.mark_unchanged();
             yield source.demand();
-            tokio::time::timeout(DEMAND_HEARTBEAT, changes.changed()).await.ok();
+            let changed = async {
+                tokio::time::sleep(REPORT_PERIOD).await;
+                tokio::time::timeout(DEMAND_HEARTBEAT, changes.changed()).await.ok();
+            };
+            tokio::select! { () = changed => {}, _ = waiters.changed() => {} }
         }
     };
     let mut catalogues = pool.attach(demands).await?.into_inner();

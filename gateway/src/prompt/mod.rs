@@ -5,8 +5,10 @@ mod habits;
 mod pieces;
 pub mod python_json;
 mod python_text;
+mod shown;
 mod template;
 mod tokenizer;
 
-pub use template::{Shown, Template};
+pub use shown::Shown;
+pub use template::Template;
 pub use tokenizer::{Tokenizer, unmark};

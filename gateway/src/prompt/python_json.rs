@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::ser::{Formatter, Serializer};
 
+use super::shown::Tool;
 use super::tokenizer::MARK_CHARACTERS;
 
 const MAX_INDENT: usize = 16;
@@ -37,7 +38,17 @@ const USUAL: Style<'static> = Style {
     has_members: false,
 };
 
-pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
+pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<minijinja::Value, Error> {
+    let kept = value.downcast_object_ref::<Tool>().filter(|_| options.args().next().is_none()).map(|tool| &tool.json);
+    if let Some(json) = kept.and_then(|kept| kept.get()) {
+        return Ok(json.clone());
+    }
+    let json = minijinja::Value::from(write(value, options)?);
+    kept.into_iter().for_each(|kept| drop(kept.set(json.clone())));
+    Ok(json)
+}
+
+fn write(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(MAX_INDENT));
     let separators = options.get::<Option<Vec<String>>>("separators")?;
     let (after_item, after_key) = match separators.as_deref() {
@@ -175,6 +186,11 @@ mod tests {
             let template = format!("{{{{ value | tojson({arguments}) }}}}");
             assert_eq!(jinja.render_str(&template, minijinja::context! { value }).unwrap(), want);
         }
+        let shown = crate::prompt::Shown::default();
+        let tools = shown.variable(|| serde_json::json!([{"b": 1, "a": 2}]));
+        let source = "{% set t = tools[0] %}{{ t|tojson }}{{ t|tojson(sort_keys=true) }}{{ t|tojson }}{{ t|length }}";
+        let text = jinja.render_str(source, minijinja::context! { tools }).unwrap();
+        assert_eq!(text, r#"{"b": 1, "a": 2}{"a": 2, "b": 1}{"b": 1, "a": 2}2"#);
         let deep = (0..100).fold(serde_json::json!(vec![0; 1000]), |inner, _| serde_json::json!([inner]));
         assert!(jinja.render_str("{{ deep | tojson(indent=4) }}", minijinja::context! { deep }).is_err());
     }

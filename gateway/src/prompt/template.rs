@@ -11,6 +11,7 @@ use super::adapt::{Adapter, simplify};
 use super::habits::Habits;
 use super::python_json::tojson;
 use super::python_text;
+use super::shown::Shown;
 use crate::dialect::{Dialect, Reasoning};
 use crate::error::ApiError;
 
@@ -27,19 +28,6 @@ pub struct Template {
     /// Without tools, and with them.
     habits: [OnceLock<Habits>; 2],
     pub reasoning: Option<&'static Reasoning>,
-}
-
-/// A request's tools for one template, with users' strings marked.
-#[derive(Default)]
-pub struct Shown {
-    marked: Vec<Value>,
-    variable: OnceLock<minijinja::Value>,
-}
-
-impl From<Vec<Value>> for Shown {
-    fn from(marked: Vec<Value>) -> Self {
-        Self { marked, variable: OnceLock::new() }
-    }
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -116,7 +104,7 @@ impl Template {
         let adapter = Adapter { habits, dialect };
         let adapted_tools = || adapter.tools(tools.marked.clone());
         let mut json = self.variables(adapter.messages(messages, &tools.marked).into(), Value::Null, extra);
-        let shown = tools.variable.get_or_init(|| minijinja::Value::from_serialize(adapted_tools()));
+        let shown = tools.variable(adapted_tools);
         let convert = |(name, value): (&String, &Value)| {
             (name.clone(), if name == "tools" { shown.clone() } else { minijinja::Value::from_serialize(value) })
         };

@@ -84,8 +84,12 @@ impl Lane {
         }
     }
 
+    pub fn waiters(&self) -> usize {
+        self.waiting.len() + self.describing.len()
+    }
+
     pub fn check_room(&self) -> Result<(), ApiError> {
-        if self.waiting.len() + self.describing.len() < MAX_WAITING {
+        if self.waiters() < MAX_WAITING {
             return Ok(());
         }
         let (name, condition) = (&self.entry.name, self.condition());
@@ -97,7 +101,7 @@ impl Lane {
     pub fn backlog_seconds(&self) -> f64 {
         let ModelEntry { routes, rates, wake_seconds, .. } = &self.entry;
         let max_batch = routes.first().map_or(u32::MAX, |route| route.capacity);
-        let waiting = (self.waiting.len() + self.describing.len()) as u32;
+        let waiting = self.waiters() as u32;
         f64::from(*wake_seconds)
             + rates.unwrap_or(Rates::UNMEASURED).seconds_for(waiting, routes.len() as u32, max_batch)
     }

@@ -33,6 +33,7 @@ struct Inner {
 pub struct Queues {
     inner: Mutex<Inner>,
     demand_changed: watch::Sender<()>,
+    waiter_added: watch::Sender<()>,
     /// True from the first catalogue on.
     catalogue_changed: watch::Sender<bool>,
 }
@@ -57,6 +58,11 @@ impl Queues {
 
     pub fn demand_changes(&self) -> watch::Receiver<()> {
         self.demand_changed.subscribe()
+    }
+
+    /// The changes of demand that somebody waits on.
+    pub fn new_waiters(&self) -> watch::Receiver<()> {
+        self.waiter_added.subscribe()
     }
 
     pub fn catalogue_changes(&self) -> watch::Receiver<bool> {
@@ -94,7 +100,7 @@ impl Queues {
         let inner = self.lock();
         let status = |lane: &Lane| ModelStatus {
             entry: lane.entry.clone(),
-            waiting: lane.waiting.len() + lane.describing.len(),
+            waiting: lane.waiters(),
             running: lane.running.len(),
         };
         (inner.lanes.values().map(status).collect(), inner.workers.clone())
@@ -243,9 +249,10 @@ impl Ticket {
     fn change<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> Result<T, ApiError> {
         let mut inner = self.queues.lock();
         let lane = inner.lanes.get_mut(&self.model).ok_or_else(|| self.removed())?;
-        let outcome = change(lane);
+        let (before, outcome) = (lane.waiters(), change(lane));
         lane.dispatch();
         self.queues.demand_changed.send_replace(());
+        self.queues.waiter_added.send_if_modified(|()| lane.waiters() > before);
         Ok(outcome)
     }
 }

@@ -132,3 +132,14 @@ async fn a_replica_that_did_not_answer_is_tried_again_only_if_there_is_no_other(
     }
     assert!(tried[0] != tried[1] && tried[0] == tried[2], "{tried:?}");
 }
+
+#[tokio::test]
+async fn only_a_request_that_has_to_wait_is_urgent_news() {
+    let queues = asleep();
+    queues.apply(catalogue(1, 0));
+    let (news, mut served) = (queues.new_waiters(), queues.ticket(&queues.find("m").unwrap()));
+    served.description().await.and(served.route("", 0).await).unwrap();
+    assert!(!news.has_changed().unwrap());
+    let _waiter = wait(&queues, 1).await;
+    assert!(news.has_changed().unwrap());
+}
