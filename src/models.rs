@@ -114,10 +114,7 @@ impl Models {
         for (path, content) in self.files.iter().zip(contents) {
             let mut read = || {
                 for mut spec in read_manifests(content, &defaults)? {
-                    for source in [&mut spec.source].into_iter().chain(&mut spec.draft_source) {
-                        *source =
-                            source.parse::<Source>().with_context(|| format!("the model `{}`", spec.name))?.to_string();
-                    }
+                    Source::normalise(&mut spec).with_context(|| format!("the model `{}`", spec.name))?;
                     specs.push(spec);
                 }
                 anyhow::Ok(())

@@ -42,6 +42,14 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether another try may work, with nothing mended.
+    pub fn may_pass(&self) -> bool {
+        match self {
+            Self::Draft(cause) => cause.may_pass(),
+            _ => matches!(self, Self::Unreachable { .. }),
+        }
+    }
+
     pub(crate) fn damaged(file: &str, cause: impl ToString) -> Self {
         Self::Damaged { file: file.to_owned(), cause: cause.to_string() }
     }

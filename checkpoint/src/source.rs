@@ -21,6 +21,14 @@ pub enum Source {
 }
 
 impl Source {
+    /// Checks a spec's sources, and writes each in its full form.
+    pub fn normalise(spec: &mut rouse_api::ModelSpec) -> Result<(), Error> {
+        for source in [&mut spec.source].into_iter().chain(&mut spec.draft_source) {
+            *source = source.parse::<Self>()?.to_string();
+        }
+        Ok(())
+    }
+
     /// The last part of the source, which names the model unless the user does.
     pub fn last_part(&self) -> String {
         let last = |path: &str| path.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_owned();

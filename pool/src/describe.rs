@@ -98,8 +98,14 @@ impl Assets {
         Ok((checkpoint, config))
     }
 
-    /// `source` is the spec's, or that with its files pinned.
-    pub async fn describe(&self, spec: ModelSpec, source: &str, access: &Access) -> Result<Described, Error> {
+    /// `source` and `draft` are the spec's, or those with their files pinned.
+    pub async fn describe(
+        &self,
+        spec: ModelSpec,
+        source: &str,
+        draft: Option<&str>,
+        access: &Access,
+    ) -> Result<Described, Error> {
         let _turn = self.readings.acquire().await;
         let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
         let config = checkpoint.config().await?;
@@ -110,7 +116,7 @@ impl Assets {
         let ((tokenizer, content), settings, ()) =
             tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
 
-        let draft = spec.draft_source.as_ref().map(|source| self.read_draft(source, Bytes::clone(content), access));
+        let draft = draft.map(|source| self.read_draft(source, Bytes::clone(content), access));
         let draft = OptionFuture::from(draft).await.transpose().map_err(|cause| Error::Draft(Box::new(cause)))?;
         let (draft, draft_config) = draft.map(|(checkpoint, config)| (checkpoint.revision().clone(), config)).unzip();
         let recipe = Recipe { revision: checkpoint.revision().clone(), draft, quantization: spec.quantization };
@@ -126,7 +132,8 @@ impl Assets {
             hash
         };
         let description = Description {
-            revision: checkpoint.revision().id.clone(),
+            // A draft model changes no token, so a reply may go on with another.
+            revision: Recipe { draft: None, ..recipe.clone() }.id(),
             max_context: 0,
             vocab_size: configs.target.vocab_size as u32,
             predicted_bytes: 0,

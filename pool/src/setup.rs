@@ -37,6 +37,7 @@ pub struct Pinned {
     pub draft_source: Option<String>,
     /// With a commit in place of a branch or tag.
     pub exact_source: String,
+    pub exact_draft_source: Option<String>,
 }
 
 /// Workers that are all alike: a `GpuPool`, or the children of `rouse serve`.

@@ -342,6 +342,10 @@ spec:
                     description: As the spec had it.
                     nullable: true
                     type: string
+                  exactDraftSource:
+                    description: With a commit in place of a branch or tag.
+                    nullable: true
+                    type: string
                   exactSource:
                     description: With a commit in place of a branch or tag.
                     type: string
@@ -388,7 +392,9 @@ spec:
                 nullable: true
                 type: integer
               revision:
-                description: A hash of the exact files that requests go to.
+                description: >-
+                  A hash of the exact files that requests go to, and their quantization if they
+                  have one.
                 nullable: true
                 type: string
               tier:

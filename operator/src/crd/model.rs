@@ -66,7 +66,7 @@ pub struct ModelStatus {
     /// The base URL for an OpenAI client.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
-    /// A hash of the exact files that requests go to.
+    /// A hash of the exact files that requests go to, and their quantization if they have one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
     /// The version that last served. A new operator begins with it, whatever the spec says.
@@ -92,23 +92,44 @@ pub struct PinnedFields {
     /// As the spec had it.
     #[serde(skip_serializing_if = "Option::is_none")]
     draft_source: Option<String>,
+    /// With a commit in place of a branch or tag.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    exact_draft_source: Option<String>,
 }
 
 impl From<&Pinned> for PinnedFields {
     fn from(pinned: &Pinned) -> Self {
-        let Pinned { source, exact_source, max_context, max_batch, quantization, draft_source, .. } = pinned.clone();
+        let Pinned {
+            source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, ..
+        } = pinned.clone();
         let (max_context, max_batch) = (max_context.map(|it| it.get().into()), max_batch.get().into());
-        Self { source, exact_source, max_context, max_batch, quantization, draft_source }
+        Self { source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source }
     }
 }
 
 impl ModelStatus {
     pub fn to_pinned(&self) -> Option<Pinned> {
-        let PinnedFields { source, exact_source, max_context, max_batch, quantization, draft_source } =
-            self.pinned.clone()?;
+        let PinnedFields {
+            source,
+            exact_source,
+            max_context,
+            max_batch,
+            quantization,
+            draft_source,
+            exact_draft_source,
+        } = self.pinned.clone()?;
         let positive = |number: i64| NonZeroU32::new(number.try_into().ok()?);
         let (max_context, max_batch) = (max_context.and_then(positive), positive(max_batch)?);
         let group = self.pool.clone().unwrap_or_default();
-        Some(Pinned { group, source, exact_source, max_context, max_batch, quantization, draft_source })
+        Some(Pinned {
+            group,
+            source,
+            exact_source,
+            max_context,
+            max_batch,
+            quantization,
+            draft_source,
+            exact_draft_source,
+        })
     }
 }

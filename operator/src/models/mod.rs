@@ -78,7 +78,7 @@ fn define(
     let (namespace, defaults) = (seen.namespace(), ModelSpec::default());
     let read = seen.0.as_ref().map_err(|invalid| invalid.error.clone()).and_then(|model| {
         let mut spec = model.spec.0.to_spec(name.clone(), namespace.clone(), &defaults)?;
-        spec.source = spec.source.parse::<Source>().map_err(|error| error.to_string())?.to_string();
+        Source::normalise(&mut spec).map_err(|error| error.to_string())?;
         Ok((spec, model))
     });
     let (spec, model) = match read {

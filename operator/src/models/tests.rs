@@ -56,7 +56,8 @@ fn the_older_model_keeps_a_name_a_host_or_an_alias() {
 #[test]
 fn a_spec_that_cannot_be_read_leaves_the_model_as_it_was() {
     let (before, _) = check(vec![model("one", "m", 0, json!({"priority": 7}))], &[]);
-    for spec in [json!({"fromTheFuture": 1}), json!({"source": "gs://b/m"})] {
+    let bad_draft = json!({"speculation": {"draftSource": "gs://b/m"}});
+    for spec in [json!({"fromTheFuture": 1}), json!({"source": "gs://b/m"}), bad_draft] {
         let (definitions, reasons) = check(vec![model("one", "m", 0, spec)], &before);
         assert_eq!((&definitions[0].spec, reasons[0]), (&before[0].spec, Some("Invalid")));
     }

@@ -2,13 +2,13 @@
 
 use rouse_api::rpc::Access;
 use rouse_api::{ModelName, ModelSpec};
-use rouse_checkpoint::Error;
+use rouse_checkpoint::{Error, Plans};
 use tokio::task::Id;
 
 use super::Driver;
 use crate::describe::{Assets, Described};
 use crate::machine::{Event, ModelId};
-use crate::{Definition, Group, Pinned};
+use crate::{Definition, Pinned};
 
 /// All that it takes to load one version of a model, and to prepare requests for it.
 pub struct Version {
@@ -27,11 +27,16 @@ impl Version {
         let Described { spec, recipe, .. } = &self.described;
         let ModelSpec { source, max_context, max_batch, quantization, draft_source, .. } = spec.clone();
         let (group, exact_source) = (group.to_owned(), recipe.revision.source.clone());
-        Pinned { group, source, max_context, max_batch, quantization, draft_source, exact_source }
+        let exact_draft_source = recipe.draft.as_ref().map(|draft| draft.source.clone());
+        Pinned { group, source, max_context, max_batch, quantization, draft_source, exact_source, exact_draft_source }
     }
 }
 
 impl Pinned {
+    fn is_of(&self, spec: &ModelSpec) -> bool {
+        (&self.source, &self.draft_source) == (&spec.source, &spec.draft_source)
+    }
+
     fn spec(&self, latest: &ModelSpec) -> ModelSpec {
         ModelSpec {
             source: self.source.clone(),
@@ -50,17 +55,18 @@ async fn read(
     spec: ModelSpec,
     pinned: Option<Pinned>,
     access: &Access,
-    group: &Group,
+    fits: impl Fn(&Plans) -> bool,
 ) -> Result<Described, Error> {
     if let Some(pinned) = pinned {
-        match assets.describe(pinned.spec(&spec), &pinned.exact_source, access).await {
-            Ok(described) if group.fits(Some(&described.plans)) => return Ok(described),
+        let draft = pinned.exact_draft_source.as_deref();
+        match assets.describe(pinned.spec(&spec), &pinned.exact_source, draft, access).await {
+            Ok(described) if fits(&described.plans) => return Ok(described),
             // A passing fault is no reason to follow a branch that has moved.
-            Err(error @ Error::Unreachable { .. }) if pinned.source == spec.source => return Err(error),
+            Err(error) if error.may_pass() && pinned.is_of(&spec) => return Err(error),
             _ => {}
         }
     }
-    assets.describe(spec.clone(), &spec.source, access).await
+    assets.describe(spec.clone(), &spec.source, spec.draft_source.as_deref(), access).await
 }
 
 impl Driver {
@@ -70,14 +76,13 @@ impl Driver {
         let Some(tracked) = self.models.get_mut(&spec.name) else { return };
         let Definition { access, problem, .. } = tracked.definition.clone();
         // If the spec's own files have failed to load, its branch may have been mended since.
-        let is_of_use =
-            |it: &Pinned| model.allowance.is_none() && !(model.has_failed_to_load && it.source == spec.source);
+        let is_of_use = |it: &Pinned| model.allowance.is_none() && !(model.has_failed_to_load && it.is_of(&spec));
         let pinned = tracked.pinned.clone().filter(is_of_use);
         let task = self.readers.spawn(async move {
-            let name = spec.name.clone();
+            let (name, fits) = (spec.name.clone(), |plans: &Plans| group.fits(Some(plans)));
             let outcome = match problem {
                 Some(problem) => Err(problem),
-                None => read(&assets, spec, pinned, &access, &group).await.map_err(|it| access.redact(it.to_string())),
+                None => read(&assets, spec, pinned, &access, fits).await.map_err(|it| access.redact(it.to_string())),
             };
             Reading { name, unit, outcome: outcome.map(|described| Version { described, access }) }
         });
@@ -120,5 +125,27 @@ impl Driver {
         if is_former {
             self.tell(unit, Event::Update(seat.id));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_pin_leads_to_the_same_draft_model_and_weights_whatever_the_spec_says_now() {
+        let (assets, access) = (Assets::new(), Access::default());
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/granite");
+        let spec = ModelSpec {
+            source: folder.into(),
+            draft_source: Some("/has/moved".into()),
+            quantization: rouse_api::rpc::Quantization::Int8,
+            ..ModelSpec::default()
+        };
+        let described = assets.describe(spec.clone(), folder, Some(folder), &access).await.unwrap();
+        assert_eq!(described.description.revision, format!("{}-int8", described.recipe.revision.id));
+        let (want, pinned) = (described.recipe.id(), Version { described, access: access.clone() }.pinned(""));
+        assert_eq!(read(&assets, spec.clone(), Some(pinned), &access, |_| true).await.unwrap().recipe.id(), want);
+        assert!(matches!(read(&assets, spec, None, &access, |_| true).await, Err(Error::Draft(_))));
     }
 }

@@ -54,7 +54,12 @@ impl Backend for Cpu {
 
     /// Mixed steps are just large enough to run at nearly full speed, so that streams keep moving.
     fn budget(&self) -> StepBudget {
-        StepBudget { prefill: 512, mixed: (60 * self.threads.count()).clamp(120, 512), free_rows: 4, looks_ahead: false }
+        StepBudget {
+            prefill: 512,
+            mixed: (60 * self.threads.count()).clamp(120, 512),
+            free_rows: 4,
+            looks_ahead: false,
+        }
     }
 
     fn fault(&self) -> Option<DeviceError> {
