@@ -22,7 +22,7 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
     if name == "llama-server":
         return [*llama_server(options.llama, options.model, options.threads), "--flash-attn", "on"]
     if name == "vllm":
-        return vllm(options.vllm, options.model, options.vllm_dtype)
+        return [*vllm(options.vllm, options.model, options.vllm_dtype), "--enforce-eager"]
     serve = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
     return [*serve, "--threads", str(options.threads), "--quantization", "none" if name == "rouse" else "int8"]
 

@@ -53,8 +53,10 @@ SETTINGS = {
     "llama-server": ["--flash-attn", "on"],
     "llama-server-no-flash": ["--flash-attn", "off"],
     "llama-server-ngram": ["--flash-attn", "on", "--spec-type", "ngram-simple", *LLAMA_NGRAMS],
-    "vllm": [],
-    "vllm-ngram": ["--speculative-config", json.dumps(VLLM_NGRAMS)],
+    "vllm": ["--enforce-eager"],
+    "vllm-compiled": [],
+    "vllm-small-blocks": ["--enforce-eager", "--block-size", "32"],
+    "vllm-ngram": ["--enforce-eager", "--speculative-config", json.dumps(VLLM_NGRAMS)],
 }
 
 

@@ -20,7 +20,7 @@ def llama_server(folder: Path, model: str, threads: int, precision: str = "bf16"
 def vllm(launcher: str, model: str, dtype: str) -> list[str]:
     """It takes a thread for each core that it may use."""
     command = [launcher, "serve", str(download(model)), "--served-model-name", "model", "--dtype", dtype]
-    command += f"--host 127.0.0.1 --port PORT --max-model-len {CONTEXT} --enforce-eager".split()
+    command += f"--host 127.0.0.1 --port PORT --max-model-len {CONTEXT}".split()
     return [*command, "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
 

@@ -2,6 +2,7 @@
 
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, Sample};
 
+use crate::kernels::LANES;
 use crate::pages::Pages;
 
 pub struct Step {
@@ -24,7 +25,7 @@ impl Allocation for Step {
 
 impl Step {
     pub(crate) fn new(shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self> {
-        let packed = Pages::zeroed(max_rows * widest_input)?;
+        let packed = Pages::zeroed(max_rows * widest_input.next_multiple_of(LANES))?;
         Ok(Self {
             shape: shape.clone(),
             batch: Batch::default(),

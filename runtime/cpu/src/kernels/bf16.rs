@@ -6,12 +6,16 @@ use super::simd::{LANES, Simd, prefetch};
 
 /// How far ahead in a panel to prefetch, in cache lines.
 const PREFETCH_LINES: usize = 16;
+/// Packed input has this many pairs of one row side by side, so that it is written a vector at a time.
+const RUN_PAIRS: usize = 16;
 
 /// Rounds to the nearest BF16, ties to even.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u32 {
-    let bits = value.to_bits();
-    bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16
+fn round_run(pairs: &[[f32; 2]], out: &mut [u16]) {
+    for (out, value) in out.iter_mut().zip(pairs.as_flattened()) {
+        let bits = value.to_bits();
+        *out = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+    }
 }
 
 pub struct Bf16<S>(std::marker::PhantomData<S>);
@@ -22,7 +26,7 @@ impl<S: Simd> Arithmetic for Bf16<S> {
     /// A pair is two F32 values, or one word of two BF16 values.
     #[inline(always)]
     fn input_words(pairs: usize) -> usize {
-        if S::BF16_INPUT { pairs } else { 2 * pairs }
+        if S::BF16_INPUT { pairs.next_multiple_of(RUN_PAIRS) } else { 2 * pairs }
     }
 
     #[inline(always)]
@@ -30,13 +34,20 @@ impl<S: Simd> Arithmetic for Bf16<S> {
         pairs * LANES
     }
 
-    /// For each pair of columns, that pair of every row.
+    /// For each pair of columns, or in BF16 each run of them, that of every row.
     #[inline(always)]
     fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         let values = values.as_chunks::<2>().0;
         if S::BF16_INPUT {
-            for (line, [even, odd]) in out.chunks_exact_mut(rows).zip(values) {
-                line[row] = round_to_bf16(*even) | round_to_bf16(*odd) << 16;
+            let (runs, rest) = values.as_chunks::<RUN_PAIRS>();
+            let out = out.as_chunks_mut::<RUN_PAIRS>().0;
+            for (index, run) in runs.iter().enumerate() {
+                let mut halves = [0; 2 * RUN_PAIRS];
+                round_run(run, &mut halves);
+                out[index * rows + row] = bytemuck::cast(halves);
+            }
+            if !rest.is_empty() {
+                round_run(rest, bytemuck::cast_slice_mut(&mut out[runs.len() * rows + row]));
             }
         } else {
             for (line, [even, odd]) in out.as_chunks_mut::<2>().0.chunks_exact_mut(rows).zip(values) {
@@ -60,13 +71,18 @@ impl<S: Simd> Arithmetic for Bf16<S> {
             let line = tile.weights.add(pair * LANES);
             for panel in 0..PANELS {
                 prefetch::<true, _>(line.wrapping_add(panel * tile.panel_stride + PREFETCH_LINES * LANES));
+                if ROWS == Self::TILE_ROWS {
+                    prefetch::<false, _>(
+                        tile.upcoming.wrapping_add(4 * panel * tile.panel_stride + pair * tile.upcoming_step),
+                    );
+                }
             }
             if S::BF16_INPUT {
                 for panel in 0..PANELS {
                     weights[panel] = S::load(line.add(panel * tile.panel_stride).cast());
                 }
                 for row in 0..ROWS {
-                    let input = tile.input.add(pair * ROWS + row).read();
+                    let input = tile.input.add((pair / RUN_PAIRS * ROWS + row) * RUN_PAIRS + pair % RUN_PAIRS).read();
                     for panel in 0..PANELS {
                         sums[row][panel] = S::dot_pairs(weights[panel], input, sums[row][panel]);
                     }

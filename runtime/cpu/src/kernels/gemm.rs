@@ -12,8 +12,8 @@ use crate::matrix::Matrix;
 use crate::threads::Threads;
 
 const MAX_TILE_ROWS: usize = 12;
-/// Rows and column pairs in a block of input: about half a megabyte. The pairs are whole groups of Int8.
-const BLOCK_ROWS: usize = 120;
+/// Words and column pairs in a block of input: about half a megabyte. The pairs are whole groups of Int8.
+const BLOCK_WORDS: usize = 132 << 10;
 const BLOCK_PAIRS: usize = 512;
 /// Panels that every tile of a block meets before the next ones are touched.
 const GROUP_PANELS: usize = 4;
@@ -67,10 +67,14 @@ pub struct Projection<'a> {
 }
 
 impl Projection<'_> {
+    fn blocks(&self, rows: usize) -> usize {
+        rows.div_ceil(BLOCK_WORDS / (self.products.input_words)(BLOCK_PAIRS)).max(1)
+    }
+
     /// `out` gets a row for each of `input`, padded to whole panels. `packed` is scratch space.
     pub fn run(&self, input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
         let (rows, panels) = (input.len(), self.matrix.shape().rows.div_ceil(LANES));
-        let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(rows.div_ceil(BLOCK_ROWS).max(1));
+        let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(self.blocks(rows));
         let run = panels.div_ceil(tasks).next_multiple_of(GROUP_PANELS);
         let runs: Vec<_> = (0..panels).step_by(run).map(|first| first..panels.min(first + run)).collect();
         self.run_on(&runs, input, packed, out);
@@ -90,7 +94,7 @@ impl Projection<'_> {
         // SAFETY: the CPU has the features, and packing checks its own bounds.
         threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
 
-        let block_rows = rows.div_ceil(rows.div_ceil(BLOCK_ROWS)).next_multiple_of(tile_rows);
+        let block_rows = rows.div_ceil(self.blocks(rows)).next_multiple_of(tile_rows);
         let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
         threads.run(rows.div_ceil(block_rows) * runs.len(), &|index| {
             let (row, panels) = (index / runs.len() * block_rows, &runs[index % runs.len()]);
@@ -126,6 +130,10 @@ pub struct Tile {
     pub pairs: usize,
     pub out: *mut f32,
     pub out_stride: usize,
+    /// This tile's part of the weights that come next, which it fetches into the second cache: where that starts in the
+    /// first panel, and its bytes for each pair.
+    pub upcoming: *const u8,
+    pub upcoming_step: usize,
     /// Whether `out` holds the sums of earlier pairs.
     pub resumes: bool,
 }
@@ -137,15 +145,28 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
     // A lone tile reads each weight once, and is best served by unbroken streams.
     let block_pairs = if task.rows <= A::TILE_ROWS { task.pairs } else { BLOCK_PAIRS };
     let panel_stride = A::panel_words(task.pairs);
+    let upcoming_step = (4 * A::panel_words(BLOCK_PAIRS) / BLOCK_PAIRS).div_ceil(task.rows.div_ceil(A::TILE_ROWS));
     for pair in (0..task.pairs).step_by(block_pairs) {
+        let pairs = block_pairs.min(task.pairs - pair);
         for panel in (0..task.panels).step_by(GROUP_PANELS) {
+            let next = if panel + GROUP_PANELS < task.panels || pair + pairs == task.pairs {
+                (panel + GROUP_PANELS) * panel_stride + A::panel_words(pair)
+            } else {
+                A::panel_words(pair + pairs)
+            };
             for row in (0..task.rows).step_by(A::TILE_ROWS) {
                 let rows = A::TILE_ROWS.min(task.rows - row);
                 let tile = Tile {
                     input: task.input.add(row * A::input_words(task.pairs) + rows * A::input_words(pair)),
                     weights: task.weights.add(panel * panel_stride + A::panel_words(pair)),
                     panel_stride,
-                    pairs: block_pairs.min(task.pairs - pair),
+                    pairs,
+                    upcoming: task
+                        .weights
+                        .wrapping_add(next)
+                        .cast::<u8>()
+                        .wrapping_add(row / A::TILE_ROWS * pairs * upcoming_step),
+                    upcoming_step,
                     out: task.out.add(row * task.out_stride + panel * LANES),
                     out_stride: task.out_stride,
                     resumes: pair > 0,
@@ -174,6 +195,7 @@ unsafe fn across<A: Arithmetic, const ROWS: usize>(mut tile: Tile, mut panels: u
         };
         panels -= done;
         tile.weights = tile.weights.wrapping_add(done * tile.panel_stride);
+        tile.upcoming = tile.upcoming.wrapping_add(4 * done * tile.panel_stride);
         tile.out = tile.out.wrapping_add(done * LANES);
     }
 }

@@ -40,7 +40,7 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
     for (outputs, columns) in [(1, 2), (115, 1030), (1100, 34)] {
         let weights = random_rows(&mut rng, outputs, columns);
         // Thirds, so that sums are inexact and a change of order would show.
-        let input: Vec<Vec<f32>> = random_rows(&mut rng, 131, columns)
+        let input: Vec<Vec<f32>> = random_rows(&mut rng, 275, columns)
             .iter()
             .map(|row| row.iter().map(|v| v * v * v / 3.0).collect())
             .collect();
