@@ -46,6 +46,9 @@ const COMPANION_FILES: [&str; 9] = [
 /// Bounds any file or header that is read whole. The largest real ones are tokenizers of about 35 MB.
 pub(crate) const MAX_METADATA_BYTES: u64 = 64 << 20;
 
+/// The largest real checkpoints have some hundreds.
+const MAX_SHARDS: usize = 1024;
+
 pub struct Checkpoint {
     store: Store,
     revision: Revision,
@@ -69,8 +72,10 @@ impl Checkpoint {
     /// With every file that the source holds, and no id.
     pub(crate) async fn list(source: &Source, access: &Access) -> Result<Self, Error> {
         let store = Store::connect(source, access).await?;
-        let revision =
-            Revision { id: String::new(), source: store.pinned(source).to_string(), files: store.list().await? };
+        let mut files = store.list().await?;
+        // A name becomes part of a path or a URL, and must not lead out of the source.
+        files.retain(|file| file.path.split('/').all(|part| !["", ".", ".."].contains(&part)));
+        let revision = Revision { id: String::new(), source: store.pinned(source).to_string(), files };
         Ok(Self { store, revision })
     }
 
@@ -82,6 +87,9 @@ impl Checkpoint {
             Some(index) => parse_json::<ShardIndex>(SHARD_INDEX, &index)?.weight_map.into_values().collect(),
             None => [WEIGHTS.to_owned()].into(),
         };
+        if shards.len() > MAX_SHARDS {
+            return Err(Error::damaged(SHARD_INDEX, format!("it names more than {MAX_SHARDS} files")));
+        }
         for shard in &shards {
             self.file(shard)?;
         }
@@ -92,7 +100,8 @@ impl Checkpoint {
         });
         files.sort_by(|a, b| a.path.cmp(&b.path));
         let mut hasher = blake3::Hasher::new();
-        hasher.update(source.as_bytes());
+        // Any server can claim a name and versions, so only those from the same one stand for the same content.
+        hasher.update(format!("{source}\0{}", self.store.version_scope().unwrap_or_default()).as_bytes());
         for file in files {
             hasher.update(format!("\0{}\0{}\0{}", file.path, file.size, file.version).as_bytes());
         }

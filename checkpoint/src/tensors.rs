@@ -14,6 +14,8 @@ use crate::error::parse_json;
 use crate::{Checkpoint, Error, Layout};
 
 const LENGTH_BYTES: u64 = 8;
+/// Of all shards together, which have equal shares.
+const MAX_HEADERS_BYTES: u64 = 256 << 20;
 const PARALLEL_HEADERS: usize = 8;
 
 pub struct TensorIndex {
@@ -48,6 +50,13 @@ impl Shard {
         let length = u64::from_le_bytes(prefix[..].try_into().expect("a read returns the whole range"));
         if length > MAX_METADATA_BYTES {
             return Err(Error::damaged(&file.path, "it has no safetensors header (a Git LFS pointer, perhaps)"));
+        }
+        let limit = MAX_HEADERS_BYTES / checkpoint.shards().count() as u64;
+        if length > limit {
+            return Err(Error::damaged(
+                &file.path,
+                format!("its header has {length} bytes, past the limit of {limit}"),
+            ));
         }
         let data_start = LENGTH_BYTES + length;
         if file.size < data_start {

@@ -136,3 +136,20 @@ async fn a_model_that_cannot_load_backs_off_and_says_for_how_long() {
     server.until_metric(r#"rouse_load_failures_total{model="m"} 5"#).await;
     assert!(run(&["ps", "--url", &server.url], &Vec::new()).await.1.contains("m: cannot use /absent/model"));
 }
+
+#[tokio::test]
+async fn workers_that_fill_one_cache_together_leave_one_entry_and_a_cache_that_cannot_be_written_costs_no_answer() {
+    let (cache, request) = (tempfile::tempdir().unwrap(), chat(json!({"logprobs": true})));
+    let serve = async |folder: &Path| {
+        let server = Server::tiny(&["--cache-dir", folder.to_str().unwrap(), "--park-after", "1ms"]).await;
+        let first = server.answer(CHAT, &request).await["choices"].take();
+        server.until_status(|status| status["models"][0]["tier"] == "parked").await;
+        assert_eq!(server.answer(CHAT, &request).await["choices"], first);
+        (first, server.log())
+    };
+    let together = join_all([cache.path(); 3].map(serve)).await;
+    assert_eq!(std::fs::read_dir(cache.path()).unwrap().count(), 1);
+    let (later, unwritable) = tokio::join!(serve(cache.path()), serve(Path::new("/dev/full/cache")));
+    assert!(later.1.contains(r#"from="cached""#) && unwritable.1.contains("cannot cache it"));
+    assert!(together.iter().chain([&unwritable]).all(|(choices, _)| *choices == later.0));
+}

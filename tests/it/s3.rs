@@ -2,7 +2,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use bytes::Bytes;
+use futures::StreamExt;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 use s3s::auth::SimpleAuth;
 use s3s::service::S3ServiceBuilder;
 use serde_json::json;
@@ -113,4 +119,97 @@ async fn an_object_that_was_replaced_is_never_mixed_with_the_rest() {
     assert!(push(tuned.path(), "s3://models/m", &variables).await.0);
     server.refuses(CHAT, chat(json!({})), 503, "model.safetensors changed after").await;
     server.answer(CHAT, &chat(json!({}))).await;
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Throttled,
+    Stalled,
+    /// The body ends early, and nothing says how long it should be.
+    Short,
+    RangeIgnored,
+}
+
+/// Stands before the store, and spoils as many reads of the weights as `left` says.
+async fn spoil(variables: &mut Variables, fault: Fault, left: Arc<AtomicUsize>) {
+    let (store, client) = (variables[0].1.clone(), reqwest::Client::builder().no_proxy().build().unwrap());
+    let service = hyper::service::service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        let forward = client.request(request.method().clone(), format!("{store}{}", request.uri()));
+        let is_read = request.uri().path().ends_with(".safetensors") && request.method() == "GET";
+        let count_down = || left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1));
+        let (fault, forward) =
+            ((is_read && count_down().is_ok()).then_some(fault), forward.headers(request.headers().clone()));
+        async move {
+            let reply = forward.send().await?;
+            let (mut status, mut headers) = (reply.status(), reply.headers().clone());
+            let mut body = reply.bytes().await?;
+            match fault {
+                Some(Fault::Throttled) => {
+                    headers.clear();
+                    (status, body) = (503.try_into().unwrap(), "<Error><Code>SlowDown</Code></Error>".into());
+                }
+                Some(Fault::RangeIgnored) => {
+                    body = fs::read(fixture("granite").join("model.safetensors")).unwrap().into();
+                    headers.insert("content-length", body.len().into());
+                    status = 200.try_into().unwrap();
+                }
+                Some(Fault::Short) => {
+                    headers.remove("content-length");
+                    body.truncate(body.len().div_ceil(2));
+                }
+                Some(Fault::Stalled) => body.truncate(body.len() / 2),
+                None => {}
+            }
+            let rest = futures::stream::pending().take(usize::from(matches!(fault, Some(Fault::Stalled))));
+            let frames = futures::stream::iter([Ok::<Frame<Bytes>, std::io::Error>(Frame::data(body))]).chain(rest);
+            let mut response = hyper::Response::new(BodyExt::boxed(StreamBody::new(frames)));
+            (*response.status_mut(), *response.headers_mut()) = (status, headers);
+            Ok::<_, reqwest::Error>(response)
+        }
+    });
+    variables[0].1 = host(service).await;
+}
+
+#[tokio::test]
+async fn a_store_s_passing_fault_is_ridden_out_and_a_lasting_one_is_named_until_it_ends() {
+    let request = chat(json!({"logprobs": true}));
+    let want = Server::tiny(&[]).await.answer(CHAT, &request).await["choices"].take();
+    let case = async |(fault, reads, mention): (Fault, usize, &str)| {
+        let (root, left) = (tempfile::tempdir().unwrap(), Arc::new(AtomicUsize::new(0)));
+        let mut variables = s3(root.path()).await;
+        assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+        spoil(&mut variables, fault, left.clone()).await;
+        let server = Server::start(&["s3://models/m"], &variables).await;
+        server.until_status(|status| status["models"][0]["revision"].is_string()).await;
+        left.store(reads, Ordering::Relaxed);
+        if !mention.is_empty() {
+            server.refuses(CHAT, &request, 503, mention).await;
+            left.store(0, Ordering::Relaxed);
+        }
+        assert_eq!(server.answer(CHAT, &request).await["choices"], want, "{fault:?}");
+        assert_eq!(left.load(Ordering::Relaxed), 0);
+    };
+    let cases = [
+        (Fault::Throttled, 5, ""),
+        (Fault::Throttled, usize::MAX, "SlowDown"),
+        (Fault::Stalled, 1, ""),
+        (Fault::Short, 20, ""),
+        (Fault::RangeIgnored, usize::MAX, "were asked for"),
+    ];
+    futures::future::join_all(cases.map(case)).await;
+}
+
+#[tokio::test]
+async fn the_same_names_and_versions_at_another_endpoint_are_another_revision() {
+    let (roots, mut revisions) = ([0, 1].map(|_| tempfile::tempdir().unwrap()), Vec::new());
+    for root in &roots {
+        let variables = s3(root.path()).await;
+        assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+        let access =
+            rouse_api::rpc::Access { settings: variables.into_iter().map(|(name, it)| (name.into(), it)).collect() };
+        let checkpoint =
+            rouse_checkpoint::Checkpoint::resolve(&"s3://models/m".parse().unwrap(), &access).await.unwrap();
+        revisions.push(checkpoint.revision().clone());
+    }
+    assert!(revisions[0].files == revisions[1].files && revisions[0].id != revisions[1].id);
 }

@@ -9,14 +9,26 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use rouse_api::rpc::File;
 
-use super::blocking;
+use super::{STALL_TIMEOUT, blocking};
 use crate::Error;
 
 /// Checkpoints nest files at most this deep. It also ends a loop of links.
 const MAX_DEPTH: usize = 2;
 
+/// A network mount may never answer.
+async fn unless_stalled<T: Send + 'static>(
+    path: PathBuf,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let stalled = |_| Error::Unreachable {
+        place: path.display().to_string(),
+        cause: format!("its file system has not answered for {STALL_TIMEOUT:?}"),
+    };
+    tokio::time::timeout(STALL_TIMEOUT, blocking(work)).await.map_err(stalled)?
+}
+
 pub async fn list(root: PathBuf) -> Result<Vec<File>, Error> {
-    blocking(move || {
+    unless_stalled(root.clone(), move || {
         let mut files = Vec::new();
         walk(&root, "", MAX_DEPTH, &mut files).map_err(|error| Error::io(&root, &error))?;
         Ok(files)
@@ -45,7 +57,7 @@ fn version(metadata: &fs::Metadata) -> String {
 }
 
 pub async fn read(path: PathBuf, listed_version: Option<String>, range: Range<u64>) -> Result<Bytes, Error> {
-    blocking(move || {
+    unless_stalled(path.clone(), move || {
         let failed = |error: io::Error| Error::io(&path, &error);
         let file = fs::File::open(&path).map_err(failed)?;
         let mut bytes = vec![0; (range.end - range.start) as usize];

@@ -17,7 +17,7 @@ use tokio::fs;
 use tokio::io::AsyncWriteExt;
 
 use super::hub_cache::{RepoCache, token, variable};
-use super::{CONNECT_TIMEOUT, STALL_TIMEOUT, blocking, folder, retry};
+use super::{CONNECT_TIMEOUT, MAX_FILES, STALL_TIMEOUT, blocking, folder, retry};
 use crate::checkpoint::CONFIG;
 use crate::{Error, Source, progress_bar};
 
@@ -86,7 +86,7 @@ impl Hub {
                 .is_some_and(|v| ["1", "on", "yes", "true"].contains(&&*v.to_lowercase())),
             repo: repo.to_owned(),
             revision: revision.to_owned(),
-            cache: RepoCache::new(repo, named),
+            cache: RepoCache::new(repo, [named, access.get("HF_TOKEN")]),
         };
         if is_hash(revision, COMMIT_DIGITS) {
             return Ok(hub);
@@ -139,7 +139,7 @@ impl Hub {
     }
 
     async fn list_remote(&self) -> Result<Vec<File>, Error> {
-        let mut files = Vec::new();
+        let (mut files, mut pages) = (Vec::new(), 0);
         let mut next =
             Some(format!("{}/api/models/{}/tree/{}?recursive=true", self.endpoint, self.repo, self.revision));
         while let Some(url) = next {
@@ -150,9 +150,11 @@ impl Hub {
                 size: entry.size,
                 version: entry.lfs.map_or(entry.oid, |large| large.oid),
             }));
+            pages += 1;
+            if files.len().max(pages) > MAX_FILES {
+                return Err(self.refused(format!("it holds more than {MAX_FILES} files"), "name one checkpoint"));
+            }
         }
-        // A name becomes a path in the cache, and must stay inside it.
-        files.retain(|file| file.path.split('/').all(|part| !part.is_empty() && part != ".."));
         Ok(files)
     }
 

@@ -41,11 +41,12 @@ pub struct RepoCache {
 }
 
 impl RepoCache {
-    /// A `mirror` that one model has named gets a cache of its own, so that it cannot supply another's files.
-    pub fn new(repo: &str, mirror: Option<&str>) -> Self {
+    /// A model that brings its `own` endpoint or token gets a cache for those. So it cannot supply another's files, nor
+    /// can another have its files while the hub is away.
+    pub fn new(repo: &str, own: [Option<&str>; 2]) -> Self {
         let hub = path_variable("HF_HUB_CACHE").or_else(|| path_variable("HUGGINGFACE_HUB_CACHE"));
         let mut hub = hub.unwrap_or_else(|| hub_home().join("hub"));
-        hub.extend(mirror.map(|endpoint| format!("mirror-{}", blake3::hash(endpoint.as_bytes()))));
+        hub.extend((own != [None; 2]).then(|| format!("own-{}", blake3::hash(format!("{own:?}").as_bytes()))));
         Self { hub, folder: format!("models--{}", repo.replace('/', "--")) }
     }
 

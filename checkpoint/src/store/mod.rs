@@ -21,6 +21,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Tries of one transfer before its error is reported.
 const ATTEMPTS: u32 = 4;
+/// A listing stops here: a source with more is not one checkpoint.
+const MAX_FILES: usize = 20_000;
 /// Small enough to be in the CPU's cache still when it is used.
 const DISK_CHUNK_BYTES: usize = 1 << 20;
 

@@ -13,11 +13,9 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use rouse_api::error_chain;
 use rouse_api::rpc::{Access, File};
 
-use super::{CONNECT_TIMEOUT, STALL_TIMEOUT};
+use super::{CONNECT_TIMEOUT, MAX_FILES, STALL_TIMEOUT};
 use crate::Error;
 
-/// A listing stops here: a prefix with more keys is not one checkpoint.
-const MAX_KEYS: usize = 20_000;
 const DEFAULT_REGION: Region = Region::from_static("us-east-1");
 const PARALLEL_UPLOADS: usize = 4;
 const CREDENTIALS_REMEDY: &str =
@@ -82,8 +80,8 @@ impl Bucket {
                     version: object.e_tag().unwrap_or_default().to_owned(),
                 })
             }));
-            if files.len() > MAX_KEYS {
-                let cause = format!("it holds more than {MAX_KEYS} objects");
+            if files.len() > MAX_FILES {
+                let cause = format!("it holds more than {MAX_FILES} objects");
                 return Err(Error::Refused {
                     place: self.place(""),
                     cause,
