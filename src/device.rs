@@ -3,13 +3,15 @@
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
-use rouse_api::Device;
+use rouse_api::{Device, FOREVER};
 use rouse_checkpoint::Cache;
 use rouse_cpu::{Cpu, Kernels};
 use rouse_cuda::Gpu;
+use rouse_runtime::Timeouts;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Wish {
@@ -101,16 +103,33 @@ pub struct WorkerSettings {
     /// Beyond this, the weights least recently used are deleted from the cache
     #[arg(long, value_name = "SIZE", default_value = "50GiB")]
     cache_size: ByteSize,
+
+    /// After SIGTERM, requests have this long to finish. A worker's then go on elsewhere
+    #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    drain_timeout: Duration,
+
+    /// A worker exits if one step takes longer, and its requests go on elsewhere [default: 1m on a GPU, 10m on the CPU]
+    #[arg(long, env = "ROUSE_HANG_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
+    hang_timeout: Option<Duration>,
 }
 
 impl WorkerSettings {
+    /// A `--hang-timeout` of 0 is none.
+    pub fn timeouts(&self, device: Device) -> Timeouts {
+        let hang = self.hang_timeout.unwrap_or(Duration::from_secs(if device == Device::Cuda { 60 } else { 600 }));
+        Timeouts {
+            drain: self.drain_timeout.min(FOREVER),
+            hang: if hang.is_zero() { FOREVER } else { hang.min(FOREVER) },
+        }
+    }
+
     pub fn cache(&self) -> Cache {
         Cache { folder: self.common.cache_folder(), max_bytes: self.cache_size.as_u64() }
     }
 
     /// The command line of one of `workers` with these settings.
     pub fn arguments(&self, device: Device, workers: usize, memory: rouse_runtime::Memory) -> Vec<OsString> {
-        let Cache { folder, max_bytes } = self.cache();
+        let (Cache { folder, max_bytes }, Timeouts { drain, hang }) = (self.cache(), self.timeouts(device));
         let settings = [
             ("--device=", device.name().into()),
             ("--threads=", self.common.threads(workers).to_string().into()),
@@ -118,6 +137,8 @@ impl WorkerSettings {
             ("--memory=", memory.device_bytes.to_string().into()),
             ("--host-memory=", memory.host_bytes.to_string().into()),
             ("--cache-size=", max_bytes.to_string().into()),
+            ("--drain-timeout=", humantime::format_duration(drain).to_string().into()),
+            ("--hang-timeout=", humantime::format_duration(hang).to_string().into()),
             ("--cache-dir=", folder.into_os_string()),
         ];
         let flags =

@@ -1,9 +1,10 @@
 //! Files that are read again when they change.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use rouse_api::peers::{IDENTITY_FILES, Identity};
 use tokio::sync::watch;
 
 /// Files are read this often, which works on every file system and through swapped links. A change
@@ -58,4 +59,10 @@ impl Files {
         });
         Ok(receiver)
     }
+}
+
+/// The one in a folder of `--peer-certs`.
+pub async fn identity(folder: &Path) -> anyhow::Result<watch::Receiver<Identity>> {
+    let files = Files { what: "--peer-certs", paths: IDENTITY_FILES.map(|file| folder.join(file)).into() };
+    files.follow(|pem, _| Ok(Identity::from_pem([&pem[0], &pem[1], &pem[2]])?)).await
 }

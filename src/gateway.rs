@@ -4,13 +4,16 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
+use bytesize::ByteSize;
+use futures::future::OptionFuture;
 use rouse_api::ModelName;
 use rouse_api::keys::Keys;
+use rouse_api::peers::Dialer;
 use rouse_gateway::{Certificate, Front};
 use tokio::net::TcpListener;
 
-use crate::follow::Files;
+use crate::follow::{self, Files};
 use crate::signals::Signals;
 
 #[derive(clap::Args)]
@@ -34,6 +37,10 @@ pub struct Api {
     /// Give each model the host name NAME.DOMAIN
     #[arg(long, value_parser = domain)]
     domain: Option<String>,
+
+    /// The memory that requests may hold while they wait or run. Beyond it, they get 429
+    #[arg(long, value_name = "SIZE", default_value = "384MiB")]
+    queue_memory: ByteSize,
 }
 
 pub fn domain(text: &str) -> Result<String, &'static str> {
@@ -58,6 +65,15 @@ pub async fn bind(address: &str, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 impl Api {
+    pub fn gateway(&self, pool: &str, dialer: Dialer) -> anyhow::Result<rouse_gateway::Gateway> {
+        ensure!(
+            self.queue_memory >= ByteSize::mib(32),
+            "--queue-memory must hold the largest request; use 32MiB or more"
+        );
+        let gateway = rouse_gateway::Gateway::new(pool, dialer, self.queue_memory.as_u64() as usize);
+        gateway.context("--pool must be a URL such as https://HOST:PORT")
+    }
+
     pub async fn open(&self) -> anyhow::Result<(TcpListener, Front)> {
         let mut front = Front { domain: self.domain.clone(), ..Front::default() };
         if let Some(path) = self.api_keys.clone() {
@@ -88,6 +104,11 @@ pub struct Gateway {
     #[arg(long, value_name = "URL")]
     pool: String,
 
+    /// The folder with the tls.crt, tls.key and ca.crt by which Rouse's parts know each other. The operator and its
+    /// workers answer nobody without them
+    #[arg(long, value_name = "DIR")]
+    peer_certs: Option<PathBuf>,
+
     #[command(flatten)]
     api: Api,
 
@@ -105,8 +126,8 @@ impl Gateway {
         let (mut first, mut second) = (Signals::new()?, Signals::new()?);
         let (listener, front) = self.api.open().await?;
         let admin = bind(&self.admin_listen, "--admin-listen").await?;
-        let gateway =
-            rouse_gateway::Gateway::new(&self.pool).context("--pool must be a URL such as http://HOST:PORT")?;
+        let identity = OptionFuture::from(self.peer_certs.as_deref().map(follow::identity)).await.transpose()?;
+        let gateway = self.api.gateway(&self.pool, Dialer(identity))?;
         tracing::info!(admin = %admin.local_addr()?, "listening on {}", self.api.url(&listener)?);
         let stop = async {
             first.next().await;

@@ -1,18 +1,19 @@
 //! `rouse keys`.
 
 use std::io::Write;
+use std::num::NonZeroU32;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use rouse_api::keys::{new_key, with_key};
+use rouse_api::keys::{Key, new_key, with_key};
 
 #[derive(clap::Subcommand)]
 pub enum Keys {
     /// Make an API key, store its hash, and print it once
     Create {
-        /// Who it is for. Keys do not share cached prompts
-        name: String,
+        #[command(flatten)]
+        terms: Terms,
 
         /// The file for --api-keys; it is made if it is absent
         #[arg(long, value_name = "FILE", required_unless_present = "secret")]
@@ -28,14 +29,52 @@ pub enum Keys {
     },
 }
 
-fn add_to_file(path: &Path, name: &str, key: &str) -> anyhow::Result<()> {
+#[derive(clap::Args)]
+pub struct Terms {
+    /// Who it is for
+    name: String,
+
+    /// Keys share cached prompts only if they name the same tenant
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+
+    /// The models that it may use, such as chat,team-* [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    models: Option<Vec<String>>,
+
+    /// In a model's queue, its requests go before those of lower ones [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    priority: Option<i32>,
+
+    /// Beyond this, it gets 429
+    #[arg(long, value_name = "N")]
+    requests_per_minute: Option<NonZeroU32>,
+
+    /// Likewise, of prompts and output
+    #[arg(long, value_name = "N")]
+    tokens_per_minute: Option<NonZeroU32>,
+
+    /// Likewise, of requests that wait or run
+    #[arg(long, value_name = "N")]
+    max_concurrency: Option<NonZeroU32>,
+}
+
+impl From<Terms> for Key {
+    fn from(terms: Terms) -> Self {
+        let Terms { name, tenant, models, priority, requests_per_minute, tokens_per_minute, max_concurrency } = terms;
+        let sha256 = String::new();
+        Self { name, sha256, tenant, models, priority, requests_per_minute, tokens_per_minute, max_concurrency }
+    }
+}
+
+fn add_to_file(path: &Path, entry: &Key, key: &str) -> anyhow::Result<()> {
     std::fs::OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
     let path = path.canonicalize()?;
     let folder = path.parent().context("it is not a file")?;
     // The file is replaced whole, so the lock that makes other writers wait is its folder's.
     let turn = std::fs::File::open(folder)?;
     turn.lock()?;
-    let (content, old) = (with_key(&std::fs::read(&path)?, name, key)?, path.metadata()?);
+    let (content, old) = (with_key(&std::fs::read(&path)?, entry, key)?, path.metadata()?);
     let mut new = tempfile::NamedTempFile::new_in(folder)?;
     new.write_all(content.as_bytes())?;
     new.as_file().set_permissions(old.permissions())?;
@@ -47,12 +86,13 @@ fn add_to_file(path: &Path, name: &str, key: &str) -> anyhow::Result<()> {
 
 impl Keys {
     pub async fn run(self) -> anyhow::Result<()> {
-        let (Self::Create { name, file, secret, namespace }, key) = (self, new_key());
+        let (Self::Create { terms, file, secret, namespace }, key) = (self, new_key());
+        let entry = Key::from(terms);
         match (file, secret.unwrap_or_default()) {
             (Some(path), _) => {
-                add_to_file(&path, &name, &key).with_context(|| format!("cannot add to {}", path.display()))?
+                add_to_file(&path, &entry, &key).with_context(|| format!("cannot add to {}", path.display()))?
             }
-            (None, secret) => rouse_operator::add_key(namespace, &secret, &name, &key)
+            (None, secret) => rouse_operator::add_key(namespace, &secret, &entry, &key)
                 .await
                 .with_context(|| format!("cannot add to the Secret {secret}"))?,
         }

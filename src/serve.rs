@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use rouse_api::Device;
+use rouse_api::peers::Dialer;
 use rouse_checkpoint::reserved_bytes;
-use rouse_gateway::Gateway;
 use rouse_pool::machine::{Fleet, Speeds};
 use rouse_pool::{Group, Pool, Processes};
 use rouse_runtime::Memory;
@@ -26,8 +26,6 @@ use crate::signals::Signals;
 
 /// The name of its one group of workers.
 const GROUP: &str = "local";
-/// After a signal, requests already taken have this long to finish.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -165,7 +163,7 @@ impl Serve {
             (oneshot::channel::<()>(), UnixListenerStream::new(pool_listener));
         let mut pool = tokio::spawn(pool.run(connections, async { pool_stopped.await.unwrap_or_default() }));
 
-        let gateway = Gateway::new(&format!("unix://{}", pool_socket.display()))?;
+        let gateway = self.api.gateway(&format!("unix://{}", pool_socket.display()), Dialer::default())?;
         tracing::info!(models = names.join(","), "listening on {}", self.api.url(&listener)?);
         let (stop_gateway, gateway_stopped) = oneshot::channel::<()>();
         let mut gateway =
@@ -178,7 +176,7 @@ impl Serve {
         }
         tracing::info!("finishing the requests in flight; signal again to stop at once");
         drop(stop_gateway);
-        tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, &mut gateway) => {}, () = signals.next() => {} }
+        tokio::select! { _ = tokio::time::timeout(self.settings.timeouts(device).drain, &mut gateway) => {}, () = signals.next() => {} }
         gateway.abort();
         drop(stop_pool);
         Ok(pool.await?)

@@ -8,16 +8,17 @@ use std::time::Duration;
 use anyhow::Context;
 use bytesize::ByteSize;
 use rouse_api::WORKER_PORT;
+use rouse_api::peers::{self, Dialer, Role};
 use rouse_api::rpc::Announcement;
 use rouse_api::rpc::pool_client::PoolClient;
 use rouse_backend::Backend;
 use rouse_cuda::Cuda;
 use rouse_runtime::Memory;
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::server::TcpIncoming;
 
 use crate::device::{Wish, WorkerSettings};
+use crate::follow;
 use crate::signals::Signals;
 
 /// An operator that is not the leader refuses, so it may take several tries to reach the one that is.
@@ -25,7 +26,7 @@ const ANNOUNCE_ATTEMPTS: u32 = 40;
 const ANNOUNCE_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
-#[group(requires_all = ["listen", "pool", "pod_uid"])]
+#[group(requires_all = ["listen", "pool", "pod_uid", "peer_certs"])]
 struct Pod {
     /// In a pod, serve on this address instead
     #[arg(long, value_name = "IP", required = false)]
@@ -38,15 +39,19 @@ struct Pod {
     /// The pod's UID, by which the operator knows it
     #[arg(long, value_name = "UID", required = false)]
     pod_uid: String,
+
+    /// The folder with the tls.crt, tls.key and ca.crt by which Rouse's parts know each other
+    #[arg(long, value_name = "DIR", required = false)]
+    peer_certs: PathBuf,
 }
 
 impl Pod {
     /// If this fails, the operator finds the worker by its pod's status.
-    async fn announce(self) {
+    async fn announce(self, dialer: Dialer) {
         let announcement = Announcement { pod_uid: self.pod_uid, ip: self.listen.to_string() };
         for _ in 0..ANNOUNCE_ATTEMPTS {
             let attempt = async {
-                let mut pool = PoolClient::new(rouse_api::endpoint(&self.pool)?.connect().await?);
+                let mut pool = PoolClient::new(dialer.channel(&self.pool, Role::Operator)?);
                 anyhow::Ok(pool.announce(announcement.clone()).await?)
             };
             match attempt.await {
@@ -102,23 +107,24 @@ impl Worker {
         }
     }
 
-    async fn serve(self, backend: impl Backend) -> anyhow::Result<()> {
+    async fn serve<B: Backend>(self, backend: B) -> anyhow::Result<()> {
+        let timeouts = self.settings.timeouts(B::DEVICE);
         let (mut signals, device) = (Signals::new()?, backend.report().name);
         let memory = Memory { device_bytes: self.memory.as_u64(), host_bytes: self.host_memory.as_u64() };
         let worker = rouse_runtime::Worker::new(Arc::new(backend), memory, self.settings.cache())?;
         tracing::info!(pid = std::process::id(), device, gpu = self.gpu, "worker started");
         if let Some(pod) = self.pod {
             let address = SocketAddr::new(pod.listen, WORKER_PORT);
-            let connections = TcpIncoming::bind(address).with_context(|| format!("cannot listen on {address}"))?;
-            tokio::spawn(pod.announce());
-            return Ok(worker
-                .serve(connections.with_nodelay(Some(true)), signals.next(), std::future::pending())
-                .await?);
+            let identity = follow::identity(&pod.peer_certs).await?;
+            let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+            tokio::spawn(pod.announce(Dialer(Some(identity.clone()))));
+            let connections = peers::accept(listener, identity);
+            return Ok(worker.serve(connections, timeouts, signals.next(), std::future::pending()).await?);
         }
         let socket = self.socket.unwrap_or_default();
         let listener = UnixListener::bind(&socket).with_context(|| format!("cannot listen on {}", socket.display()))?;
         println!("listening");
         let input_closed = async { drop(tokio::io::copy(&mut tokio::io::stdin(), &mut tokio::io::sink()).await) };
-        Ok(worker.serve(UnixListenerStream::new(listener), signals.next(), input_closed).await?)
+        Ok(worker.serve(UnixListenerStream::new(listener), timeouts, signals.next(), input_closed).await?)
     }
 }

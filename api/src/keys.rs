@@ -1,8 +1,10 @@
 //! The file of API keys. It holds only their hashes. A key is 192 random bits, so a fast hash is enough.
 
 use std::collections::{HashMap, HashSet};
+use std::num::NonZeroU32;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::ModelName;
@@ -16,39 +18,89 @@ pub enum KeysError {
     Malformed(String),
     #[error("its version is {0}, and this Rouse reads only {VERSION}; upgrade Rouse")]
     Version(u32),
-    #[error("`{0}` is not a name for a key; use lower-case letters, digits, `-` and `.`")]
+    #[error("`{0}` is not a name for a key or a tenant; use lower-case letters, digits, `-` and `.`")]
     BadName(String),
     #[error("the name `{0}` is taken by another key; choose another name, or delete that key")]
     Taken(String),
+    #[error("`{0}` and `{1}` have the same `sha256`; delete one")]
+    Twice(String, String),
+    #[error("`{0}` is not a model's name, nor the start of one followed by `*`; correct it")]
+    BadModel(String),
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 struct File {
     version: u32,
-    keys: Option<Vec<Entry>>,
+    keys: Option<Vec<Key>>,
 }
 
-#[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-struct Entry {
-    name: String,
-    sha256: String,
+/// A key, and what it may do. The default is that of everybody, where no key is asked for.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct Key {
+    pub name: String,
+    pub sha256: String,
+    /// Keys that name the same one share their caches.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<String>,
+    /// Left out, all.
+    #[serde(default, deserialize_with = "none_if_null", skip_serializing_if = "Option::is_none")]
+    pub models: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests_per_minute: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_minute: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_concurrency: Option<NonZeroU32>,
 }
 
-/// The names of keys, by their hashes.
+/// Deleting the last item of a list leaves a null, which must not open every model.
+fn none_if_null<'de, D: Deserializer<'de>>(list: D) -> Result<Option<Vec<String>>, D::Error> {
+    Ok(Some(Option::deserialize(list)?.unwrap_or_default()))
+}
+
+impl Key {
+    /// Whose caches it uses. Only where no key is asked for is it empty.
+    pub fn scope(&self) -> String {
+        match &self.tenant {
+            Some(tenant) => format!("tenant {tenant}"),
+            None => self.name.clone(),
+        }
+    }
+
+    pub fn may_use(&self, model: &str) -> bool {
+        let matches = |it: &String| it.strip_suffix('*').map_or(it == model, |start| model.starts_with(start));
+        self.models.as_ref().is_none_or(|patterns| patterns.iter().any(matches))
+    }
+
+    fn check(&self) -> Result<(), KeysError> {
+        let is_bad = |name: &str| name.parse::<ModelName>().is_err();
+        if let Some(name) = self.tenant.iter().chain([&self.name]).find(|name| is_bad(name)) {
+            return Err(KeysError::BadName(name.clone()));
+        }
+        let example = |pattern: &String| pattern.strip_suffix('*').map_or(pattern.clone(), |start| format!("{start}a"));
+        let bad = self.models.iter().flatten().find(|pattern| is_bad(&example(pattern)));
+        bad.map_or(Ok(()), |pattern| Err(KeysError::BadModel(pattern.clone())))
+    }
+}
+
+/// By their hashes.
 #[derive(Debug, PartialEq)]
-pub struct Keys(HashMap<[u8; 32], String>);
+pub struct Keys(HashMap<[u8; 32], Arc<Key>>);
 
 fn parse<T: serde::de::DeserializeOwned>(content: &[u8]) -> Result<T, KeysError> {
     let text = str::from_utf8(content).map_err(|_| KeysError::Malformed("it is not UTF-8".into()))?;
     let mut options = serde_saphyr::Options::default();
     options.with_snippet = false;
-    // Somebody may have put plain keys in it, and the parser would quote them.
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-        let cause = error.to_string();
-        KeysError::Malformed(if cause.contains(PREFIX) { "it holds a key itself, not its hash".into() } else { cause })
-    })
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| without_keys(error.to_string()))
+}
+
+/// Somebody may have put plain keys in the file, and a complaint would quote them.
+fn without_keys(cause: String) -> KeysError {
+    KeysError::Malformed(if cause.contains(PREFIX) { "it holds a key itself, not its hash".into() } else { cause })
 }
 
 impl Keys {
@@ -62,20 +114,23 @@ impl Keys {
             other => return Err(KeysError::Version(other)),
         }
         let (mut keys, mut names) = (HashMap::new(), HashSet::new());
-        for Entry { name, sha256 } in parse::<File>(content)?.keys.unwrap_or_default() {
-            let mut hash = [0; 32];
-            hex::decode_to_slice(&sha256, &mut hash)
+        for key in parse::<File>(content)?.keys.unwrap_or_default() {
+            let (name, mut hash) = (key.name.clone(), [0; 32]);
+            key.check().map_err(|error| without_keys(error.to_string()))?;
+            hex::decode_to_slice(&key.sha256, &mut hash)
                 .map_err(|_| KeysError::Malformed(format!("the `sha256` of `{name}` is not 64 hex digits")))?;
             if !names.insert(name.clone()) {
                 return Err(KeysError::Taken(name));
             }
-            keys.insert(hash, name);
+            if let Some(other) = keys.insert(hash, Arc::new(key)) {
+                return Err(KeysError::Twice(other.name.clone(), name));
+            }
         }
         Ok(Self(keys))
     }
 
-    pub fn name_of(&self, key: &str) -> Option<&str> {
-        self.0.get(&<[u8; 32]>::from(Sha256::digest(key))).map(String::as_str)
+    pub fn find(&self, secret: &str) -> Option<&Arc<Key>> {
+        self.0.get(&<[u8; 32]>::from(Sha256::digest(secret)))
     }
 }
 
@@ -85,26 +140,28 @@ pub fn new_key() -> String {
 
 /// The file's content with one more key. It may be empty. Its comments stay, unless its list is written
 /// in a way that cannot be added to.
-pub fn with_key(content: &[u8], name: &str, key: &str) -> Result<String, KeysError> {
-    name.parse::<ModelName>().map_err(|_| KeysError::BadName(name.to_owned()))?;
+pub fn with_key(content: &[u8], key: &Key, secret: &str) -> Result<String, KeysError> {
+    key.check()?;
     let first = format!("version: {VERSION}\nkeys:\n");
     let content = if content.trim_ascii().is_empty() { first.as_bytes() } else { content };
     let mut wanted = Keys::read(content)?;
-    if wanted.0.values().any(|other| other == name) {
-        return Err(KeysError::Taken(name.to_owned()));
+    if wanted.0.values().any(|other| other.name == key.name) {
+        return Err(KeysError::Taken(key.name.clone()));
     }
-    let hash = Sha256::digest(key);
-    wanted.0.insert(hash.into(), name.to_owned());
+    let hash = Sha256::digest(secret);
+    let key = Key { sha256: hex::encode(hash), ..key.clone() };
+    wanted.0.insert(hash.into(), Arc::new(key.clone()));
 
-    let (text, sha256) = (String::from_utf8_lossy(content), hex::encode(hash));
+    let (text, fields) = (String::from_utf8_lossy(content), serde_json::json!(key));
+    let fields = fields.as_object().into_iter().flatten().map(|(name, value)| format!("{name}: {value}"));
     let is_item = |line: &&str| line.trim_start().starts_with("- ");
-    let indent = text.lines().rfind(is_item).map_or("", |line| &line[..line.len() - line.trim_start().len()]);
-    let appended = format!("{}\n{indent}- {{name: \"{name}\", sha256: \"{sha256}\"}}\n", text.trim_end());
+    let indent = text.lines().find(is_item).map_or("", |line| &line[..line.len() - line.trim_start().len()]);
+    let appended = format!("{}\n{indent}- {{{}}}\n", text.trim_end(), fields.collect::<Vec<_>>().join(", "));
     if Keys::read(appended.as_bytes()).is_ok_and(|keys| keys == wanted) {
         return Ok(appended);
     }
     let mut file: File = parse(content)?;
-    file.keys.get_or_insert_default().push(Entry { name: name.to_owned(), sha256 });
+    file.keys.get_or_insert_default().push(key);
     serde_saphyr::to_string(&file).map_err(|error| KeysError::Malformed(error.to_string()))
 }
 
@@ -115,31 +172,61 @@ mod tests {
     /// Of `abc`.
     const HASH: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
+    fn named(name: &str) -> Key {
+        Key { name: name.into(), ..Key::default() }
+    }
+
+    #[test]
+    fn a_key_may_use_the_models_that_it_lists_and_shares_caches_only_by_naming_a_tenant() {
+        let read = |more: &str| {
+            let file = format!("version: 1\nkeys:\n- name: a\n  sha256: {HASH}\n  {more}");
+            Keys::read(file.as_bytes()).unwrap().find("abc").unwrap().clone()
+        };
+        for (models, want) in [
+            ("", [true; 3]),
+            ("models: [m]", [true, false, false]),
+            ("models: [m-*, n]", [false, true, true]),
+            ("models: ['*']", [true; 3]),
+            ("models: []", [false; 3]),
+            ("models:", [false; 3]),
+        ] {
+            assert_eq!(["m", "m-2", "n"].map(|model| read(models).may_use(model)), want, "{models}");
+        }
+        let colleague = Key { tenant: Some("a".into()), ..named("b") };
+        assert!(read("tenant: a").scope() == colleague.scope() && read("").scope() != colleague.scope());
+    }
+
     #[test]
     fn a_key_is_added_to_a_file_however_it_was_written() {
         let block = format!("# mine\nversion: 1\nkeys:\n  - name: old\n    sha256: {HASH}");
         let json = format!(r#"{{"version": 1, "keys": [{{"name": "old", "sha256": "{HASH}"}}]}}"#);
         for before in [block.clone(), format!("\u{feff}{}\r\n", block.replace('\n', "\r\n")), json] {
             let key = new_key();
-            let after = with_key(before.as_bytes(), "123", &key).unwrap();
+            let new = Key { models: Some(vec!["*".into()]), priority: Some(-1), ..named("123") };
+            let after = with_key(before.as_bytes(), &new, &key).unwrap();
             let keys = Keys::read(after.as_bytes()).unwrap();
-            assert_eq!(["abc", &key, HASH].map(|key| keys.name_of(key)), [Some("old"), Some("123"), None]);
+            let found = ["abc", &key, HASH].map(|key| keys.find(key).map(|it| (it.name.as_str(), it.priority)));
+            assert_eq!(found, [Some(("old", None)), Some(("123", Some(-1))), None]);
             assert_eq!((after.contains("# mine"), after.contains(&key)), (before.contains("# mine"), false));
         }
     }
 
     #[test]
     fn a_mistake_is_named_and_no_key_is_quoted() {
-        let one = with_key(b"", "a", "abc").unwrap();
+        let one = with_key(b"", &named("a"), "abc").unwrap();
         for (content, name, mention) in [
             (one.clone(), "a", "is taken"),
             (one.clone(), "A b", "not a name"),
             (one.replace("version: 1", "version: 2\nmore: 1"), "b", "upgrade Rouse"),
             (one.replace("ba78", ""), "b", "64 hex digits"),
             (one.replace("name", "nmae"), "b", "`nmae`"),
+            (one.replace("{", "{maxConcurency: 1, "), "b", "`maxConcurency`"),
+            (one.replace("{", "{models: [a*b], "), "b", "`a*b`"),
+            (one.replace("{", &format!("{{tenant: {}, ", new_key())), "b", "a key itself"),
+            (format!("{one}- {{name: c, sha256: {HASH}}}"), "b", "the same `sha256`"),
             (new_key(), "b", "rouse keys create"),
         ] {
-            let error = with_key(content.as_bytes(), name, "other").unwrap_err().to_string();
+            let error = with_key(content.as_bytes(), &named(name), "other").unwrap_err().to_string();
             assert!(error.contains(mention) && !error.contains(PREFIX), "{error}");
         }
     }

@@ -7,14 +7,13 @@ pub mod fields;
 pub mod keys;
 mod manifest;
 mod name;
+pub mod peers;
 mod quantization;
 pub mod rpc;
 mod spec;
 mod tool_format;
 
 use std::time::Duration;
-
-use tonic::transport::Endpoint;
 
 pub use aliases::settle_aliases;
 pub use device::Device;
@@ -35,18 +34,9 @@ pub const DEMAND_HEARTBEAT: Duration = Duration::from_secs(5);
 /// Demand that has not been repeated for this long counts as zero.
 pub const DEMAND_LIFETIME: Duration = Duration::from_secs(20);
 
-/// A connection that has been silent this long is tested, and given up if no answer comes in as long
-/// again. Nothing else tells of a node that has lost its power.
-pub const KEEP_ALIVE: Duration = Duration::from_secs(10);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// How each part reaches another.
-pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
-    let endpoint = Endpoint::from_shared(address.to_owned())?.connect_timeout(CONNECT_TIMEOUT);
-    // A peer on the same machine cannot vanish in silence.
-    let is_local = address.starts_with("unix:");
-    Ok(if is_local { endpoint } else { endpoint.http2_keep_alive_interval(KEEP_ALIVE).keep_alive_timeout(KEEP_ALIVE) })
-}
+/// A request that runs alone does so for this many tokens. One that gets as many from a worker is cleared of blame for
+/// the end of earlier ones.
+pub const TRIAL_TOKENS: usize = 16;
 
 /// Stands for "never", without overflowing a clock.
 pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

@@ -35,6 +35,14 @@ apiKeys:
   # A Secret with keys.yaml. Empty, the operator makes one with a first key.
   secretName: ""
 
+# What the Models of each namespace may read, besides what "*" allows to all.
+allowed:
+  "*":
+    # Each covers all that lies under it, as do hf://org, s3://bucket/prefix and /a/folder.
+    sources: ["hf://"]
+    # What a Model's Secret may have as AWS_ENDPOINT_URL, AWS_ENDPOINT_URL_S3 or HF_ENDPOINT.
+    endpoints: []
+
 # The namespaces whose Secrets a Model may refer to. Null is all of them.
 secretNamespaces: null
 
@@ -53,6 +61,8 @@ gateway:
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 256Mi}
+  # What its requests may hold while they wait or run. Beyond it, they get 429.
+  queueMemory: 384Mi
   # A gateway that is told to stop has this long to finish its requests, those that wait included.
   terminationGracePeriodSeconds: 900
   podAnnotations: {}
@@ -81,7 +91,8 @@ operator:
   priorityClassName: ""
 
 worker:
-  # A worker that is told to stop has this long to finish its requests. The rest is in each pool's `template`.
+  # A worker that is told to stop has this long to finish its requests, less 10 s in which it hands the others on.
+  # Its other settings are in each pool's `template`.
   terminationGracePeriodSeconds: 600
 
 # Of every pod and container. These meet the `restricted` profile.

@@ -52,6 +52,18 @@ impl ApiError {
         )
     }
 
+    pub fn queue_full(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+    }
+
+    pub fn too_large(complaint: impl Display) -> Self {
+        Self::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            "body_too_large",
+            format!("the body has {complaint}; shorten the request"),
+        )
+    }
+
     pub fn schemas_busy(message: impl Into<String>) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "schemas_busy", message).retry_after(5.0)
     }

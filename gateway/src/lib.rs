@@ -4,6 +4,8 @@
 //! wakes nothing. It then waits in the model's queue, and the worker's tokens are turned into text
 //! and tool calls by one incremental parser. A plain reply is the collected stream.
 
+mod admission;
+mod ahead;
 mod dialect;
 mod error;
 mod frontend;
@@ -16,18 +18,22 @@ mod output;
 mod preview;
 mod prompt;
 mod queue;
+mod relay;
 mod reply;
 mod request;
 mod schema;
 mod timing;
+mod turns;
 
 use std::sync::Arc;
 
 use rouse_api::MAX_MESSAGE_BYTES;
+use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::pool_client::PoolClient;
 pub use rouse_grammar::THREAD_STACK_BYTES;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tonic::transport::Channel;
 
 use crate::error::ApiError;
 pub use crate::http::{Certificate, CertificateError, Front};
@@ -35,11 +41,14 @@ pub use crate::preview::Preview;
 
 pub struct Gateway {
     state: Arc<State>,
-    _tasks: JoinSet<()>,
+    pool: PoolClient<Channel>,
+    tasks: JoinSet<()>,
 }
 
 /// What all requests share.
 struct State {
+    admission: Arc<admission::Admission>,
+    turns: turns::Turns,
     queues: Arc<queue::Queues>,
     frontends: frontend::Frontends,
     toolsets: request::Toolsets,
@@ -48,34 +57,39 @@ struct State {
 }
 
 impl Gateway {
-    /// Keeps trying to attach to the pool at `address`.
-    pub fn new(address: &str) -> Result<Self, tonic::transport::Error> {
+    /// Keeps trying to attach to the pool at `address`. Its requests may hold `queue_bytes` together.
+    pub fn new(address: &str, dialer: Dialer, queue_bytes: usize) -> Result<Self, tonic::transport::Error> {
         let pool =
-            PoolClient::new(rouse_api::endpoint(address)?.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let queues = Arc::new(queue::Queues::default());
+            PoolClient::new(dialer.channel(address, Role::Operator)?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let queues = Arc::new(queue::Queues::new(dialer));
         let mut tasks = JoinSet::new();
         tasks.spawn(link::run(pool.clone(), queues.clone()));
         let state = Arc::new(State {
+            admission: admission::Admission::new(queue_bytes),
+            turns: turns::Turns::new(),
             queues,
-            frontends: frontend::Frontends::new(pool),
+            frontends: frontend::Frontends::new(pool.clone()),
             toolsets: request::Toolsets::new(),
             metrics: metrics::Metrics::new(),
             started: jiff::Timestamp::now().as_second(),
         });
         let shared = state.clone();
         tasks.spawn(async move { shared.frontends.build_ahead(&shared.queues).await });
-        Ok(Self { state, _tasks: tasks })
+        Ok(Self { state, pool, tasks })
     }
 
     /// Serves from when it has the catalogue until `stop` ends, and then until the requests already
     /// taken are answered. With `admin`, the routes for operators are there alone.
     pub async fn serve(
-        self,
+        mut self,
         listener: TcpListener,
         admin: Option<TcpListener>,
         front: Front,
         stop: impl Future<Output = ()>,
     ) {
+        if front.keys.is_some() {
+            self.tasks.spawn(link::tally(self.pool.clone(), self.state.admission.clone()));
+        }
         http::serve(self.state.clone(), listener, admin, front, stop).await;
     }
 }

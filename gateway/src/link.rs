@@ -5,14 +5,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rouse_api::DEMAND_HEARTBEAT;
+use rouse_api::rpc::KeyUses;
 use rouse_api::rpc::pool_client::PoolClient;
 use tonic::Status;
 use tonic::transport::Channel;
 
+use crate::admission::Admission;
 use crate::queue::Queues;
 
 /// A request that has to wait is reported at once. Other changes of demand are reported no more often than this.
 const REPORT_PERIOD: Duration = Duration::from_millis(20);
+const TALLY_PERIOD: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 const LOG_PERIOD: Duration = Duration::from_secs(30);
 
@@ -49,4 +52,15 @@ async fn attach(pool: &mut PoolClient<Channel>, queues: &Arc<Queues>) -> Result<
         queues.apply(catalogue);
     }
     Ok(())
+}
+
+/// Never ends. While the pool is away, each gateway lets a key have its whole limits.
+pub async fn tally(mut pool: PoolClient<Channel>, admission: Arc<Admission>) {
+    let gateway = crate::new_id("");
+    loop {
+        let own = KeyUses { gateway: gateway.clone(), keys: admission.uses() };
+        let others = tokio::time::timeout(TALLY_PERIOD, pool.tally(own)).await.ok().and_then(Result::ok);
+        admission.set_uses_elsewhere(others.map(|it| it.into_inner().keys).unwrap_or_default());
+        tokio::time::sleep(TALLY_PERIOD).await;
+    }
 }

@@ -111,10 +111,12 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, queues: &Queues) -> Result<String, std::fmt::Error> {
+    pub fn render(&self, queues: &Queues, queue_bytes: usize) -> Result<String, std::fmt::Error> {
         let (models, workers) = queues.status();
         let mut now = Registry::with_prefix("rouse");
         register(&mut now, "workers", "Worker processes", Gauge::<i64>::default()).set(workers.len() as i64);
+        register(&mut now, "queue_memory_used_bytes", "What requests count for", Gauge::<i64>::default())
+            .set(queue_bytes as i64);
         let mut total = |name: &str, help: &str, read: fn(&WorkerEntry) -> u64| {
             register(&mut now, name, help, Gauge::<i64>::default()).set(workers.iter().map(read).sum::<u64>() as i64);
         };

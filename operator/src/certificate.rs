@@ -1,14 +1,15 @@
-//! The gateways' certificate where the user brings none: an authority that lasts, and under it one that is
-//! renewed, so that clients trust `ca.crt` once.
+//! The certificates that the operator makes: the API's where the user brings none, and those by which Rouse's parts know
+//! each other. Each kind has an authority that lasts, under which they are renewed, so that `ca.crt` is trusted once.
 
 use std::time::{Duration, SystemTime};
 
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
+use kube::{Api, ResourceExt};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
 };
+use rouse_api::peers::{IDENTITY_FILES, Identity, Role};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -49,9 +50,9 @@ fn new_authority(now: SystemTime) -> Result<Pair, rcgen::Error> {
 
 fn issue(authority: &Pair, names: &[String], now: SystemTime) -> Result<Pair, rcgen::Error> {
     let (issuer, key) = (Issuer::new(authority_params(now)?, KeyPair::from_pem(&authority.key)?), KeyPair::generate()?);
-    let mut params = params("Rouse gateway", names, now, CERTIFICATE_DAYS)?;
+    let mut params = params("Rouse", names, now, CERTIFICATE_DAYS)?;
     params.use_authority_key_identifier_extension = true;
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     Ok(Pair { certificate: params.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
 }
 
@@ -88,24 +89,44 @@ fn renewed(
     )))
 }
 
+/// The one in the Secret of that name, or a new one.
+async fn authority(api: &Api<Secret>, name: &str) -> Result<Pair, Error> {
+    let stored = call(api.get_opt(name)).await?;
+    if let Some(pair) =
+        stored.and_then(|it| Some(Pair { certificate: text(&it, "tls.crt")?, key: text(&it, "tls.key")? }))
+    {
+        return Ok(pair);
+    }
+    let authority = new_authority(SystemTime::now()).map_err(Error::Certificate)?;
+    apply(api, name, secret(&authority, &authority, json!({}))).await?;
+    Ok(authority)
+}
+
+/// The Secret of that name, once it holds a good certificate.
+async fn keep(api: &Api<Secret>, name: &str, authority: &Pair, names: &[String]) -> Result<Secret, Error> {
+    let old = call(api.get_opt(name)).await?;
+    match renewed(old.as_ref(), authority, names, SystemTime::now()).map_err(Error::Certificate)? {
+        Some(new) => {
+            Ok(apply(api, name, new).await.inspect(|_| tracing::info!(secret = name, "made a certificate"))?)
+        }
+        None => Ok(old.unwrap_or_default()),
+    }
+}
+
 pub async fn provide(cluster: &Cluster) -> Result<(), Error> {
     let (api, Some(settings)) = (cluster.api::<Secret>(), &cluster.settings.certificate) else { return Ok(()) };
-    let (now, stored) = (SystemTime::now(), call(api.get_opt(&settings.authority_secret)).await?);
-    let authority =
-        match stored.and_then(|it| Some(Pair { certificate: text(&it, "tls.crt")?, key: text(&it, "tls.key")? })) {
-            Some(authority) => authority,
-            None => {
-                let authority = new_authority(now).map_err(Error::Certificate)?;
-                apply(&api, &settings.authority_secret, secret(&authority, &authority, json!({}))).await?;
-                authority
-            }
-        };
-    let old = call(api.get_opt(&settings.secret)).await?;
-    if let Some(new) = renewed(old.as_ref(), &authority, &settings.names, now).map_err(Error::Certificate)? {
-        apply(&api, &settings.secret, new).await?;
-        tracing::info!(names = settings.names.join(","), "made a certificate");
+    keep(&api, &settings.secret, &authority(&api, &settings.authority_secret).await?, &settings.names).await.map(drop)
+}
+
+/// Returns the operator's own.
+pub async fn provide_peers(cluster: &Cluster) -> Result<Identity, Error> {
+    let (api, name) = (cluster.api::<Secret>(), |part: &str| format!("{}-peer-{part}", cluster.settings.name));
+    let (authority, mut last) = (authority(&api, &name("authority")).await?, Secret::default());
+    for role in [Role::Gateway, Role::Worker, Role::Operator] {
+        last = keep(&api, &name(role.name()), &authority, &[role.host()]).await?;
     }
-    Ok(())
+    let files = IDENTITY_FILES.map(|file| text(&last, file).unwrap_or_default());
+    Ok(Identity::from_pem(files.each_ref().map(String::as_bytes))?)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! pool's setup through pure functions (`models`, `pools`, `pod`), and the pool's snapshot becomes status
 //! through another (`status`). Only what differs is written. Ending it stops no worker.
 
+mod allowed;
 mod certificate;
 mod cluster;
 mod crd;
@@ -41,6 +42,8 @@ pub enum Error {
     Keys(#[from] rouse_api::keys::KeysError),
     #[error("cannot make a certificate: {0}; check the chart's `domain` and `tls.extraNames`")]
     Certificate(rcgen::Error),
+    #[error(transparent)]
+    Identity(#[from] rouse_api::peers::IdentityError),
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, std::io::Error),
     #[error("the Lease could not be renewed, so another operator may be leading; check that the API server is well")]

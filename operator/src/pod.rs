@@ -104,6 +104,7 @@ impl Template {
                 "--listen=$(POD_IP)",
                 "--pod-uid=$(POD_UID)",
                 format!("--pool={}", settings.pool_url),
+                "--peer-certs=/etc/rouse/peer",
                 format!("--device={}", spec.device().name()),
                 format!("--memory={device_bytes}"),
                 format!("--host-memory={}", spec.host_memory.bytes()),

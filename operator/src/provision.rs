@@ -1,4 +1,4 @@
-//! What the chart leaves to the operator, so that it renders the same every time: the certificate, the
+//! What the chart leaves to the operator, so that it renders the same every time: the certificates, the
 //! first API key, and the pools of its values.
 
 use std::time::Duration;
@@ -7,7 +7,9 @@ use k8s_openapi::api::rbac::v1::ClusterRole;
 use kube::api::{DeleteParams, ListParams};
 use kube::core::DeserializeGuard;
 use kube::{Api, Resource, ResourceExt};
+use rouse_api::peers::Identity;
 use serde_json::json;
+use tokio::sync::watch;
 
 use crate::cluster::{Cluster, RETRY_PAUSE, apply, call};
 use crate::crd::GpuPool;
@@ -27,11 +29,23 @@ pub async fn once(cluster: &Cluster) -> bool {
     failures.inspect(|(what, error)| tracing::error!("cannot provide {what}: {error}")).count() == 0
 }
 
+/// Tries until the parts have their certificates, and returns the operator's.
+pub async fn identity(cluster: &Cluster) -> Identity {
+    loop {
+        match certificate::provide_peers(cluster).await {
+            Ok(identity) => return identity,
+            Err(error) => tracing::error!("cannot provide the certificates of gateways and workers: {error}"),
+        }
+        tokio::time::sleep(RETRY_PAUSE).await;
+    }
+}
+
 /// Never ends.
-pub async fn keep(cluster: &Cluster, mut is_provided: bool) {
+pub async fn keep(cluster: &Cluster, mut is_provided: bool, own: &watch::Sender<Identity>) {
     loop {
         tokio::time::sleep(if is_provided { PERIOD } else { RETRY_PAUSE }).await;
         is_provided = once(cluster).await;
+        own.send_replace(identity(cluster).await);
     }
 }
 

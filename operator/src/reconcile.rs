@@ -10,11 +10,12 @@ use k8s_openapi::jiff::Timestamp;
 use kube::core::{ApiResource, DeserializeGuard};
 use kube::runtime::watcher::Config;
 use kube::{Api, Resource, ResourceExt};
+use rouse_api::peers::{self, Dialer};
 use rouse_pool::{Definition, Found, Group, Pool};
+use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tonic::transport::server::TcpIncoming;
 
 use crate::cluster::{Cluster, RETRY_PAUSE, Watched, explain};
 use crate::crd::{GpuPool, Model};
@@ -101,7 +102,7 @@ impl PoolLoop {
                 let is_tended = pod::key(&pod).is_some_and(|key| self.pods.tended.borrow().contains_key(&key));
                 if !is_tended
                     && pod.metadata.deletion_timestamp.is_none()
-                    && let Err(error) = self.pods.delete(&pod.name_any()).await
+                    && let Err(error) = self.pods.delete(&pod.name_any(), None).await
                 {
                     tracing::warn!(pod = pod.name_any(), "cannot delete a stray pod: {}", explain(&error));
                     sleep(RETRY_PAUSE).await;
@@ -127,8 +128,13 @@ impl ModelLoop {
             self.credentials.refresh(&self.cluster.client, seen.iter().filter_map(models::secret_of).collect()).await;
         if has_news || is_refreshed {
             let access = |reference: &_| self.credentials.get(reference);
-            let (definitions, verdicts) =
-                models::judge(seen, &self.offers.borrow(), access, &self.definitions.borrow());
+            let (definitions, verdicts) = models::judge(
+                seen,
+                &self.offers.borrow(),
+                &self.cluster.settings.allowed,
+                access,
+                &self.definitions.borrow(),
+            );
             publish(&self.definitions, definitions);
             publish(&self.verdicts, verdicts);
         }
@@ -149,7 +155,8 @@ impl ModelLoop {
 /// Ends only with an error.
 pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Result<(), Error> {
     let (mut tasks, client, all) = (JoinSet::new(), || cluster.client.clone(), Config::default);
-    let is_provided = provision::once(&cluster).await;
+    let (identity, is_provided) = tokio::join!(provision::identity(&cluster), provision::once(&cluster));
+    let identity = watch::Sender::new(identity);
     let ours = all().labels(&format!("{}={}", pod::OPERATOR, cluster.settings.name));
     let keep_devices = |node: &mut Node| {
         node.status =
@@ -160,6 +167,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
     let pods = Pods {
         cluster: cluster.clone(),
         watched: Watched::new(&mut tasks, cluster.api(), ours, |_| {}).await,
+        dialer: Dialer(Some(identity.subscribe())),
         plans: plans.subscribe(),
         announcements: watch::Sender::default(),
         tended: watch::Sender::default(),
@@ -199,7 +207,8 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
     };
     let (writer, verdicts, snapshots) =
         (Writer::new(cluster.clone()), model_loop.verdicts.subscribe(), pool.snapshots.subscribe());
-    let connections = TcpIncoming::bind(listen).map_err(|error| Error::Listen(listen, error))?.with_nodelay(Some(true));
+    let listener = TcpListener::bind(listen).await.map_err(|error| Error::Listen(listen, error))?;
+    let connections = peers::accept(listener, identity.subscribe());
     // The pool takes on the pods that were found when it is first polled, and so before any looks like a stray.
     tokio::select! {
         biased;
@@ -208,7 +217,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         () = pool_loop.write(&writer) => {}
         () = model_loop.follow() => {}
         () = writer.follow_models(verdicts, snapshots) => {}
-        () = provision::keep(&cluster, is_provided) => {}
+        () = provision::keep(&cluster, is_provided, &identity) => {}
         _ = tasks.join_next() => {}
     }
     Err(Error::Stopped)

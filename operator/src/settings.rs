@@ -7,6 +7,8 @@ use rouse_api::ModelName;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::allowed::Allowed;
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Settings {
@@ -26,6 +28,7 @@ pub struct Settings {
     /// The specs of the `GpuPool`s that it is to keep, by name. The chart cannot hold them itself, since
     /// their kind is unknown until it has been installed.
     pub pools: BTreeMap<String, Value>,
+    pub(crate) allowed: Allowed,
     pub certificate: Option<CertificateSettings>,
     pub keys: Option<KeySettings>,
 }

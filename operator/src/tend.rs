@@ -12,6 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use kube::runtime::reflector::ObjectRef;
+use rouse_api::peers::Dialer;
 use rouse_api::{WORKER_PORT, error_chain};
 use rouse_pool::machine::Stall;
 use rouse_pool::{Announcements, Launcher, Link, Start};
@@ -25,6 +26,8 @@ use crate::pools::Plan;
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// A worker that runs, and has not answered for this long, is given up.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(20);
+/// One that hangs will finish no request, and only holds its device.
+const LOST_GRACE_SECONDS: u32 = 5;
 /// How long a pod's creation or deletion may take to show. On a node that is down, a deletion never does.
 const NEWS_TIMEOUT: Duration = Duration::from_secs(30);
 /// The nodes of this many pods that have ended are remembered, for the caches that they left.
@@ -34,6 +37,7 @@ const MAX_REMEMBERED: usize = 4096;
 pub struct Pods {
     pub cluster: Arc<Cluster>,
     pub watched: Watched<Pod>,
+    pub dialer: Dialer,
     pub plans: watch::Receiver<Vec<Plan>>,
     pub announcements: Announcements,
     /// Every worker that has a task, and why the API server will not create its pod.
@@ -58,8 +62,10 @@ impl Pods {
         self.watched.store.get(&ObjectRef::new(name).within(&self.cluster.settings.namespace))
     }
 
-    pub async fn delete(&self, name: &str) -> kube::Result<()> {
-        let outcome = call(self.cluster.api::<Pod>().delete(name, &DeleteParams::default())).await;
+    /// Left out, `grace_period_seconds` is the pod's own.
+    pub async fn delete(&self, name: &str, grace_period_seconds: Option<u32>) -> kube::Result<()> {
+        let params = DeleteParams { grace_period_seconds, ..DeleteParams::default() };
+        let outcome = call(self.cluster.api::<Pod>().delete(name, &params)).await;
         outcome.map(drop).or_else(|error| if has_status(&error, 404) { Ok(()) } else { Err(error) })
     }
 
@@ -99,7 +105,7 @@ impl Worker {
             }
         }
         // If this fails, the pod is a stray from here on, and is deleted as one.
-        self.pods.delete(&self.name).await.ok();
+        self.pods.delete(&self.name, (!was_stopped).then_some(LOST_GRACE_SECONDS)).await.ok();
         if was_stopped {
             // Its successor could not have its device before then.
             timeout(NEWS_TIMEOUT, self.until(|pod| pod.is_none().then_some(()))).await.ok();
@@ -185,7 +191,7 @@ impl Worker {
             }
         };
         let ip = tokio::select! { ip = announced => ip, ip = self.until(|pod| pod::ip(pod?)?.parse().ok()) => ip };
-        let (address, mut silent_since) = (format!("http://{}", SocketAddr::new(ip, WORKER_PORT)), Instant::now());
+        let (address, mut silent_since) = (format!("https://{}", SocketAddr::new(ip, WORKER_PORT)), Instant::now());
         loop {
             let mut has_answered = false;
             let greet = || {
@@ -193,7 +199,8 @@ impl Worker {
                 self.has_answered.store(true, Ordering::Relaxed);
                 self.pods.crashes.send_modify(|all| drop(all.remove(&self.key.0)));
             };
-            let cause = self.link.converse(&address, greet).await.err().map(|error| error_chain(&*error));
+            let cause =
+                self.link.converse(&self.pods.dialer, &address, greet).await.err().map(|error| error_chain(&*error));
             if has_answered {
                 silent_since = Instant::now();
             } else if silent_since.elapsed() > SILENCE_TIMEOUT {

@@ -11,6 +11,7 @@ pub mod replay;
 mod service;
 mod setup;
 pub mod sim;
+mod tallies;
 
 pub use driver::{Found, Pool};
 pub use link::{Launcher, Link, Start};

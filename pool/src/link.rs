@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::worker_client::WorkerClient;
 use rouse_api::rpc::{DescribeRequest, Orders, WatchRequest};
 use tokio::sync::{mpsc, watch};
@@ -54,10 +55,11 @@ impl Link {
     /// if it does answer.
     pub async fn converse(
         &self,
+        dialer: &Dialer,
         address: &str,
         on_greeting: impl FnOnce(),
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        let mut client = WorkerClient::new(rouse_api::endpoint(address)?.connect().await?);
+        let mut client = WorkerClient::new(dialer.channel(address, Role::Worker)?);
         let mut reports =
             timeout(GREETING_TIMEOUT, client.watch(WatchRequest { epoch: self.epoch })).await??.into_inner();
         let device = timeout(GREETING_TIMEOUT, client.describe(DescribeRequest {})).await??.into_inner();

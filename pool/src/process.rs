@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use rouse_api::error_chain;
+use rouse_api::peers::Dialer;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
@@ -21,6 +22,8 @@ use crate::{Launcher, Link, Start};
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// A worker that has not exited this long after it was told to is killed.
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same for one that has stopped answering, which leaves it time to say why.
+const LOST_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How to start a worker. `--socket PATH` is added to the arguments.
 pub struct Processes {
@@ -51,13 +54,14 @@ impl Launcher for Processes {
         let life = async move {
             let cause = match child {
                 Ok(mut child) => {
-                    tokio::select! {
-                        outcome = converse(&link, &mut child, &address) => {
-                            tracing::warn!(pid, cause = outcome.err().map(|error| error_chain(&*error)), "lost a worker");
-                        }
-                        _ = link.dismissed() => {}
+                    let outcome = tokio::select! {
+                        outcome = converse(&link, &mut child, &address) => outcome,
+                        _ = link.dismissed() => Ok(()),
+                    };
+                    if let Err(error) = &outcome {
+                        tracing::warn!(pid, cause = error_chain(&**error), "lost a worker");
                     }
-                    reap(child).await
+                    reap(child, if outcome.is_ok() { STOP_TIMEOUT } else { LOST_TIMEOUT }).await
                 }
                 Err(error) => format!("it cannot be started: {error}"),
             };
@@ -77,12 +81,12 @@ async fn converse(
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let mut output = BufReader::new(child.stdout.as_mut().ok_or("no standard output")?).lines();
     timeout(START_TIMEOUT, output.next_line()).await??.ok_or("it ended before it listened")?;
-    link.converse(address, || {}).await
+    link.converse(&Dialer::default(), address, || {}).await
 }
 
-async fn reap(mut child: Child) -> String {
+async fn reap(mut child: Child, patience: Duration) -> String {
     drop(child.stdin.take());
-    if timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
+    if timeout(patience, child.wait()).await.is_err() {
         child.start_kill().ok();
     }
     child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string())

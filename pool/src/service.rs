@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
-use rouse_api::KEEP_ALIVE;
+use rouse_api::peers::{KEEP_ALIVE, Role};
 use rouse_api::rpc::pool_server::{self, PoolServer};
-use rouse_api::rpc::{AnnounceReply, Announcement, Asset, AssetRequest, Catalogue, Demand};
+use rouse_api::rpc::{AnnounceReply, Announcement, Asset, AssetRequest, Catalogue, Demand, KeyUses};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::WatchStream;
@@ -19,6 +19,7 @@ use crate::Snapshot;
 use crate::describe::Assets;
 use crate::driver::Message;
 use crate::machine::GatewayId;
+use crate::tallies::Tallies;
 
 /// A worker whose announcement has been pushed out is found by its pod's status instead.
 const MAX_ANNOUNCEMENTS: usize = 256;
@@ -33,6 +34,7 @@ pub struct Service {
     pub assets: Arc<Assets>,
     pub announcements: Announcements,
     pub gateways_attached: AtomicU64,
+    pub tallies: Tallies,
 }
 
 impl Service {
@@ -52,6 +54,7 @@ impl pool_server::Pool for Service {
     type AttachStream = BoxStream<'static, Result<Catalogue, Status>>;
 
     async fn attach(&self, request: Request<Streaming<Demand>>) -> Result<Response<Self::AttachStream>, Status> {
+        Role::Gateway.require(&request)?;
         let gateway = GatewayId(self.gateways_attached.fetch_add(1, Ordering::Relaxed));
         let (mut demands, inbox) = (request.into_inner(), self.inbox.clone());
         // It ends with the gateway's stream.
@@ -66,13 +69,20 @@ impl pool_server::Pool for Service {
     }
 
     async fn get_asset(&self, request: Request<AssetRequest>) -> Result<Response<Asset>, Status> {
+        Role::Gateway.require(&request)?;
         let content = self.assets.asset(&request.into_inner().hash);
         Ok(Response::new(Asset {
             content: content.ok_or_else(|| Status::not_found("the model's files have changed"))?,
         }))
     }
 
+    async fn tally(&self, request: Request<KeyUses>) -> Result<Response<KeyUses>, Status> {
+        Role::Gateway.require(&request)?;
+        Ok(Response::new(self.tallies.exchange(request.into_inner(), std::time::Instant::now())))
+    }
+
     async fn announce(&self, request: Request<Announcement>) -> Result<Response<AnnounceReply>, Status> {
+        Role::Worker.require(&request)?;
         let announcement = request.into_inner();
         if announcement.pod_uid.len().max(announcement.ip.len()) > MAX_FIELD_BYTES {
             return Err(Status::invalid_argument("that is no pod's UID and address"));

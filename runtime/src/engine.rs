@@ -1,6 +1,7 @@
 //! The thread that owns the device: it divides the memory, steps the serving models in turn, and sleeps
 //! when none has work.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,10 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// Measuring memory takes about a millisecond, so it is done this seldom between steps.
 const MEASURE_PERIOD: Duration = Duration::from_secs(1);
 
+/// A hang is seen over this many looks, so that time in which the whole process stood still counts for little.
+const HANG_LOOKS: u32 = 4;
+const IDLE: u64 = 0;
+
 enum Command<B: Backend> {
     Reserve(u64, oneshot::Sender<()>),
     Install(Box<Replica<B>>, watch::Sender<Usage>),
@@ -30,7 +35,11 @@ enum Command<B: Backend> {
 }
 
 /// The way to the thread, which ends when the last of these is dropped. Admission bounds what is queued.
-pub struct Engine<B: Backend>(mpsc::Sender<(u64, Command<B>)>);
+pub struct Engine<B: Backend> {
+    commands: mpsc::Sender<(u64, Command<B>)>,
+    /// The number of the round that the thread is in, or [`IDLE`].
+    round: Arc<AtomicU64>,
+}
 
 /// A placement's planned memory on the device, until it is dropped.
 pub struct Room<B: Backend> {
@@ -40,24 +49,35 @@ pub struct Room<B: Backend> {
 
 impl<B: Backend> Clone for Engine<B> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self { commands: self.commands.clone(), round: self.round.clone() }
     }
 }
 
 impl<B: Backend> Engine<B> {
     /// `ended` is cancelled when the thread ends, however it does. A fault of the device ends it.
     pub fn spawn(backend: Arc<B>, device_bytes: u64, ended: CancellationToken) -> std::io::Result<Self> {
-        let (sender, commands) = mpsc::channel();
+        let ((sender, commands), round) = (mpsc::channel(), Arc::new(AtomicU64::new(IDLE)));
+        let engine = Self { commands: sender, round: round.clone() };
         std::thread::Builder::new().name("engine".to_owned()).spawn(move || {
             let _guard = ended.drop_guard();
-            Device { backend: &*backend, bytes: device_bytes, tenants: Vec::new() }.run(&commands);
+            Device { backend: &*backend, bytes: device_bytes, tenants: Vec::new() }.run(&commands, &round);
         })?;
-        Ok(Self(sender))
+        Ok(engine)
+    }
+
+    /// Ends once the thread has been in one round for that long.
+    pub async fn hangs_for(&self, time: Duration) {
+        let (mut seen, mut looks) = (IDLE, 0);
+        while looks < HANG_LOOKS {
+            tokio::time::sleep(time / HANG_LOOKS).await;
+            let before = std::mem::replace(&mut seen, self.round.load(Ordering::Relaxed));
+            looks = if seen == before && seen != IDLE { looks + 1 } else { 0 };
+        }
     }
 
     /// Without the thread the worker is about to exit, so a command that is lost matters to nobody.
     fn send(&self, placement: u64, command: Command<B>) {
-        self.0.send((placement, command)).ok();
+        self.commands.send((placement, command)).ok();
     }
 
     /// Waits until that much is really free: neighbours have left, or given their slabs back.
@@ -121,24 +141,27 @@ struct Device<'a, B: Backend> {
 }
 
 impl<B: Backend> Device<'_, B> {
-    fn run(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>) {
+    fn run(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>, round: &AtomicU64) {
         let (mut patience, mut measured_at) = (Duration::MAX, Instant::now());
-        loop {
+        for number in IDLE + 1.. {
+            round.store(IDLE, Ordering::Relaxed);
             let first = match commands.recv_timeout(patience) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
             };
+            round.store(number, Ordering::Relaxed);
             let is_quiet = first.is_none() && !patience.is_zero();
             first.into_iter().chain(commands.try_iter()).for_each(|(placement, command)| self.obey(placement, command));
             self.divide();
 
             let measures = is_quiet || patience.is_zero() && measured_at.elapsed() > MEASURE_PERIOD;
             let (mut has_stepped, mut has_requests) = (false, false);
+            let has_trial = self.tenants.iter().flat_map(|it| &it.serving).any(|(it, _)| it.scheduler.has_trial());
             for (replica, usage) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
                 if self.backend.fault().is_some() {
                     break;
                 }
-                has_stepped |= replica.step(self.backend);
+                has_stepped |= (!has_trial || replica.scheduler.has_trial()) && replica.step(self.backend);
                 has_requests |= replica.scheduler.requests() > 0;
                 if measures {
                     replica.measure();

@@ -28,7 +28,7 @@ mod share;
 mod stay;
 
 pub use heap::limit_arenas;
-pub use service::{Memory, Worker};
+pub use service::{Memory, Timeouts, Worker};
 
 const _: () =
     assert!(rouse_backend::BLOCK_TOKENS == rouse_checkpoint::BLOCK_TOKENS, "the plan counts the back end's blocks");

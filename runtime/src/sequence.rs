@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use rouse_api::TRIAL_TOKENS;
 use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
 use rouse_backend::{Sample, SampleSpec};
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
 use crate::draft::{Drafter, Guess, MAX_DRAFT, Text};
@@ -35,6 +36,8 @@ pub struct Sequence {
     max_wait: Option<Duration>,
     waited: Duration,
     stalled_since: Option<Instant>,
+    /// Up to that length it runs alone.
+    trial: Option<(usize, OwnedMutexGuard<()>)>,
     replies: mpsc::Sender<Reply>,
     _admission: OwnedSemaphorePermit,
 }
@@ -68,10 +71,19 @@ impl Sequence {
             max_wait: (request.max_wait_ms > 0).then(|| Duration::from_millis(request.max_wait_ms)),
             waited: Duration::from_millis(request.waited_ms),
             stalled_since: None,
+            trial: None,
             replies,
             _admission: admission,
         };
         (sequence, receiver)
+    }
+
+    pub fn begin_trial(&mut self, turn: OwnedMutexGuard<()>) {
+        self.trial = Some((self.tokens.len() + TRIAL_TOKENS, turn));
+    }
+
+    pub fn is_on_trial(&self) -> bool {
+        self.trial.is_some()
     }
 
     /// Whether the next token will end it, whatever that is.
@@ -212,6 +224,7 @@ impl Sequence {
             None => Status::internal("the model's logits are not numbers; check that its weights are intact"),
         })?;
         self.tokens.push(token);
+        self.trial.take_if(|(end, _)| self.tokens.len() >= *end);
         self.waited = Duration::ZERO;
         let grammar_cost = self.guide.as_mut().and_then(Guide::take_cost);
         // A grammar allows an end token only at its end, and nothing can follow that.

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def run_hub(host, folder, token):
+def run_hub(host, port, folder, token):
     """Gives its address. It answers only those who have the token."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [
@@ -34,7 +34,7 @@ def run_hub(host, folder, token):
 
         do_HEAD = do_GET
 
-    with ThreadingHTTPServer((host, 0), Handler) as server:
+    with ThreadingHTTPServer((host, port), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         try:
             yield f"http://{host}:{server.server_port}"

@@ -3,6 +3,7 @@
 import base64
 import http.client
 import json
+import os
 import socket
 import ssl
 import threading
@@ -14,7 +15,7 @@ from kube import eventually, get, helm, kubectl
 
 CHART = Path(__file__).parents[2] / "charts" / "rouse"
 NAMESPACE, TEAM = "rouse", "team"
-DOMAIN, PORT = "models.test", 30443
+DOMAIN, PORT, HUB_PORT = "models.test", 30443, 8123
 ONE_THREAD = {"spec": {"containers": [{"name": "worker", "env": [{"name": "ROUSE_THREADS", "value": "1"}]}]}}
 VALUES = {
     "image": dict(zip(["repository", "tag"], kube.IMAGE.rsplit(":", 1), strict=True)) | {"pullPolicy": "Never"},
@@ -114,7 +115,9 @@ class Release:
             metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
             kube.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         kube.apply(secret("s3", aws))
-        self.address = kube.node_address()
+        hub = f"http://{os.environ['ROUSE_HOST_ADDRESS']}:{HUB_PORT}"
+        grant = {"sources": ["s3://models", "s3://absent"], "endpoints": [aws["AWS_ENDPOINT_URL"], hub]}
+        self.address, self.values = kube.node_address(), VALUES | {"allowed": {TEAM: grant}}
         self.notes, self.key = self.install(), self.secret("rouse-first-key", "key")
         self.trust = ssl.create_default_context(cadata=self.secret("rouse-tls", "ca.crt"))
         self.trust.verify_flags |= ssl.VERIFY_X509_STRICT
@@ -131,7 +134,7 @@ class Release:
         return notes
 
     def helm(self, verb, *flags):
-        return helm(verb, "rouse", CHART, "-n", NAMESPACE, "--wait", "-f", "-", *flags, input=json.dumps(VALUES))
+        return helm(verb, "rouse", CHART, "-n", NAMESPACE, "--wait", "-f", "-", *flags, input=json.dumps(self.values))
 
     def secret(self, name, key):
         return base64.b64decode(get("secret", "-n", NAMESPACE, name)["data"][key]).decode()

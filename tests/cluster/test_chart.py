@@ -46,6 +46,7 @@ def test_it_lints_renders_the_same_each_time_and_is_accepted(values):
     ("values", "mention"),
     [
         ({"gatway": {}}, "gatway"),
+        ({"allowed": {"team": {"sources": ["bucket/prefix"]}}}, "s3://"),
         ({"pools": {"cpu": {"maxWorker": 2}}}, "maxWorker"),
         ({"pools": {"more": {"resource": "none"}}}, "needs deviceMemory"),
         ({"pools": {"cpu": {"minWorkers": 3, "maxWorkers": 1}}}, "raise maxWorkers"),

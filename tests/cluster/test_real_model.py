@@ -1,5 +1,7 @@
 """Scaling, sharing and every disruption once more, in one run on the real model."""
 
+import json
+
 from kube import apply, eventually, kubectl
 from release import NAMESPACE, model, names, pods, pool, status, wait
 from support import push
@@ -42,3 +44,24 @@ def test_the_real_model_shares_a_pod_scales_and_loses_no_request(rouse, minio):
         eventually("every pod to be new", lambda: not old & names(pods() + pods("gateway") + pods("operator")))
         more(texts, 3)
     assert len(set(texts)) == 1
+
+
+def test_a_stream_loses_nothing_when_its_worker_s_pod_is_deleted(rouse):
+    def stream(disturb):
+        body = {"model": "m", "prompt": "Once upon a time", "seed": 1, "max_tokens": 300, "ignore_eos": True}
+        connection = rouse.connect()
+        headers = {"Authorization": f"Bearer {rouse.key}"}
+        connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}), headers)
+        response = connection.getresponse()
+        disturb()
+        *events, end = [line[6:] for line in response if line.startswith(b"data: ")]
+        assert end == b"[DONE]\n"
+        return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+    apply(pool("real", deviceMemory="2Gi", hostMemory="2Gi"), granite("m"))
+    wait("m")
+    undisturbed, old = stream(lambda: None), names(pods())
+    assert (
+        stream(lambda: kubectl("delete", "pods", "-n", NAMESPACE, *old, "--grace-period=0", "--force")) == undisturbed
+    )
+    assert names(pods()) - old

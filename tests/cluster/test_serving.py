@@ -7,7 +7,22 @@ from pathlib import Path
 import kube
 from hub import run_hub
 from kube import apply, eventually, get, kubectl
-from release import DOMAIN, NAMESPACE, PORT, TEAM, because, make_claim, model, names, pods, pool, secret, status, wait
+from release import (
+    DOMAIN,
+    HUB_PORT,
+    NAMESPACE,
+    PORT,
+    TEAM,
+    because,
+    make_claim,
+    model,
+    names,
+    pods,
+    pool,
+    secret,
+    status,
+    wait,
+)
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 QUESTION = {
@@ -101,8 +116,8 @@ def test_pods_request_gpus_and_are_never_more_than_the_node_has(rouse):
 
 
 def test_a_hub_model_is_served_with_the_token_of_its_secret(rouse):
-    token = "hf_not_for_logs"
-    with run_hub(os.environ["ROUSE_HOST_ADDRESS"], Path(__file__).parents[1] / "fixtures" / "granite", token) as hub:
+    token, folder = "hf_not_for_logs", Path(__file__).parents[1] / "fixtures" / "granite"
+    with run_hub(os.environ["ROUSE_HOST_ADDRESS"], HUB_PORT, folder, token) as hub:
         apply(secret("hub", {"HF_ENDPOINT": hub, "HF_TOKEN": f"{token}\n"}))
         apply(model("m") | {"spec": {"source": "org/tiny", "secretRef": {"name": "hub"}}})
         wait("m")

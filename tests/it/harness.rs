@@ -219,3 +219,31 @@ pub fn events(text: &str) -> Vec<Value> {
 pub fn joined(chunks: &[Value], pointer: &str) -> String {
     chunks.iter().filter_map(|chunk| chunk["choices"][0].pointer(pointer)?.as_str()).collect()
 }
+
+pub async fn long_server(flags: &[&str]) -> (Server, TempDir) {
+    let folder = long_context();
+    (Server::start(&[&[&*format!("m={}", folder.path().display())], flags].concat(), &Vec::new()).await, folder)
+}
+
+pub async fn endless(server: &Server) -> reqwest::Response {
+    let request = json!({"model": "m", "prompt": "The weather", "seed": 1, "max_tokens": 1 << 20, "ignore_eos": true, "stream": true});
+    server.post(COMPLETIONS, request).await.error_for_status().unwrap()
+}
+
+pub async fn first_chunks(response: &mut reqwest::Response, count: usize) -> String {
+    chunks_after(Vec::new(), response, count).await
+}
+
+/// The same, of a stream of which `bytes` have been read.
+pub async fn chunks_after(mut bytes: Vec<u8>, response: &mut reqwest::Response, count: usize) -> String {
+    let ends = |bytes: &[u8]| bytes.windows(2).filter(|pair| pair == b"}\n").count();
+    let mut found = ends(&bytes);
+    while found <= count {
+        let chunk = response.chunk().await.unwrap().unwrap();
+        found += ends(&chunk);
+        bytes.extend(chunk);
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let whole: String = text.split_inclusive("\n\n").filter(|event| event.starts_with("data")).take(count).collect();
+    joined(&events(&format!("{whole}data: [DONE]\n\n")), "/text")
+}

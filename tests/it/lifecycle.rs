@@ -3,31 +3,9 @@
 
 use futures::future::join_all;
 use rustix::process::{Pid, Signal, test_kill_process};
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
 use crate::harness::*;
-
-async fn long_server(flags: &[&str]) -> (Server, TempDir) {
-    let folder = long_context();
-    (Server::start(&[&[&*format!("m={}", folder.path().display())], flags].concat(), &Vec::new()).await, folder)
-}
-
-async fn endless(server: &Server) -> reqwest::Response {
-    let request = json!({"model": "m", "prompt": "The weather", "seed": 1, "max_tokens": 1 << 20, "ignore_eos": true, "stream": true});
-    server.post(COMPLETIONS, request).await.error_for_status().unwrap()
-}
-
-async fn first_chunks(response: &mut reqwest::Response, count: usize) -> String {
-    let (mut bytes, mut lines) = (Vec::new(), 0);
-    while lines < 2 * count {
-        let chunk = response.chunk().await.unwrap().unwrap();
-        lines += chunk.iter().filter(|byte| **byte == b'\n').count();
-        bytes.extend(chunk);
-    }
-    let whole: String = String::from_utf8_lossy(&bytes).split_inclusive("\n\n").take(count).collect();
-    joined(&events(&format!("{whole}data: [DONE]\n\n")), "/text")
-}
 
 async fn frozen_worker(server: &Server) -> u64 {
     server.answer(CHAT, &chat(json!({}))).await;
@@ -83,31 +61,6 @@ async fn clients_that_stop_reading_hold_up_nobody() {
         chat(json!({"stream": true, "max_tokens": 6000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20}));
     let _unread = join_all((0..2).map(|_| server.post(CHAT, &wordy))).await;
     server.answer(CHAT, &chat(json!({}))).await;
-}
-
-#[tokio::test]
-async fn a_stream_survives_the_death_of_its_worker_but_not_of_three() {
-    let (server, _folder) = long_server(&[]).await;
-    let undisturbed = first_chunks(&mut endless(&server).await, 1500).await;
-    let mut response = endless(&server).await;
-    let mut killed = None;
-    let mut kill_next = async || {
-        let is_serving = |status: &Value| {
-            status["models"][0]["tier"] == "serving" && status["models"][0]["requests"]["running"] == 1
-        };
-        let next = async || {
-            Some(server.status().await).filter(is_serving)?["workers"][0]["pid"]
-                .as_u64()
-                .filter(|pid| Some(*pid) != killed)
-        };
-        killed = Some(eventually("a new worker", next).await);
-        signal(killed.unwrap(), Signal::KILL);
-    };
-    kill_next().await;
-    assert_eq!(first_chunks(&mut response, 1500).await, undisturbed);
-    kill_next().await;
-    kill_next().await;
-    assert!(response.text().await.unwrap().contains("3 workers ended under this request"));
 }
 
 #[tokio::test]

@@ -71,6 +71,10 @@ impl pool_server::Pool for Behind {
         Ok(Response::new(if request.get_ref().hash == TOKENIZER { &self.tokenizer } else { &self.template }.clone()))
     }
 
+    async fn tally(&self, _: Request<KeyUses>) -> Reply<KeyUses> {
+        Ok(Response::new(KeyUses::default()))
+    }
+
     async fn announce(&self, _: Request<Announcement>) -> Reply<AnnounceReply> {
         Err(Status::unimplemented("no gateway calls this"))
     }

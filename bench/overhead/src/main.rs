@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use clap::Parser;
+use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::pool_server::PoolServer;
 use rouse_api::rpc::worker_client::WorkerClient;
 use rouse_api::rpc::worker_server::WorkerServer;
@@ -80,7 +81,7 @@ async fn main() -> anyhow::Result<()> {
     }
 
     let request = behind.request.lock().expect("nothing panics under it").clone().context("no request has come")?;
-    let worker = WorkerClient::new(rouse_api::endpoint(&address)?.connect().await?);
+    let worker = WorkerClient::new(Dialer::default().channel(&address, Role::Worker)?);
     let straight = |_| {
         let (mut worker, request) = (worker.clone(), request.clone());
         async move { Ok(worker.generate(request).await?.into_inner().message().await.map(drop)?) }

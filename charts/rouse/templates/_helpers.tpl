@@ -64,7 +64,7 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- end }}
 
 {{- define "rouse.poolUrl" -}}
-http://{{ include "rouse.name" . }}-operator.{{ .Release.Namespace }}.svc:7000
+https://{{ include "rouse.name" . }}-operator.{{ .Release.Namespace }}.svc:7000
 {{- end }}
 
 {{- define "rouse.scheme" -}}

@@ -24,6 +24,7 @@ hasDomain: {{ not (empty .Values.domain) }}
 {{- end }}
 {{- end }}
 pools: {{ toJson $pools }}
+allowed: {{ .Values.allowed | default dict | toJson }}
 {{- if include "rouse.makesCertificate" . }}
 certificate:
   secret: {{ include "rouse.tlsSecret" . }}
@@ -59,8 +60,9 @@ worker:
       - name: worker
         {{- include "rouse.container" . | nindent 8 }}
         env:
+          - {name: ROUSE_DRAIN_TIMEOUT, value: {{ sub .Values.worker.terminationGracePeriodSeconds 10 | max 0 }}s}
           {{- include "rouse.storageEnv" . | nindent 10 }}
         envFrom: {{ toJson .Values.storage.envFrom }}
-        volumeMounts: {{ prepend .Values.storage.volumeMounts (dict "name" "tmp" "mountPath" "/tmp") | toJson }}
-    volumes: {{ prepend .Values.storage.volumes (dict "name" "tmp" "emptyDir" dict) | toJson }}
+        volumeMounts: {{ concat (list (dict "name" "tmp" "mountPath" "/tmp") (dict "name" "peer" "mountPath" "/etc/rouse/peer" "readOnly" true)) .Values.storage.volumeMounts | toJson }}
+    volumes: {{ concat (list (dict "name" "tmp" "emptyDir" dict) (dict "name" "peer" "secret" (dict "secretName" (printf "%s-peer-worker" $name)))) .Values.storage.volumes | toJson }}
 {{- end }}

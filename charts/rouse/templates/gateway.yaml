@@ -36,6 +36,8 @@ spec:
           args:
             - gateway
             - --pool={{ include "rouse.poolUrl" . }}
+            - --peer-certs=/etc/rouse/peer
+            - --queue-memory={{ .Values.gateway.queueMemory }}
             - --listen=:8443
             - --admin-listen=:9090
             {{- with .Values.domain }}
@@ -64,6 +66,7 @@ spec:
             failureThreshold: 6
           resources: {{ toJson .Values.gateway.resources }}
           volumeMounts:
+            - {name: peer, mountPath: /etc/rouse/peer, readOnly: true}
             {{- if .Values.tls.enabled }}
             - {name: tls, mountPath: /etc/rouse/tls, readOnly: true}
             {{- end }}
@@ -71,6 +74,7 @@ spec:
             - {name: keys, mountPath: /etc/rouse/keys, readOnly: true}
             {{- end }}
       volumes:
+        - {name: peer, secret: {secretName: {{ $name }}-peer-gateway}}
         {{- if .Values.tls.enabled }}
         - {name: tls, secret: {secretName: {{ include "rouse.tlsSecret" . | quote }}}}
         {{- end }}

@@ -50,6 +50,9 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [{{ $name }}-operator], verbs: [get, update]}
   {{- $secrets := list }}
+  {{- range list "authority" "gateway" "operator" "worker" }}
+  {{- $secrets = append $secrets (printf "%s-peer-%s" $name .) }}
+  {{- end }}
   {{- if include "rouse.makesCertificate" . }}
   {{- $secrets = concat $secrets (list (include "rouse.tlsSecret" .) (printf "%s-authority" $name)) }}
   {{- end }}
@@ -59,9 +62,7 @@ rules:
   {{- if include "rouse.makesKeys" . }}
   {{- $secrets = append $secrets (printf "%s-first-key" $name) }}
   {{- end }}
-  {{- with $secrets }}
-  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson . }}, verbs: [get, create, patch]}
-  {{- end }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ toJson $secrets }}, verbs: [get, create, patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,25 +1,34 @@
 //! Takes connections, with or without TLS, and lets them finish when the server stops.
 
+use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::{FutureExt, StreamExt};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::body::Body;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use hyper_util::server::graceful::{GracefulShutdown, Watcher};
+use rouse_api::peers::ACCEPT_PAUSE;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::{sleep, timeout};
 
-use super::{Certificate, Site};
+use super::{Certificate, Response, Site};
+use crate::ahead::read_ahead;
 
-/// Also how long an idle connection is kept. It is above the 60 s of common load balancers, so that
-/// they close first and never send a request into a closing connection.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+/// For a request's headers, and the least that an idle connection is kept. It is above the 60 s of common load balancers,
+/// so that they close first and never send a request into a closing connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Accepting fails when descriptors run out, and only time mends that.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Of one port. Further ones wait to be accepted.
+const MAX_CONNECTIONS: u32 = 32_768;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+/// The parts of a streamed reply that are made before its client has taken them.
+const FRAMES_AHEAD: usize = 16;
 const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\nconnection: close\r\ncontent-length: 37\r\n\r\nThis port speaks TLS; use https://.\r\n";
 
 pub async fn accept(
@@ -28,30 +37,33 @@ pub async fn accept(
     certificate: Option<watch::Receiver<Certificate>>,
     stop: impl Future<Output = ()>,
 ) {
-    let graceful = GracefulShutdown::new();
+    let (places, closing) = (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::Sender::new(false));
     tokio::pin!(stop);
     loop {
-        let accepted = tokio::select! { accepted = listener.accept() => accepted, () = &mut stop => break };
-        match accepted {
-            Ok((stream, _)) => {
+        let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
+        match tokio::select! { next = next => next, () = &mut stop => break } {
+            (place, Ok((stream, _))) => {
                 stream.set_nodelay(true).ok();
-                let (site, watcher) = (site.clone(), graceful.watcher());
+                let (site, closing) = (site.clone(), closing.subscribe());
                 match certificate.as_ref().map(|latest| latest.borrow().clone()) {
-                    Some(certificate) => tokio::spawn(serve_tls(site, stream, certificate, watcher)),
-                    None => tokio::spawn(serve(site, stream, watcher)),
+                    Some(certificate) => {
+                        tokio::spawn(serve_tls(site, stream, certificate, closing).map(|()| drop(place)))
+                    }
+                    None => tokio::spawn(serve(site, stream, closing).map(|()| drop(place))),
                 };
             }
-            Err(error) => {
+            (_, Err(error)) => {
                 tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
+                sleep(ACCEPT_PAUSE).await;
             }
         }
     }
     drop(listener);
-    graceful.shutdown().await;
+    closing.send_replace(true);
+    closing.closed().await;
 }
 
-async fn serve_tls(site: Arc<Site>, mut stream: TcpStream, certificate: Certificate, watcher: Watcher) {
+async fn serve_tls(site: Arc<Site>, mut stream: TcpStream, certificate: Certificate, closing: watch::Receiver<bool>) {
     let handshake = async {
         let mut first = [0];
         stream.peek(&mut first).await.ok()?;
@@ -64,14 +76,69 @@ async fn serve_tls(site: Arc<Site>, mut stream: TcpStream, certificate: Certific
         }
         certificate.0.accept(stream).await.inspect_err(|error| tracing::debug!(%error, "a handshake failed")).ok()
     };
-    if let Ok(Some(stream)) = timeout(HANDSHAKE_TIMEOUT, handshake).await {
-        serve(site, stream, watcher).await;
+    if let Ok(Some(stream)) = Box::pin(timeout(HANDSHAKE_TIMEOUT, handshake)).await {
+        serve(site, stream, closing).await;
     }
 }
 
-async fn serve(site: Arc<Site>, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, watcher: Watcher) {
+/// Whether a connection has had a request of late. Each that is in flight holds a reference.
+type Activity = Arc<AtomicBool>;
+
+/// Ends after one to two [`IDLE_TIMEOUT`]s without a request.
+async fn idle(activity: &Activity) {
+    loop {
+        sleep(IDLE_TIMEOUT).await;
+        let is_busy = Arc::strong_count(activity) > 1;
+        if !activity.swap(is_busy, Ordering::Relaxed) && !is_busy {
+            return;
+        }
+    }
+}
+
+/// A streamed reply is in flight until it has ended, or its client has stopped reading.
+fn in_flight(response: Response, activity: Option<Activity>) -> Response {
+    if response.body().size_hint().exact().is_some() {
+        return response;
+    }
+    response.map(|body| {
+        let frames = BodyStream::new(body).inspect(move |_| {
+            let _activity = &activity;
+        });
+        StreamBody::new(read_ahead(frames, FRAMES_AHEAD)).boxed_unsync()
+    })
+}
+
+async fn serve(
+    site: Arc<Site>,
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    mut closing: watch::Receiver<bool>,
+) {
     let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-    let service = service_fn(move |request| site.clone().handle(request));
-    watcher.watch(builder.serve_connection(TokioIo::new(stream), service)).await.ok();
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEADER_BYTES);
+    builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
+    let activity = Activity::default();
+    let weak = Arc::downgrade(&activity);
+    let service = service_fn(move |request| {
+        let (site, activity) = (site.clone(), weak.upgrade().inspect(|it| it.store(true, Ordering::Relaxed)));
+        async move { Ok::<_, Infallible>(in_flight(site.handle(request).await, activity)) }
+    });
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    tokio::select! { _ = &mut connection => return, _ = closing.changed() => {}, () = idle(&activity) => {} }
+    connection.as_mut().graceful_shutdown();
+    tokio::select! { _ = connection => {}, () = idle(&activity) => {} }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_is_idle_only_some_time_after_its_last_request_has_ended() {
+        let activity = Activity::default();
+        let request = activity.clone();
+        assert!(timeout(10 * IDLE_TIMEOUT + HANDSHAKE_TIMEOUT, idle(&activity)).await.is_err());
+        drop(request);
+        assert!(timeout(IDLE_TIMEOUT + HANDSHAKE_TIMEOUT, idle(&activity)).await.is_err());
+        assert!(timeout(IDLE_TIMEOUT + HANDSHAKE_TIMEOUT, idle(&activity)).await.is_ok());
+    }
 }

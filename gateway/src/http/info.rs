@@ -10,10 +10,7 @@ pub fn model(state: &State, entry: &ModelEntry, id: &str) -> Value {
     json!({"id": id, "object": "model", "created": state.started, "owned_by": "rouse", "max_model_len": context})
 }
 
-/// All models, or on a model's own endpoint only that one.
-pub fn models(state: &State, only: Option<ModelEntry>) -> Value {
-    let entries = only
-        .map_or_else(|| state.queues.status().0.into_iter().map(|status| status.entry).collect(), |entry| vec![entry]);
+pub fn models(state: &State, entries: &[ModelEntry]) -> Value {
     json!({"object": "list", "data": entries.iter().map(|entry| model(state, entry, &entry.name)).collect::<Value>()})
 }
 

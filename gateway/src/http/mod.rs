@@ -1,5 +1,6 @@
 //! The HTTP server: who may ask, and which handler takes which path.
 
+mod arrival;
 mod complete;
 mod connections;
 mod info;
@@ -16,7 +17,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{Method, Request, StatusCode, Version};
-use rouse_api::keys::Keys;
+use rouse_api::keys::{Key, Keys};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -78,7 +79,7 @@ pub async fn serve(
 }
 
 impl Site {
-    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+    async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Response {
         let given = request.headers().get("x-request-id").and_then(|id| id.to_str().ok());
         let id =
             given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).map_or_else(|| new_id(""), str::to_owned);
@@ -90,15 +91,15 @@ impl Site {
         if *self.is_stopping.borrow() && version < Version::HTTP_2 {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        Ok(response)
+        response
     }
 
-    /// The name of the request's key. Without keys, all share the empty one.
-    fn tenant(&self, request: &Request<Incoming>) -> Result<String, ApiError> {
-        let Some(keys) = &self.keys else { return Ok(String::new()) };
+    /// Without keys, all share the default one.
+    fn key(&self, request: &Request<Incoming>) -> Result<Arc<Key>, ApiError> {
+        let Some(keys) = &self.keys else { return Ok(Arc::default()) };
         let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let key = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        key.and_then(|key| keys.borrow().name_of(key).map(str::to_owned)).ok_or_else(|| {
+        key.and_then(|key| keys.borrow().find(key).cloned()).ok_or_else(|| {
             let message = match key {
                 Some(_) => "the API key is not known here; check it, or have one made with `rouse keys create`",
                 None => "the request has no API key; send one in the header `Authorization: Bearer KEY`",
@@ -108,11 +109,11 @@ impl Site {
     }
 
     /// The name of the model whose own host the request is for.
-    fn host_model(&self, request: &Request<Incoming>) -> Result<Option<String>, ApiError> {
+    fn host_model(&self, request: &Request<Incoming>, key: &Key) -> Result<Option<String>, ApiError> {
         let host = request.uri().host().or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next());
         let host = host.unwrap_or_default().trim_end_matches('.').to_ascii_lowercase();
         let label = self.domain.as_ref().and_then(|domain| host.strip_suffix(domain)?.strip_suffix('.'));
-        label.map(|label| self.state.queues.name_at_host(label)).transpose()
+        label.map(|label| self.state.queues.name_at_host(label, key)).transpose()
     }
 
     async fn route(&self, request: Request<Incoming>, id: &str) -> Result<Response, ApiError> {
@@ -128,13 +129,13 @@ impl Site {
             "/health" | "/ready" => return read(json_response(&json!({"status": "ok"}))),
             _ => {}
         }
-        let tenant = self.tenant(&request)?;
+        let key = self.key(&request)?;
         let (endpoint, path) = match full_path
             .strip_prefix("/models/")
             .and_then(|rest| Some(rest.split_at(rest.find("/v1/").or(rest.rfind("/tokenize"))?)))
         {
             Some((name, path)) => (Some(name.to_owned()), path),
-            None => (self.host_model(&request)?, full_path.as_str()),
+            None => (self.host_model(&request, &key)?, full_path.as_str()),
         };
         let no_route = || {
             let routes = if self.has_api {
@@ -149,9 +150,13 @@ impl Site {
             )
         };
         let api = match path {
+            "/status" | "/metrics" if self.has_admin && key.models.is_some() => {
+                let message = format!("{path} tells of all models; use a key without `models`");
+                return Err(ApiError::new(StatusCode::FORBIDDEN, "permission_denied", message));
+            }
             "/status" if self.has_admin => return read(json_response(&info::status(state))),
             "/metrics" if self.has_admin => {
-                let text = state.metrics.render(&state.queues).map_err(ApiError::internal)?;
+                let text = state.metrics.render(&state.queues, state.admission.bytes()).map_err(ApiError::internal)?;
                 return read(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
             }
             _ if !self.has_api => return Err(no_route()),
@@ -159,20 +164,24 @@ impl Site {
             "/v1/completions" => Some(Api::Completion),
             "/tokenize" => None,
             "/v1/models" => {
-                let only = endpoint.map(|name| state.queues.find(&name)).transpose()?;
-                return read(json_response(&info::models(state, only)));
+                let only = endpoint.map(|name| state.queues.find(&name, &key)).transpose()?;
+                return read(json_response(&info::models(
+                    state,
+                    &only.map_or_else(|| state.queues.all(&key), |it| vec![it]),
+                )));
             }
             _ => {
                 let name = path.strip_prefix("/v1/models/").ok_or_else(no_route)?;
-                return read(json_response(&info::model(state, &state.queues.find(name)?, name)));
+                return read(json_response(&info::model(state, &state.queues.find(name, &key)?, name)));
             }
         };
         if request.method() != Method::POST {
             return Ok(wrong_method(path, "POST"));
         }
+        let arrival = Box::pin(arrival::receive(state, key, endpoint, request.into_body())).await?;
         match api {
-            Some(api) => complete::complete(state.clone(), api, endpoint, tenant, request.into_body(), id).await,
-            None => tokenize::tokenize(state.clone(), endpoint, &tenant, request.into_body()).await,
+            Some(api) => complete::complete(state.clone(), api, arrival, id).await,
+            None => Box::pin(tokenize::tokenize(state.clone(), arrival)).await,
         }
     }
 }

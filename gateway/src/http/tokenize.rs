@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use hyper::body::Incoming;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::complete::{choose_model, parse, read};
+use super::arrival::Arrival;
 use super::{Response, json_response};
 use crate::error::ApiError;
 use crate::generation::frontend_for;
-use crate::request::Api;
+use crate::request::{Api, Order};
 use crate::{State, blocking};
 
 /// Clients count tokens to learn how much to cut, so this may be well past the context.
@@ -18,24 +17,17 @@ const MIN_TOKENS: usize = 1 << 18;
 /// Encoding that many takes hundreds of megabytes.
 static TURNS: Semaphore = Semaphore::const_new(2);
 
-pub async fn tokenize(
-    state: Arc<State>,
-    endpoint: Option<String>,
-    tenant: &str,
-    incoming: Incoming,
-) -> Result<Response, ApiError> {
-    let mut body = parse(read(incoming).await?).await?;
-    let conversation = body.conversation(tenant);
-    let (model, _) = choose_model(&state, endpoint, body.take("model")?, &conversation)?;
-    let (description, frontend) = frontend_for(&state, &state.queues.ticket(&model)).await?;
-    let (api, limit) = (
-        if body.has("messages") { Api::Chat } else { Api::Completion },
-        MIN_TOKENS.max(description.max_context as usize),
-    );
-    let (turn, tenant) = (TURNS.acquire().await, tenant.to_owned());
+pub async fn tokenize(state: Arc<State>, arrival: Box<Arrival>) -> Result<Response, ApiError> {
+    let Arrival { pass, content, body, model, .. } = *arrival;
+    let api = if body.has("messages") { Api::Chat } else { Api::Completion };
+    let order = Order::new(api, pass, content, body);
+    let (description, frontend) =
+        order.meanwhile(frontend_for(&state, &state.queues.ticket(&model, &order.pass.key))).await?;
+    let (turn, limit) = (order.meanwhile(TURNS.acquire()).await, MIN_TOKENS.max(description.max_context as usize));
+    let (body, tenant) = (order.body(), order.pass.key.scope());
     let (tokens, ..) = blocking(move || {
         let _turn = turn;
-        body.read(api, &frontend, &state.toolsets, limit, &tenant)
+        body()?.read(api, &frontend, &state.toolsets, limit, &tenant)
     })
     .await?;
     if tokens.len() > limit {

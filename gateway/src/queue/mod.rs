@@ -4,6 +4,7 @@
 //! A request holds a [`Ticket`] from arrival to end. Dropping it gives up whatever it stood for.
 
 mod lane;
+mod line;
 mod names;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,6 +13,8 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use rouse_api::FOREVER;
+use rouse_api::keys::Key;
+use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Route, Usage, WorkerEntry};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout_at};
@@ -19,7 +22,8 @@ use tonic::transport::Channel;
 
 use crate::error::ApiError;
 use crate::timing::Timing;
-use lane::{Lane, Waiter};
+use lane::Lane;
+use line::Waiter;
 
 #[derive(Default)]
 struct Inner {
@@ -32,6 +36,7 @@ struct Inner {
 #[derive(Default)]
 pub struct Queues {
     inner: Mutex<Inner>,
+    dialer: Dialer,
     demand_changed: watch::Sender<()>,
     waiter_added: watch::Sender<()>,
     /// True from the first catalogue on.
@@ -52,6 +57,10 @@ impl ModelStatus {
 }
 
 impl Queues {
+    pub fn new(dialer: Dialer) -> Self {
+        Self { dialer, ..Self::default() }
+    }
+
     fn lock(&self) -> MutexGuard<'_, Inner> {
         self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -93,7 +102,17 @@ impl Queues {
     }
 
     pub fn demand(&self) -> Demand {
-        Demand { models: self.lock().lanes.values().filter(|lane| lane.was_asked).map(Lane::demand).collect() }
+        let inner = self.lock();
+        let asked = || inner.lanes.values().filter(|lane| lane.was_asked);
+        let is_asleep = |lane: &Lane| lane.entry.routes.is_empty();
+        let mut oldest = HashMap::<String, u64>::new();
+        for (key, number) in asked().filter(|lane| is_asleep(lane)).flat_map(|lane| lane.line.firsts()) {
+            oldest.entry(key.scope()).and_modify(|first| *first = number.min(*first)).or_insert(number);
+        }
+        // Without keys, nothing says that two requests are from one tenant.
+        let has_older = |(key, number): (&Key, u64)| !key.name.is_empty() && oldest[&key.scope()] < number;
+        let yields = |lane: &Lane| is_asleep(lane) && lane.line.waiting() > 0 && lane.line.firsts().all(has_older);
+        Demand { models: asked().map(|lane| lane.demand(yields(lane))).collect() }
     }
 
     pub fn status(&self) -> (Vec<ModelStatus>, Vec<WorkerEntry>) {
@@ -101,7 +120,7 @@ impl Queues {
         let status = |lane: &Lane| ModelStatus {
             entry: lane.entry.clone(),
             waiting: lane.waiters(),
-            running: lane.running.len(),
+            running: lane.line.running(),
         };
         (inner.lanes.values().map(status).collect(), inner.workers.clone())
     }
@@ -113,17 +132,18 @@ impl Queues {
         lanes.filter_map(|lane| Some((lane.entry.name.clone(), lane.entry.description.clone()?))).collect()
     }
 
-    pub fn ticket(self: &Arc<Self>, model: &ModelEntry) -> Ticket {
-        self.issue(model.name.clone(), Duration::from_millis(model.max_wait_ms).min(FOREVER), false)
+    pub fn ticket(self: &Arc<Self>, model: &ModelEntry, key: &Arc<Key>) -> Ticket {
+        self.issue(model.name.clone(), key.clone(), Duration::from_millis(model.max_wait_ms).min(FOREVER), false)
     }
 
-    fn issue(self: &Arc<Self>, model: String, max_wait: Duration, was_queued: bool) -> Ticket {
+    fn issue(self: &Arc<Self>, model: String, key: Arc<Key>, max_wait: Duration, was_queued: bool) -> Ticket {
         let mut inner = self.lock();
         inner.tickets_issued += 1;
         let (number, deadline) = (inner.tickets_issued, Instant::now() + max_wait);
         Ticket {
             queues: self.clone(),
             model,
+            key,
             number,
             max_wait,
             deadline,
@@ -139,7 +159,7 @@ impl Queues {
         if let Some(channel) = inner.channels.get(address) {
             return Ok(channel.clone());
         }
-        let channel = rouse_api::endpoint(address).map_err(ApiError::internal)?.connect_lazy();
+        let channel = self.dialer.channel(address, Role::Worker).map_err(ApiError::internal)?;
         inner.channels.insert(address.to_owned(), channel.clone());
         Ok(channel)
     }
@@ -148,6 +168,7 @@ impl Queues {
 pub struct Ticket {
     queues: Arc<Queues>,
     pub model: String,
+    key: Arc<Key>,
     number: u64,
     pub max_wait: Duration,
     deadline: Instant,
@@ -159,8 +180,8 @@ pub struct Ticket {
 impl Ticket {
     /// Gives further tickets for the same request, which a full queue does not refuse.
     pub fn issuer(&self) -> impl Fn() -> Ticket + use<> {
-        let (queues, model, max_wait) = (self.queues.clone(), self.model.clone(), self.max_wait);
-        move || queues.issue(model.clone(), max_wait, true)
+        let (queues, model, key, max_wait) = (self.queues.clone(), self.model.clone(), self.key.clone(), self.max_wait);
+        move || queues.issue(model.clone(), key.clone(), max_wait, true)
     }
 
     /// Waits until the pool has read the model's checkpoint. This wakes nothing.
@@ -168,7 +189,7 @@ impl Ticket {
         let (answer, answered) = oneshot::channel();
         self.change(|lane| {
             lane.was_asked = true;
-            let admitted = if self.was_queued { Ok(()) } else { lane.check_room() };
+            let admitted = if self.was_queued { Ok(()) } else { lane.check_room(&self.key) };
             admitted.map(|()| drop(lane.describing.insert(self.number, answer)))
         })??;
         self.wait(answered).await
@@ -180,12 +201,12 @@ impl Ticket {
         let ((answer, answered), began) = (oneshot::channel(), Instant::now());
         self.change(|lane| {
             if !self.was_queued {
-                lane.check_room()?;
+                lane.check_room(&self.key)?;
             } else if began >= self.deadline {
                 return Err(self.timed_out("is not taking requests"));
             }
-            lane.running.remove(&self.number);
-            lane.waiting.insert(
+            lane.line.add(
+                &self.key,
                 self.number,
                 Waiter { revision: revision.to_owned(), affinity, shunned: self.shunned.clone(), answer },
             );
@@ -230,7 +251,9 @@ impl Ticket {
     async fn wait<T>(&self, answered: oneshot::Receiver<Result<T, ApiError>>) -> Result<T, ApiError> {
         match timeout_at(self.deadline, answered).await {
             Ok(answer) => answer.unwrap_or_else(|_| Err(self.removed())),
-            Err(_) => Err(self.change(|lane| self.timed_out(&lane.condition()).retry_after(lane.backlog_seconds()))?),
+            Err(_) => {
+                Err(self.change(|lane| self.timed_out(&lane.condition()).retry_after(lane.backlog_seconds(&self.key)))?)
+            }
         }
     }
 
@@ -259,9 +282,9 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let number = &self.number;
         self.change(|lane| {
-            drop((lane.describing.remove(number), lane.waiting.remove(number), lane.running.remove(number)))
+            lane.describing.remove(&self.number);
+            lane.line.remove(&self.key, self.number);
         })
         .ok();
     }

@@ -1,10 +1,11 @@
-//! Which model a name, an alias or a host stands for.
+//! Which model a name, an alias or a host stands for. To a key, those that it may not use do not exist.
 
 use hyper::StatusCode;
 use rouse_api::ModelName;
+use rouse_api::keys::Key;
 use rouse_api::rpc::ModelEntry;
 
-use super::{Inner, Queues};
+use super::{Inner, Lane, Queues};
 use crate::error::ApiError;
 
 /// An error lists this many names at most.
@@ -19,9 +20,18 @@ fn draw(model: &str, weight: u32, conversation: &blake3::Hash) -> f64 {
 }
 
 impl Inner {
-    fn not_found(&self, name: &str) -> ApiError {
-        let names: Vec<&str> = self.lanes.keys().take(MAX_LISTED).map(String::as_str).collect();
-        let remedy = match self.lanes.len() {
+    fn open_to(&self, key: &Key) -> impl Iterator<Item = &Lane> {
+        self.lanes.values().filter(|lane| key.may_use(&lane.entry.name))
+    }
+
+    fn named(&self, name: &str, key: &Key) -> Option<&Lane> {
+        self.lanes.get(name).filter(|_| key.may_use(name))
+    }
+
+    fn not_found(&self, name: &str, key: &Key) -> ApiError {
+        let names: Vec<&str> = self.open_to(key).take(MAX_LISTED + 1).map(|lane| lane.entry.name.as_str()).collect();
+        let remedy = match names.len() {
+            0 if key.models.is_some() => "the key's `models` name none that is defined".to_owned(),
             0 => "none is defined yet".to_owned(),
             1..=MAX_LISTED => format!("use one of: {}", names.join(", ")),
             _ => "use one that /v1/models lists".to_owned(),
@@ -33,27 +43,35 @@ impl Inner {
 
 impl Queues {
     /// The model with this name or alias. A name wins over another model's alias.
-    pub fn find_for(&self, name: &str, conversation: &blake3::Hash) -> Result<ModelEntry, ApiError> {
+    pub fn find_for(&self, name: &str, key: &Key, conversation: &blake3::Hash) -> Result<ModelEntry, ApiError> {
         let inner = self.lock();
         let by_alias = || {
-            let sharing = inner.lanes.values().filter_map(|lane| {
+            let sharing = inner.open_to(key).filter_map(|lane| {
                 let weight = lane.entry.aliases.iter().find(|alias| alias.name == name)?.weight();
                 Some((draw(&lane.entry.name, weight, conversation), lane))
             });
             sharing.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, lane)| lane)
         };
-        inner.lanes.get(name).or_else(by_alias).map(|lane| lane.entry.clone()).ok_or_else(|| inner.not_found(name))
+        inner
+            .named(name, key)
+            .or_else(by_alias)
+            .map(|lane| lane.entry.clone())
+            .ok_or_else(|| inner.not_found(name, key))
     }
 
     /// For a request that is part of no conversation.
-    pub fn find(&self, name: &str) -> Result<ModelEntry, ApiError> {
-        self.find_for(name, &blake3::Hash::from_bytes([0; 32]))
+    pub fn find(&self, name: &str, key: &Key) -> Result<ModelEntry, ApiError> {
+        self.find_for(name, key, &blake3::Hash::from_bytes([0; 32]))
     }
 
-    pub fn name_at_host(&self, label: &str) -> Result<String, ApiError> {
+    pub fn all(&self, key: &Key) -> Vec<ModelEntry> {
+        self.lock().open_to(key).map(|lane| lane.entry.clone()).collect()
+    }
+
+    pub fn name_at_host(&self, label: &str, key: &Key) -> Result<String, ApiError> {
         let inner = self.lock();
-        let names = inner.lanes.get_key_value(label).into_iter().chain(&inner.lanes).map(|(name, _)| name);
-        let found = names.into_iter().find(|name| ModelName::host_label(name).is_some_and(|own| own == label));
-        found.cloned().ok_or_else(|| inner.not_found(label))
+        let mut names = inner.named(label, key).into_iter().chain(inner.open_to(key)).map(|lane| &lane.entry.name);
+        let found = names.find(|name| ModelName::host_label(name).is_some_and(|own| own == label));
+        found.cloned().ok_or_else(|| inner.not_found(label, key))
     }
 }

@@ -55,6 +55,20 @@ impl<'de> Visitor<'de> for Fields<'de> {
     }
 }
 
+/// In JSON text. An empty list or object counts twice.
+pub fn count_values(bytes: &[u8]) -> usize {
+    let (mut count, mut is_in_string, mut bytes) = (1, false, bytes.iter());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b',' | b'[' | b'{' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
 pub fn split(bytes: &[u8]) -> serde_json::Result<Body> {
     let mut json = serde_json::Deserializer::from_slice(bytes);
     json.deserialize_map(Fields(bytes)).and_then(|body| json.end().map(|()| body))
@@ -63,6 +77,11 @@ pub fn split(bytes: &[u8]) -> serde_json::Result<Body> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_stands_in_a_string_is_no_value() {
+        assert_eq!(count_values(br#"{"a,": [1, "\",[{", "\\"], "b": {"c": 2}}"#), 7);
+    }
 
     #[test]
     fn the_tools_are_found_however_they_are_written() {

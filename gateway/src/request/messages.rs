@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 use crate::dialect::Reasoning;
 use crate::error::ApiError;
 
+const MAX_MESSAGES: usize = 16_384;
+
 #[derive(Deserialize)]
 pub struct Message {
     role: Role,
@@ -49,8 +51,11 @@ struct Function {
 }
 
 pub fn normalise(messages: Vec<Message>, reasoning: Option<&Reasoning>) -> Result<Vec<Value>, ApiError> {
-    if messages.is_empty() {
-        return Err(ApiError::invalid("messages", "must hold at least one message"));
+    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
+        return Err(ApiError::invalid(
+            "messages",
+            format!("must hold at least one message, and at most {MAX_MESSAGES}"),
+        ));
     }
     let mut messages: Vec<(usize, Message)> = messages.into_iter().enumerate().collect();
     // Most templates show no ids, so a model matches results to calls by their order alone.

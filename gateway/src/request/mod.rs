@@ -24,6 +24,8 @@ pub use order::Order;
 use toolset::Toolset;
 pub use toolset::Toolsets;
 
+/// Parsed, each takes about 100 bytes. A prompt of a million token ids fits.
+const MAX_VALUES: usize = 1_100_000;
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_BYTES: usize = 256;
 /// Each takes a place in the queue and in a batch.
@@ -46,7 +48,6 @@ pub enum Api {
 pub struct Body(Map<String, Value>, Option<Vec<u8>>);
 
 /// A request that is ready for a worker, and what is needed to read its output.
-#[derive(Clone)]
 pub struct Job {
     pub request: GenerateRequest,
     pub frontend: Arc<Frontend>,
@@ -54,6 +55,21 @@ pub struct Job {
     pub stop: Vec<String>,
     pub drops_first_space: bool,
     pub names_tokens_by_id: bool,
+}
+
+impl Job {
+    /// One choice's request, without what [`Self::whole`] adds. Seeds count up, so that the choices differ.
+    pub fn choice(&self, index: usize) -> GenerateRequest {
+        let GenerateRequest { max_tokens, logprobs, ignore_eos, .. } = self.request;
+        let mut sampling = self.request.sampling.clone();
+        sampling.iter_mut().for_each(|sampling| sampling.seed = sampling.seed.wrapping_add(index as u64));
+        GenerateRequest { max_tokens, logprobs, ignore_eos, sampling, ..GenerateRequest::default() }
+    }
+
+    pub fn whole(&self, choice: &GenerateRequest) -> GenerateRequest {
+        let GenerateRequest { tenant, prompt, grammar, .. } = &self.request;
+        GenerateRequest { tenant: tenant.clone(), prompt: prompt.clone(), grammar: grammar.clone(), ..choice.clone() }
+    }
 }
 
 fn invalid_json(error: serde_json::Error) -> ApiError {
@@ -75,6 +91,9 @@ fn typed<T: DeserializeOwned>(name: &str, value: Value) -> Result<Option<T>, Api
 
 impl Body {
     pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
+        if bytes.len() > MAX_VALUES && fields::count_values(bytes) > MAX_VALUES {
+            return Err(ApiError::too_large(format_args!("more than {MAX_VALUES} JSON values")));
+        }
         fields::split(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(invalid_json)
     }
 

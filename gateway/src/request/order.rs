@@ -1,61 +1,73 @@
 //! One request as all its choices share it, so that it is prepared once.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
+use std::task::Poll;
 
 use bytes::Bytes;
 use rouse_api::rpc::Description;
-use tokio::sync::Mutex;
 
 use super::{Api, Body, Job};
+use crate::admission::Pass;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::{State, blocking};
 
-enum Stage {
-    Parsed(Body),
-    /// For a model so described.
-    Prepared(Box<(Description, Job)>),
-    Unread,
-}
+/// For a model so described.
+type Prepared = (Description, Arc<Job>);
 
 pub struct Order {
     api: Api,
-    tenant: String,
-    /// It is read again if the model's files change before the first token.
+    pub pass: Arc<Pass>,
+    /// It is read again after a wait, and if the model's files change before the first token.
     content: Bytes,
-    stage: Mutex<Stage>,
+    parsed: std::sync::Mutex<Option<Body>>,
+    prepared: tokio::sync::Mutex<Option<Box<Prepared>>>,
 }
 
 impl Order {
     /// `body` is what `content` was parsed to.
-    pub fn new(api: Api, tenant: String, content: Bytes, body: Body) -> Arc<Self> {
-        Arc::new(Self { api, tenant, content, stage: Mutex::new(Stage::Parsed(body)) })
+    pub fn new(api: Api, pass: Pass, content: Bytes, body: Body) -> Arc<Self> {
+        Arc::new(Self { api, pass: pass.into(), content, parsed: Some(body).into(), prepared: None.into() })
     }
 
-    /// The job of one choice. Seeds count up, so that the choices differ.
+    fn take_parsed(&self) -> Option<Body> {
+        self.parsed.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
+    /// A request that has to wait holds only its text, since that is all that it has been admitted for.
+    pub async fn meanwhile<T>(&self, wait: impl Future<Output = T>) -> T {
+        let mut wait = std::pin::pin!(wait);
+        if let Poll::Ready(outcome) = futures::poll!(&mut wait) {
+            return outcome;
+        }
+        self.take_parsed();
+        wait.await
+    }
+
+    /// Its body, parsed.
+    pub fn body(&self) -> impl FnOnce() -> Result<Body, ApiError> + use<> {
+        let (parsed, content) = (self.take_parsed(), self.content.clone());
+        move || parsed.map_or_else(|| Body::parse(&content), Ok)
+    }
+
     pub async fn job(
         &self,
         state: &Arc<State>,
         model: Description,
         frontend: Arc<Frontend>,
-        choice: usize,
-    ) -> Result<Job, ApiError> {
-        let mut stage = self.stage.lock().await;
-        let prepared = match std::mem::replace(&mut *stage, Stage::Unread) {
-            Stage::Prepared(prepared) if prepared.0 == model => prepared,
-            earlier => {
-                let (api, tenant, content, state) =
-                    (self.api, self.tenant.clone(), self.content.clone(), state.clone());
-                let prepare = move || {
-                    let body = if let Stage::Parsed(body) = earlier { body } else { Body::parse(&content)? };
-                    body.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, job)))
-                };
-                blocking(prepare).await?
-            }
+    ) -> Result<Arc<Job>, ApiError> {
+        let mut prepared = self.prepared.lock().await;
+        if let Some((_, job)) = prepared.as_deref().filter(|(earlier, _)| *earlier == model) {
+            return Ok(job.clone());
+        }
+        let turn = self.meanwhile(state.turns.take(self.content.len())).await;
+        let (api, tenant, body, state) = (self.api, self.pass.key.scope(), self.body(), state.clone());
+        let prepare = move || {
+            let _turn = turn;
+            body()?.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, Arc::new(job))))
         };
-        let mut job = prepared.1.clone();
-        *stage = Stage::Prepared(prepared);
-        job.request.sampling.iter_mut().for_each(|sampling| sampling.seed = sampling.seed.wrapping_add(choice as u64));
+        let job = prepared.insert(blocking(prepare).await?).1.clone();
+        self.pass.spend(job.request.prompt.len());
         Ok(job)
     }
 }

@@ -9,8 +9,9 @@ use kube::{Resource, ResourceExt};
 use rouse_api::rpc::Access;
 use rouse_api::{ModelName, ModelSpec, settle_aliases};
 use rouse_checkpoint::Source;
-use rouse_pool::Definition;
+use rouse_pool::{Definition, Pinned};
 
+use crate::allowed::Allowed;
 use crate::crd::{Model, ModelStatus};
 use crate::credentials::Reference;
 use crate::pools::Offer;
@@ -67,12 +68,13 @@ fn groups(namespace: &str, named: &[String], offers: &[Offer]) -> Result<Vec<Str
     }
 }
 
-/// A model whose spec is wrong stays as it was in `before`. If it is new, it only tells callers the cause.
+/// A model whose spec is wrong, or not allowed, stays as it was in `before`. If it is new, it only tells callers the cause.
 fn define(
     seen: &Seen,
     name: ModelName,
     before: Option<&Definition>,
     offers: &[Offer],
+    allowed: &Allowed,
     access: Result<Access, String>,
 ) -> (Definition, Option<(&'static str, String)>) {
     let (namespace, defaults) = (seen.namespace(), ModelSpec::default());
@@ -81,21 +83,31 @@ fn define(
         Source::normalise(&mut spec).map_err(|error| error.to_string())?;
         Ok((spec, model))
     });
-    let (spec, model) = match read {
+    let (home, given) = (namespace.clone().unwrap_or_default(), access.clone().unwrap_or_default());
+    let check = |source, draft: &Option<String>| allowed.check(&home, [&source].into_iter().chain(draft), &given);
+    let checked = read.map_err(|cause| ("Invalid", cause)).and_then(|(spec, model)| {
+        check(spec.source.clone(), &spec.draft_source).map(|()| (spec, model)).map_err(|cause| ("NotAllowed", cause))
+    });
+    let (spec, model) = match checked {
         Ok(read) => read,
-        Err(cause) => {
+        Err(problem) => {
             let new = || Definition {
                 spec: ModelSpec { name, namespace: namespace.clone(), ..defaults },
                 ..Definition::default()
             };
             let kept = before.filter(|it| it.spec.namespace == namespace).cloned().unwrap_or_else(new);
-            return (kept, Some(("Invalid", cause)));
+            return (kept, Some(problem));
         }
     };
-    let groups = groups(&namespace.unwrap_or_default(), model.spec.0.pools.as_deref().unwrap_or_default(), offers);
+    let groups = groups(&home, model.spec.0.pools.as_deref().unwrap_or_default(), offers);
     let problem = groups.as_ref().err().map(|cause| ("NoPool", cause.clone()));
     let problem = problem.or_else(|| access.as_ref().err().map(|cause| ("NoSecret", cause.clone())));
-    let pinned = model.status.as_ref().and_then(ModelStatus::to_pinned);
+    // It may date from before a limit, or have been written by somebody else.
+    let is_allowed = |it: &Pinned| {
+        let full = |source: &String| source.parse::<Source>().map(|it| it.to_string()).unwrap_or_default();
+        check(full(&it.exact_source), &it.exact_draft_source.as_ref().map(full)).is_ok()
+    };
+    let pinned = model.status.as_ref().and_then(ModelStatus::to_pinned).filter(is_allowed);
     let (access, groups) = (access.unwrap_or_default(), groups.unwrap_or_default());
     (Definition { spec, access, groups, pinned, ..Definition::default() }, problem)
 }
@@ -104,6 +116,7 @@ fn define(
 pub fn judge(
     mut models: Vec<Seen>,
     offers: &[Offer],
+    allowed: &Allowed,
     access: impl Fn(&Reference) -> Result<Access, String>,
     before: &[Definition],
 ) -> (Vec<Definition>, Vec<Verdict>) {
@@ -143,7 +156,7 @@ pub fn judge(
             (None, Ok(valid)) => {
                 let access = secret_of(model).map_or_else(|| Ok(Access::default()), |reference| access(&reference));
                 let (definition, problem) =
-                    define(model, valid.clone(), known.get(name.as_str()).copied(), offers, access);
+                    define(model, valid.clone(), known.get(name.as_str()).copied(), offers, allowed, access);
                 for alias in &definition.spec.aliases {
                     aliases.entry(alias.name.clone()).or_insert_with(|| (namespace.clone(), name.clone()));
                 }

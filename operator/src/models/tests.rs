@@ -18,9 +18,12 @@ fn check(models: Vec<Seen>, before: &[Definition]) -> (Vec<Definition>, Vec<Opti
         device_bytes: 1,
     };
     let offers = [offer("dear", Some(4.0), None), offer("cheap", Some(1.0), None), offer("private", None, Some("one"))];
-    let access =
-        |(namespace, _): &Reference| if namespace == "one" { Ok(Access::default()) } else { Err("absent".into()) };
-    let (definitions, verdicts) = judge(models, &offers, access, before);
+    let access = |(namespace, name): &Reference| match namespace.as_str() {
+        "one" => Ok(Access { settings: [("HF_ENDPOINT".into(), format!("https://{name}/"))].into() }),
+        _ => Err("absent".into()),
+    };
+    let allowed = json!({"*": {"sources": ["hf://"]}, "one": {"sources": ["s3://one"], "endpoints": ["https://s"]}});
+    let (definitions, verdicts) = judge(models, &offers, &serde_json::from_value(allowed).unwrap(), access, before);
     (definitions, verdicts.iter().map(|verdict| verdict.problem.as_ref().map(|(reason, _)| *reason)).collect())
 }
 
@@ -70,4 +73,25 @@ fn an_alias_that_an_older_model_adds_later_takes_no_name() {
     let (definitions, reasons) =
         check(vec![model("one", "old", 0, json!({"aliases": [{"name": "chat"}]})), theirs], &before);
     assert_eq!((reasons, definitions[0].spec.aliases.len()), (vec![None, None], 0));
+}
+
+#[test]
+fn a_source_or_an_endpoint_that_its_namespace_is_not_allowed_never_reaches_the_pool() {
+    for (namespace, spec, is_allowed) in [
+        ("one", json!({"source": "s3://one/m"}), true),
+        ("two", json!({"source": "s3://one/m"}), false),
+        ("one", json!({"source": "/etc"}), false),
+        ("two", json!({"speculation": {"draftSource": "s3://one/m"}}), false),
+        ("one", json!({"secretRef": {"name": "s.example"}}), false),
+    ] {
+        let (definitions, reasons) = check(vec![model(namespace, "m", 0, spec.clone())], &[]);
+        assert_eq!(reasons[0], (!is_allowed).then_some("NotAllowed"), "{spec}");
+        assert_eq!(definitions[0].spec.source.is_empty() && definitions[0].access.settings.is_empty(), !is_allowed);
+    }
+    for (namespace, is_taken) in [("one", true), ("two", false)] {
+        let mut object = json!(model(namespace, "m", 0, json!({})).0.as_ref().unwrap());
+        object["status"] = json!({"pinned": {"source": "org/m", "exactSource": "s3://one/m/", "maxBatch": 1}});
+        let (definitions, _) = check(vec![Arc::new(serde_json::from_value(object).unwrap())], &[]);
+        assert_eq!(definitions[0].pinned.is_some(), is_taken);
+    }
 }

@@ -100,6 +100,7 @@ impl Pool {
             assets: assets.clone(),
             announcements: self.announcements.clone(),
             gateways_attached: 0.into(),
+            tallies: Default::default(),
         };
         let mut services = JoinSet::new();
         services.spawn(service.serve(connections));

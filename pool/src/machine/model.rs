@@ -31,6 +31,7 @@ struct Asked {
     describing: u32,
     queued_total: u64,
     failures_seen: u64,
+    yields: bool,
 }
 
 /// What a model is about to be read for. Each takes in more of its fields than the one before.
@@ -170,8 +171,8 @@ impl Model {
         }
         self.activity.count_arrivals(total.saturating_sub(old_total));
         self.requests = self.requests - old_requests + requests;
-        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, .. }) = demand {
-            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen });
+        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, yields, .. }) = demand {
+            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen, yields });
         }
     }
 
@@ -180,6 +181,11 @@ impl Model {
     pub(super) fn fresh_demand(&self) -> (bool, bool) {
         let fresh = || self.demand.iter().filter(|it| it.failures_seen == self.failures);
         (fresh().any(|it| it.requests > 0), fresh().any(|it| it.describing > 0))
+    }
+
+    /// Whether all who want it have another model further up in line.
+    pub(super) fn yields(&self) -> bool {
+        self.requests > 0 && self.demand.iter().all(|it| it.yields || it.requests == 0)
     }
 
     /// Requests that wait for a wake say nothing of how many replicas it takes, so they do not count.

@@ -2,7 +2,8 @@
 //!
 //! Each worker makes an offer, priced in the seconds of waiting that it is expected to cause, now and
 //! later, to this model and others. Models that find no room wait in line, by priority and then by
-//! age. The first in line holds the worker that will have room soonest, so none is passed for ever.
+//! age. The first in line holds the worker that will have room soonest, so none is passed for ever. A tenant has one place
+//! in that line at a time, and its other models come behind everybody's.
 
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
@@ -30,7 +31,8 @@ const PACKING_SECONDS: f64 = 0.01;
 /// The least that is expected of anything that has yet to happen.
 const SOON: Duration = Duration::from_millis(100);
 
-pub type Turn = (Reverse<i32>, Instant, ModelId);
+/// With whether it yields.
+pub type Turn = (Reverse<i32>, bool, Instant, ModelId);
 
 struct Offer {
     slot: usize,
@@ -61,10 +63,15 @@ enum Choice {
 
 impl Machine {
     pub(super) fn join_queue(&mut self, id: ModelId) {
+        let yields = self.models[id.0].yields();
+        if self.models[id.0].turn.is_some_and(|turn| turn.1 != yields) {
+            self.leave_queue(id);
+            self.models[id.0].waiting_since.take_if(|_| !yields);
+        }
         let model = &mut self.models[id.0];
         if model.turn.is_none() {
             let since = *model.waiting_since.get_or_insert(self.now);
-            self.queue.insert(*model.turn.insert((Reverse(model.spec.priority), since, id)));
+            self.queue.insert(*model.turn.insert((Reverse(model.spec.priority), yields, since, id)));
             self.is_contested = true;
             self.todo.to_publish.insert(id);
             self.todo.room_changed = true;
@@ -73,7 +80,7 @@ impl Machine {
 
     pub(super) fn leave_queue(&mut self, id: ModelId) {
         if let Some(turn) = self.models[id.0].turn.take() {
-            let waited = self.recent_waiting(id) + (self.now - turn.1).as_secs_f64();
+            let waited = self.recent_waiting(id) + (self.now - turn.2).as_secs_f64();
             (self.models[id.0].hold, self.models[id.0].waited) = (None, (waited, self.now));
             self.queue.remove(&turn);
             self.todo.to_publish.insert(id);
@@ -90,7 +97,7 @@ impl Machine {
     pub(super) fn place_waiting(&mut self) {
         let (mut held, mut turn) = (Vec::new(), self.queue.first().copied());
         self.homeless.clear();
-        while let Some(current @ (_, _, id)) = turn.filter(|_| held.len() < MAX_HOLDS) {
+        while let Some(current @ (.., id)) = turn.filter(|_| held.len() < MAX_HOLDS) {
             turn = self.queue.range(current..).nth(1).copied();
             let stands = |(slot, until): &(usize, Instant)| *until > self.now && !held.contains(slot);
             if let Some((slot, until)) = self.models[id.0].hold.filter(stands) {

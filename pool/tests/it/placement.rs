@@ -224,3 +224,26 @@ fn models_that_keep_taking_turns_get_another_worker_though_each_turn_is_nearer()
     pool.until(90.0);
     assert_eq!([A, B].map(|model| pool.machine.tier(model)), [Tier::Serving; 2]);
 }
+
+#[test]
+fn a_tenant_that_wakes_many_models_has_one_place_in_line() {
+    let mut pool = Pool::new(fleet(1, 1, 0));
+    pool.ask(A, 1);
+    pool.ask(B, 1);
+    pool.demands[C.0].yields = true;
+    pool.ask(C, 1);
+    pool.until(1.0);
+    // Another tenant's.
+    pool.ask(D, 1);
+    let mut order = Vec::new();
+    for second in 2..200 {
+        pool.until(second.into());
+        let serving = [A, B, C, D].into_iter().find(|model| pool.machine.tier(*model) == Tier::Serving);
+        let Some(model) = serving.filter(|model| !order.contains(model)) else { continue };
+        order.push(model);
+        pool.demands[C.0].yields &= model != B;
+        pool.ask(C, pool.demands[C.0].requests);
+        pool.ask(model, 0);
+    }
+    assert_eq!(order, [A, B, D, C]);
+}

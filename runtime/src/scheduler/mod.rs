@@ -1,6 +1,6 @@
 //! Continuous batching for one model: which tokens of which sequences make the next step.
 //!
-//! Decodes go first, then prompts in order of arrival, cut to the step's budget. When KV runs out
+//! Decodes go first, then prompts, cut to the step's budget. When KV runs out
 //! the newest sequence gives its blocks back and is recomputed later, so the oldest always finishes.
 //! A sequence that is longer than all the KV is stalled: others pass it while it waits for more.
 //!
@@ -9,8 +9,9 @@
 //! So is a row whose mask is not ready at the launch. That sequence then sits out until it is.
 
 mod drafts;
+mod prompts;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 
 use rouse_backend::{BLOCK_TOKENS, Batch, Sample, SampleSpec, StepBudget, Token};
@@ -88,6 +89,8 @@ pub struct Scheduler {
     waiting: VecDeque<Sequence>,
     /// Oldest first.
     running: Vec<Running>,
+    /// By tenant, the rows that its prompts have had of late.
+    recent_rows: HashMap<String, f32>,
     preemptions: u64,
     /// The blocks of the longest sequence that may start.
     longest: usize,
@@ -109,6 +112,7 @@ impl Scheduler {
             step_tokens,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            recent_rows: HashMap::new(),
             preemptions: 0,
             is_draining: false,
         }
@@ -163,22 +167,18 @@ impl Scheduler {
             .retain_mut(|sequence| sequence.keeps_waiting(blocks_of(sequence) > self.longest, self.is_draining, now));
         self.retire(|running| running.sequence.has_ended());
         let Some(preempted) = self.make_room() else { return };
-
-        let decoding = || self.running.iter().filter(|running| running.pending() == 1);
-        let (decodes, chunk) = (decoding().count(), decoding().filter_map(|it| it.sequence.max_prefill_chunk).min());
-        // Prompts keep a share of the step however many streams there are.
-        let usual =
-            if decodes == 0 { budget.prefill } else { budget.mixed.saturating_sub(decodes).max(budget.mixed / 2) };
-        let mut left = chunk.unwrap_or(usual).min(self.step_tokens - decodes);
-        let mut index = 0;
-        while index < self.running.len() || (left > 0 && !preempted && self.admit()) {
-            let running = &mut self.running[index];
-            if running.planned.tokens == 0 {
-                running.planned.tokens = running.pending().min(left);
-                left -= running.planned.tokens;
+        self.plan_prompts(budget, !preempted);
+        if self.has_trial() {
+            for running in &mut self.running {
+                let rows = if running.sequence.is_on_trial() { budget.prefill.min(self.step_tokens) } else { 0 };
+                running.planned.tokens = running.pending().min(rows);
             }
-            index += 1;
         }
+    }
+
+    /// Whether a sequence runs alone.
+    pub fn has_trial(&self) -> bool {
+        self.running.iter().any(|running| running.sequence.is_on_trial())
     }
 
     /// The planned step, which [`Self::launch`] or [`Self::fail_running`] must follow unless it is empty.
@@ -222,20 +222,6 @@ impl Scheduler {
         self.kv.release(newest.lease);
         self.waiting.push_front(newest.sequence);
         self.preemptions += 1;
-    }
-
-    fn admit(&mut self) -> bool {
-        // One that waits a step finds the prefix cached which it would otherwise compute a second time.
-        let may_start = |sequence: &Sequence| {
-            blocks_of(sequence) <= self.longest && !self.running.iter().any(|it| it.is_computing_start_of(sequence))
-        };
-        let next = self.waiting.iter().enumerate().find(|(_, sequence)| may_start(sequence));
-        let Some((index, next)) = next.filter(|_| self.running.len() < self.max_batch) else { return false };
-        let Some((lease, computed)) = self.kv.acquire(&next.tenant, &next.tokens) else { return false };
-        let mut sequence = self.waiting.remove(index).expect("it was just looked at");
-        sequence.cached_tokens.get_or_insert(computed);
-        self.running.push(Running { sequence, lease, computed, launched: Part::default(), planned: Part::default() });
-        true
     }
 
     /// Launches the planned step, once the last is complete.

@@ -159,7 +159,9 @@ async fn a_fault_ends_the_worker_and_leaves_its_streams_to_be_resumed() {
     // An error would end the request, and a stream that breaks off is queued again.
     assert!(stream.all(async |token| token.unwrap().finish() == Finish::None).await);
     let connections = futures::stream::pending::<std::io::Result<tokio::net::UnixStream>>();
-    let ending = hosted.worker.serve(connections, std::future::pending(), std::future::pending()).await.unwrap_err();
+    let timeouts = rouse_runtime::Timeouts { drain: rouse_api::FOREVER, hang: rouse_api::FOREVER };
+    let ending =
+        hosted.worker.serve(connections, timeouts, std::future::pending(), std::future::pending()).await.unwrap_err();
     assert!(ending.to_string().contains("ILLEGAL_ADDRESS"), "{ending}");
 }
 

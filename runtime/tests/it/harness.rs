@@ -164,7 +164,9 @@ impl<B: Tested> Hosted<B> {
         if B::IS_EXACT {
             return assert_eq!(bits(got), bits(want), "{}", self.bed.name);
         }
-        let reference = Hosted::<Cpu>::new(self.name, Cpu::usual(), 2048).await;
+        // Kernels that round their inputs would add their own error, on some machines only.
+        let exact = Cpu::all().into_iter().find(|bed| !bed.name.contains("bf16")).unwrap();
+        let reference = Hosted::<Cpu>::new(self.name, exact, 2048).await;
         let (mut forced, mut tipped) =
             (GenerateRequest { placement: PLACEMENT, logprobs: Some(341), ..request.clone() }, 0);
         for token in got {
