@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use crate::error::ApiError;
 
 /// What a request counts for without its body: its connection's buffers, and its tasks.
-const REQUEST_BYTES: usize = 16 << 10;
+const REQUEST_BYTES: usize = 24 << 10;
 /// A body is held as it came, as tokens and as a grammar.
 const COPIES: usize = 3;
 /// A key may hold this many times the memory that is left, so that there is always some for another.

@@ -14,16 +14,17 @@ pub fn read_ahead<T: Send + 'static>(
     stream: impl Stream<Item = T> + Send + 'static,
     room: usize,
 ) -> impl Stream<Item = T> + Unpin + Send {
+    // A channel takes room for 32 items at once, and thousands of requests may wait with one. So the items are boxed.
     let (mut task, (sender, mut receiver)) = (JoinSet::new(), mpsc::channel(room));
     task.spawn(async move {
         let mut stream = std::pin::pin!(stream);
         while let Some(item) = stream.next().await
-            && sender.send_timeout(item, READER_TIMEOUT).await.is_ok()
+            && sender.send_timeout(Box::new(item), READER_TIMEOUT).await.is_ok()
         {}
     });
     futures::stream::poll_fn(move |context| {
         let _task = &task;
-        receiver.poll_recv(context)
+        receiver.poll_recv(context).map(|item| item.map(|item| *item))
     })
 }
 

@@ -70,7 +70,7 @@ async fn bodies_that_are_still_arriving_count_against_the_memory_until_their_cli
         stream
     }))
     .await;
-    server.until_metric(&format!("rouse_queue_memory_used_bytes {}", 2 * ((12 << 20) + (16 << 10)))).await;
+    server.until_metric(&format!("rouse_queue_memory_used_bytes {}", 2 * ((12 << 20) + (24 << 10)))).await;
     let large = chat(json!({"z": " ".repeat(2 << 20)}));
     server.refuses(CHAT, &large, 429, "--queue-memory").await;
     server.answer(CHAT, &chat(json!({}))).await;
