@@ -19,6 +19,11 @@ def stranger(name, command, **more):
     return eventually(f"the log of {name}", lambda: said(name))
 
 
+def address_of(component):
+    """A worker may answer before its pod's status has that."""
+    return eventually(f"the {component}'s address", lambda: pods(component)[0]["status"].get("podIP"))
+
+
 def said(name):
     log = kubectl("logs", "-n", "default", name, check=False).strip()
     return "" if log.startswith("Error from server") else log
@@ -28,7 +33,7 @@ def test_a_pod_is_heard_only_with_the_certificate_of_the_right_role(rouse):
     apply(model("m"))
     wait("m")
     rouse.answer("m")
-    worker, operator = (pods(component)[0]["status"]["podIP"] for component in ("worker", "operator"))
+    worker, operator = address_of("worker"), address_of("operator")
     try:
         for name, address in {"to-worker": [worker, "7001"], "to-operator": [operator, "7000"]}.items():
             assert stranger(name, ["bash", "-c", GREET, *address]) == TLS_ALERT
