@@ -1,5 +1,5 @@
-//! The check at a first start. The fast kernels have been proved only on an emulation, which shares its authors'
-//! reading of the manuals. So on each new kind of GPU they must agree with their plain twins, or give way to them.
+//! The check at a first start. The fast kernels have been proved on one kind of GPU, and on an emulation, which shares
+//! its authors' reading of the manuals. So on each new kind they must agree with their plain twins, or give way to them.
 
 use std::path::Path;
 
