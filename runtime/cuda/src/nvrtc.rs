@@ -95,7 +95,8 @@ impl Nvrtc {
 }
 
 pub fn library() -> Result<Library> {
-    Ok(nvrtc()?.library.clone())
+    let Nvrtc { library, .. } = nvrtc()?;
+    Ok(library.clone())
 }
 
 pub fn has_cache() -> Result<bool> {
