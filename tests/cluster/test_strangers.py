@@ -6,8 +6,9 @@ import kube
 from kube import apply, eventually, kubectl
 from release import NAMESPACE, TEAM, because, model, pods, secret, wait
 
-# It sends HTTP/2's greeting in the clear, and shows the first byte of the answer.
-GREET = r"exec 3<>/dev/tcp/$0/$1; printf 'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n' >&3; head -c1 <&3 | od -An -tu1"
+# It sends HTTP/2's greeting in the clear, and shows the first byte of the answer. Bash's own `printf` would write
+# line by line, and complain if the server hung up after the first.
+GREET = r"exec 3<>/dev/tcp/$0/$1; env printf 'PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n' >&3; head -c1 <&3 | od -An -tu1"
 TLS_ALERT = "21"
 
 
