@@ -176,7 +176,7 @@ impl Config {
         let is_granite = matches!(family, Family::Granite | Family::Granite4);
         let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
         let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
-        Ok(Self {
+        let config = Self {
             quantization: Quantization::None,
             vocab_size: size("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
             hidden,
@@ -202,7 +202,25 @@ impl Config {
             mlp_bias: raw.mlp_bias == Some(true) && matches!(family, Family::Llama | Family::Granite),
             qk_norm: family == Family::Qwen3,
             shared_mlp,
-        })
+        };
+        config.check_numbers().map(|()| config)
+    }
+
+    /// With any of these wrong, every logit would be NaN.
+    fn check_numbers(&self) -> Result<(), Error> {
+        let scales = [self.embedding_scale, self.attention_scale, self.residual_scale, self.logit_scale];
+        let cause = if !self.head_dim.is_multiple_of(2) {
+            "`head_dim` is odd"
+        } else if !(0.0..f32::INFINITY).contains(&self.norm_epsilon) {
+            "`rms_norm_eps` is negative or too large"
+        } else if !scales.iter().all(|scale| scale.is_finite()) {
+            "a multiplier is too large, or `logits_scaling` is 0"
+        } else if !self.rope_frequencies.iter().all(|frequency| frequency.is_finite()) {
+            "`rope_theta` and its scaling give no finite frequencies"
+        } else {
+            return Ok(());
+        };
+        Err(Error::damaged(CONFIG, cause))
     }
 
     pub fn layers(&self) -> usize {

@@ -69,3 +69,25 @@ impl Credentials {
         is_any_due
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::ByteString;
+
+    use super::*;
+
+    fn read_keys(keys: &[&str]) -> Result<Access, String> {
+        let data = keys.iter().map(|key| (key.to_string(), ByteString(b"hush\n".into()))).collect();
+        read("s", Secret { data: Some(data), ..Secret::default() })
+    }
+
+    #[test]
+    fn a_secret_s_fault_is_named_and_its_values_never_are() {
+        for (key, mention) in [("accessKey", "no key that Rouse reads"), ("AWS_ACCESS_KEY_ID", "add the other")] {
+            let complaint = read_keys(&[key]).unwrap_err();
+            assert!(complaint.contains(mention) && !complaint.contains("hush"), "{complaint}");
+        }
+        let access = read_keys(&["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]).unwrap();
+        assert_eq!(access.redact("`hush` is unknown".into()), "`[hidden]` is unknown");
+    }
+}

@@ -233,7 +233,8 @@ pub fn obstacle(pod: &Pod, now: Timestamp, timeout: Duration) -> Option<Obstacle
         return None;
     }
     let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    if let Some(refusal) = conditions.into_iter().find(|it| it.type_ == "PodScheduled" && it.status == "False") {
+    let scheduling = conditions.into_iter().find(|it| it.type_ == "PodScheduled");
+    if let Some(refusal) = scheduling.filter(|it| it.status == "False") {
         // What follows is about preemption, and seldom of help.
         let said =
             refusal.message.as_deref().unwrap_or_default().split(". ").next().unwrap_or_default().trim_end_matches('.');
@@ -242,6 +243,8 @@ pub fn obstacle(pod: &Pod, now: Timestamp, timeout: Duration) -> Option<Obstacle
         );
         return Some(Obstacle { stall: Stall::NoRoom, cause, since });
     }
+    // The wait for a node takes nothing from the time to pull an image.
+    let since = scheduling.and_then(|it| Some(it.last_transition_time.as_ref()?.0)).or(since);
     let reason = state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()).unwrap_or("Pending");
     let describe = format!("see `kubectl describe pod -n {} {name}`", pod.namespace().unwrap_or_default());
     let (cause, since) = if reason.contains("Image") {

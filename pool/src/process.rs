@@ -91,3 +91,14 @@ async fn reap(mut child: Child, patience: Duration) -> String {
     }
     child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_worker_that_ignores_the_order_to_stop_is_killed_and_reaped() {
+        let child = Command::new("sleep").arg("1000").stdin(Stdio::piped()).spawn().unwrap();
+        assert!(reap(child, Duration::from_millis(50)).await.contains("SIGKILL"));
+    }
+}

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use rouse_api::rpc::File;
 
-use super::{STALL_TIMEOUT, blocking};
+use super::{MAX_FILES, STALL_TIMEOUT, blocking};
 use crate::Error;
 
 /// Checkpoints nest files at most this deep. It also ends a loop of links.
@@ -31,6 +31,10 @@ pub async fn list(root: PathBuf) -> Result<Vec<File>, Error> {
     unless_stalled(root.clone(), move || {
         let mut files = Vec::new();
         walk(&root, "", MAX_DEPTH, &mut files).map_err(|error| Error::io(&root, &error))?;
+        if files.len() > MAX_FILES {
+            let (place, cause) = (root.display().to_string(), format!("it holds more than {MAX_FILES} files"));
+            return Err(Error::Refused { place, cause, remedy: "name the folder of one checkpoint" });
+        }
         Ok(files)
     })
     .await
@@ -38,6 +42,9 @@ pub async fn list(root: PathBuf) -> Result<Vec<File>, Error> {
 
 fn walk(dir: &Path, prefix: &str, depth: usize, files: &mut Vec<File>) -> io::Result<()> {
     for entry in fs::read_dir(dir)? {
+        if files.len() > MAX_FILES {
+            break;
+        }
         let entry = entry?;
         let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
         // What cannot be read, such as `lost+found`, matters only if the checkpoint needs it, and
@@ -70,4 +77,17 @@ pub async fn read(path: PathBuf, listed_version: Option<String>, range: Range<u6
         outcome.map(|()| bytes.into()).map_err(failed)
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_mount_that_does_not_answer_is_named() {
+        let (_never, answer) = std::sync::mpsc::channel::<()>();
+        let read = unless_stalled("/mount".into(), move || Ok(answer.recv()));
+        let (outcome, ()) = tokio::join!(biased; read, tokio::time::advance(STALL_TIMEOUT));
+        assert!(outcome.unwrap_err().to_string().contains("/mount: its file system has not answered"));
+    }
 }

@@ -17,7 +17,7 @@ use tokio::fs;
 use tokio::io::AsyncWriteExt;
 
 use super::hub_cache::{RepoCache, token, variable};
-use super::{CONNECT_TIMEOUT, MAX_FILES, STALL_TIMEOUT, blocking, folder, retry};
+use super::{CONNECT_TIMEOUT, MAX_FILES, STALL_TIMEOUT, blocking, folder, pause_or_give_up, retry};
 use crate::checkpoint::CONFIG;
 use crate::{Error, Source, progress_bar};
 
@@ -193,7 +193,14 @@ impl Hub {
         let blob = self.cache.blob(file);
         if !has_size(&blob, file.size).await {
             let partial = blob.with_extension("incomplete");
-            retry(|| self.download(file, &partial)).await?;
+            // Only tries that get no further count.
+            let (mut furthest, mut failures) = (0, 0);
+            while let Err(error) = Box::pin(self.download(file, &partial)).await {
+                let reached = fs::metadata(&partial).await.map_or(0, |it| it.len());
+                failures = if reached > furthest { 0 } else { failures + 1 };
+                furthest = furthest.max(reached);
+                pause_or_give_up(error, failures).await?;
+            }
             fs::rename(&partial, &blob).await.map_err(in_cache)?;
         }
         self.cache.link(&self.revision, file).map_err(in_cache)?;

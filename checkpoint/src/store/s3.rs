@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::config::http::HttpResponse;
-use aws_sdk_s3::config::{Credentials, Region, RequestChecksumCalculation};
+use aws_sdk_s3::config::{Credentials, Region, RequestChecksumCalculation, StalledStreamProtectionConfig};
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
 use aws_sdk_s3::{Client, config};
@@ -51,7 +51,9 @@ impl Bucket {
             loader = loader.region(Region::new(region.to_owned()));
         }
         let shared = loader.load().await;
-        let mut config = config::Builder::from(&shared);
+        // The SDK would give up after 5 s. Downloads are watched here.
+        let stalls = StalledStreamProtectionConfig::enabled().download_enabled(false).grace_period(STALL_TIMEOUT);
+        let mut config = config::Builder::from(&shared).stalled_stream_protection(stalls.build());
         if shared.region().is_none() {
             config = config.region(DEFAULT_REGION);
         }

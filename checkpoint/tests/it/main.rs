@@ -31,6 +31,10 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
         (json!({"hidden_act": "gelu"}), "`gelu`"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_key_value_heads": 3}), "does not divide"),
+        (json!({"head_dim": 63}), "is odd"),
+        (json!({"rms_norm_eps": -1}), "rms_norm_eps"),
+        (json!({"logits_scaling": 0}), "logits_scaling"),
+        (json!({"rope_theta": 0, "position_embedding_type": "rope"}), "rope_theta"),
     ] {
         let error = granite(changes).unwrap_err().to_string();
         assert!(error.contains(mention), "{error}");

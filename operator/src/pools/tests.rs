@@ -77,6 +77,7 @@ fn a_pod_has_the_device_the_memory_and_the_pool_s_template() {
     assert_eq!([&spec["tolerations"][0]["key"], &spec["tolerations"][1]["key"]], ["spot", "nvidia.com/gpu"]);
     assert!(container["args"].as_array().unwrap().contains(&json!("--device=cuda")));
     assert_eq!(pod["metadata"]["labels"]["team"], "x");
+    assert!(!container.to_string().contains("Probe"), "a slow load must not end the pod");
 }
 
 #[test]
@@ -106,7 +107,12 @@ fn a_pod_that_does_not_start_is_waited_for_only_as_long_as_that_may_help() {
     let unplaced =
         json!({"status": {"conditions": [{"type": "PodScheduled", "status": "False", "message": "0/1 nodes. More."}]}});
     let waiting = |reason: &str| state(json!({"waiting": {"reason": reason}}));
+    let mut late = waiting("ContainerCreating");
+    late["status"]["conditions"] =
+        json!([{"type": "PodScheduled", "status": "True", "lastTransitionTime": "1970-01-01T00:04:00Z"}]);
     for (more, second, stall, is_hopeless, mention) in [
+        (late.clone(), 539, None, false, ""),
+        (late, 540, Some(Stall::Broken), true, "kubectl describe"),
         (unplaced.clone(), 299, Some(Stall::NoRoom), false, "(0/1 nodes)"),
         (unplaced, 300, Some(Stall::NoRoom), true, "add a node"),
         (waiting("ContainerCreating"), 299, None, false, ""),

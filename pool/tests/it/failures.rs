@@ -74,3 +74,18 @@ fn a_spare_that_cannot_start_is_not_started_in_a_loop() {
     pool.at(14.9, "");
     pool.at(15.0, "[]");
 }
+
+#[test]
+fn a_model_that_never_stops_holds_up_the_next_only_until_its_worker_ends() {
+    let mut pool = Pool::new(fleet(1, 1, 0));
+    pool.visit(A, 1);
+    pool.stuck[A.0] = Some(Phase::Draining);
+    pool.ask(B, 1);
+    pool.at(20.0, "[a?]");
+    pool.kill_worker();
+    pool.at(22.0, "[B]");
+    pool.unstick(A);
+    pool.ask(B, 0);
+    pool.until(30.0);
+    pool.visit(A, 1);
+}

@@ -115,6 +115,18 @@ fn nobody_waits_for_a_pending_worker_while_another_can_make_room_and_it_stays_wh
 }
 
 #[test]
+fn a_wake_goes_on_while_a_node_takes_minutes_to_come() {
+    let mut pool = Pool::new(fleet(1, 1, 1));
+    pool.workers_come_up = false;
+    pool.ask(A, 1);
+    let pending = pool.stall(Stall::NoRoom);
+    pool.at(280.0, "[]");
+    pool.come_up(pending);
+    pool.at(282.0, "[A]");
+    assert_eq!((pool.ids(), pool.machine.models()[A.0].failures), (vec![pending], 0));
+}
+
+#[test]
 fn a_worker_that_is_told_to_end_gets_nothing_more() {
     let mut pool = Pool::new(fleet(2, 1, 0));
     pool.ask(A, 1);

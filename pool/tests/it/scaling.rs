@@ -25,6 +25,22 @@ fn steady_demand_adds_replicas_slowly_and_they_go_once_it_has_gone() {
 }
 
 #[test]
+fn the_replica_that_goes_is_an_idle_one() {
+    for index in [0, 1] {
+        let mut pool = serving(30.0);
+        pool.ask(A, 12);
+        pool.at(75.0, "[A][A]");
+        let busy = *pool.workers.keys().nth(index).unwrap();
+        pool.usages[A.0].requests = 1;
+        let report = pool.report(busy);
+        pool.tell(report);
+        pool.ask(A, 1);
+        pool.at(300.0, "[A]");
+        assert!(pool.workers.contains_key(&busy));
+    }
+}
+
+#[test]
 fn a_burst_adds_replicas_at_once_up_to_the_maximum_if_they_would_be_in_time() {
     // A wake takes 4 s.
     for (batch_seconds, layout) in [(30.0, "[A][A][A][A]"), (1.0, "[A]")] {
