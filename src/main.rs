@@ -37,7 +37,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
-use rouse_gateway::THREAD_STACK_BYTES;
+use rouse_gateway::{TEMPLATES_COMMAND, THREAD_STACK_BYTES, run_templates};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
@@ -98,6 +98,9 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().skip(1).eq([TEMPLATES_COMMAND]) {
+        return run_templates().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let command = Command::parse();
     if matches!(command, Command::Worker(_) | Command::Operator(_)) {
         rouse_runtime::limit_arenas();

@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use hyper::StatusCode;
 use rouse_api::keys::Key;
 use rouse_api::rpc::KeyUse;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use crate::error::ApiError;
+use crate::turns::Turns;
 
 /// What a request counts for without its body: its connection's buffers, and its tasks.
 const REQUEST_BYTES: usize = 24 << 10;
@@ -22,6 +24,7 @@ const GREED: usize = 8;
 struct Account {
     key: Arc<Key>,
     bytes: usize,
+    turns: Turns,
     used: KeyUse,
     /// When `used` was last drained.
     at: Instant,
@@ -68,11 +71,13 @@ struct Ledger {
 pub struct Admission {
     ledger: Mutex<Ledger>,
     max_bytes: usize,
+    /// More than one key can hold.
+    turns: Turns,
 }
 
 impl Admission {
     pub fn new(max_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { ledger: Mutex::default(), max_bytes })
+        Arc::new(Self { ledger: Mutex::default(), max_bytes, turns: Turns::for_keys(2) })
     }
 
     fn lock(&self) -> MutexGuard<'_, Ledger> {
@@ -82,7 +87,13 @@ impl Admission {
     pub fn admit(self: &Arc<Self>, key: Arc<Key>) -> Result<Pass, ApiError> {
         {
             let Ledger { accounts, elsewhere, .. } = &mut *self.lock();
-            let new = || Account { key: key.clone(), bytes: 0, used: KeyUse::default(), at: Instant::now() };
+            let new = || Account {
+                key: key.clone(),
+                bytes: 0,
+                turns: Turns::for_keys(1),
+                used: KeyUse::default(),
+                at: Instant::now(),
+            };
             let account = accounts.entry(key.name.clone()).or_insert_with(new);
             let elsewhere = elsewhere.get(&key.name).copied().unwrap_or_default();
             account.drain(&elsewhere);
@@ -144,6 +155,12 @@ impl Pass {
         self.hold(COPIES * bytes)
     }
 
+    /// To parse or prepare a body of that size. It waits behind its own key's requests first, and not all of another's.
+    pub async fn turn(&self, bytes: usize) -> [OwnedSemaphorePermit; 2] {
+        let own = self.account(|account, _| account.turns.clone());
+        [own.take(bytes).await, self.admission.turns.take(bytes).await]
+    }
+
     /// A request that has begun is never stopped for its tokens. Its key's next ones wait the longer.
     pub fn spend(&self, tokens: usize) {
         if self.key.tokens_per_minute.is_some() {
@@ -166,6 +183,8 @@ impl Drop for Pass {
 mod tests {
     use std::time::Duration;
 
+    use futures::FutureExt;
+    use tokio::task::unconstrained;
     use tokio::time::advance;
 
     use super::*;
@@ -200,6 +219,16 @@ mod tests {
         assert!(admission.admit(key).is_ok());
         advance(Duration::from_secs(60)).await;
         assert!(admission.uses().is_empty());
+    }
+
+    #[tokio::test]
+    async fn a_key_that_holds_all_the_turns_that_it_may_leaves_some_for_another() {
+        let admission = Admission::new(usize::MAX);
+        let [flood, other] = ["a", "b"].map(|name| admission.admit(key(name).into()).unwrap());
+        for bytes in [1, 8 << 20] {
+            let held: Vec<_> = std::iter::from_fn(|| unconstrained(flood.turn(bytes)).now_or_never()).collect();
+            assert!(held.len() >= 2 && other.turn(bytes).now_or_never().is_some());
+        }
     }
 
     #[tokio::test]

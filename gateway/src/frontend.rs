@@ -16,7 +16,7 @@ use tonic::transport::Channel;
 
 use crate::blocking;
 use crate::error::ApiError;
-use crate::prompt::{Template, Tokenizer};
+use crate::prompt::{Recipe, Runners, Sandbox, Template, Tokenizer};
 use crate::queue::Queues;
 
 /// A tokenizer takes some tens of megabytes. Beyond this many, the stalest is built again when needed.
@@ -47,12 +47,13 @@ impl Frontend {
 
 pub struct Frontends {
     pool: PoolClient<Channel>,
+    runners: Arc<dyn Runners>,
     built: Mutex<LruCache<Key, Arc<OnceCell<Arc<Frontend>>>>>,
 }
 
 impl Frontends {
     pub fn new(pool: PoolClient<Channel>) -> Self {
-        Self { pool, built: Mutex::new(LruCache::new(MAX_FRONTENDS)) }
+        Self { pool, runners: Sandbox::new(), built: Mutex::new(LruCache::new(MAX_FRONTENDS)) }
     }
 
     /// `None` if the pool cannot supply its parts just now: it is away, or has moved on to other files.
@@ -73,7 +74,7 @@ impl Frontends {
             let tokenizer = self.asset(&description.tokenizer).await.ok_or(None)?;
             let chat = self.text(description.chat_template.as_deref()).await.ok_or(None)?;
             let tool = self.text(description.tool_template.as_deref()).await.ok_or(None)?;
-            Self::build(model, description, tokenizer, chat, tool).await.map_err(Some)
+            self.build(model, description, tokenizer, chat, tool).await.map_err(Some)
         };
         match cell.get_or_try_init(fetch_and_build).await {
             Ok(frontend) => Ok(Some(frontend.clone())),
@@ -94,17 +95,19 @@ impl Frontends {
     }
 
     async fn build(
+        &self,
         model: &str,
         description: &Description,
         tokenizer: Bytes,
         chat: Option<String>,
         tool: Option<String>,
     ) -> Result<Arc<Frontend>, ApiError> {
-        let (model, description) = (model.to_owned(), description.clone());
+        let (model, description, runners) = (model.to_owned(), description.clone(), self.runners.clone());
         blocking(move || {
             // A newer operator may name a format that this gateway lacks.
             let format = description.tool_format.parse().unwrap_or(ToolFormat::Generic);
-            let template = Template::new(chat, tool, description.special_tokens, format);
+            let template =
+                Template::new(Recipe { chat, tool, special_tokens: description.special_tokens, format }, runners);
             let frontend = Frontend::new(&tokenizer, description.vocab_size as usize, template);
             frontend.map(Arc::new).map_err(|cause| ApiError::unavailable(&model, cause))
         })

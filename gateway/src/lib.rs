@@ -9,6 +9,8 @@ mod ahead;
 mod dialect;
 mod error;
 mod frontend;
+#[cfg(feature = "fuzz")]
+pub mod fuzz;
 mod generation;
 mod http;
 mod link;
@@ -38,6 +40,7 @@ use tonic::transport::Channel;
 use crate::error::ApiError;
 pub use crate::http::{Certificate, CertificateError, Front};
 pub use crate::preview::Preview;
+pub use crate::prompt::{TEMPLATES_COMMAND, run_templates};
 
 pub struct Gateway {
     state: Arc<State>,
@@ -48,7 +51,6 @@ pub struct Gateway {
 /// What all requests share.
 struct State {
     admission: Arc<admission::Admission>,
-    turns: turns::Turns,
     queues: Arc<queue::Queues>,
     frontends: frontend::Frontends,
     toolsets: request::Toolsets,
@@ -57,7 +59,8 @@ struct State {
 }
 
 impl Gateway {
-    /// Keeps trying to attach to the pool at `address`. Its requests may hold `queue_bytes` together.
+    /// Keeps trying to attach to the pool at `address`. Its requests may hold `queue_bytes` together. The program must
+    /// know [`TEMPLATES_COMMAND`].
     pub fn new(address: &str, dialer: Dialer, queue_bytes: usize) -> Result<Self, tonic::transport::Error> {
         let pool =
             PoolClient::new(dialer.channel(address, Role::Operator)?).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -66,7 +69,6 @@ impl Gateway {
         tasks.spawn(link::run(pool.clone(), queues.clone()));
         let state = Arc::new(State {
             admission: admission::Admission::new(queue_bytes),
-            turns: turns::Turns::new(),
             queues,
             frontends: frontend::Frontends::new(pool.clone()),
             toolsets: request::Toolsets::new(),

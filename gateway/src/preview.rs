@@ -5,7 +5,7 @@ use rouse_checkpoint::Settings;
 use serde_json::Value;
 
 use crate::frontend::Frontend;
-use crate::prompt::{Template, unmark};
+use crate::prompt::{Recipe, Sandbox, Template, unmark};
 use crate::request::{Api, Body, Toolsets};
 
 pub struct Preview {
@@ -15,7 +15,8 @@ pub struct Preview {
 
 impl Preview {
     pub fn new(tokenizer: &[u8], vocab_size: usize, settings: Settings, format: ToolFormat) -> Result<Self, String> {
-        let template = Template::new(settings.chat_template, settings.tool_template, settings.special_tokens, format);
+        let Settings { chat_template: chat, tool_template: tool, special_tokens, .. } = settings;
+        let template = Template::new(Recipe { chat, tool, special_tokens, format }, Sandbox::new());
         Ok(Self { frontend: Frontend::new(tokenizer, vocab_size, template)?, toolsets: Toolsets::new() })
     }
 
@@ -25,10 +26,10 @@ impl Preview {
             let mut body = Body::parse(request)?;
             body.modernise()?;
             let (tools, _) = body.rules(Api::Chat, &self.frontend, &self.toolsets, "")?;
-            body.render(&self.frontend, &tools.shown)
+            self.frontend.template.prompt(body.marked(&self.frontend, &tools.shown)?, true)
         };
         let (prompt, variables) = render().map_err(|error| error.message)?;
-        let variables = serde_json::to_string(&variables).and_then(|text| serde_json::from_str(&unmark(&text)));
+        let variables = serde_json::from_str(&unmark(&variables));
         Ok((unmark(&prompt), variables.map_err(|error| error.to_string())?))
     }
 }

@@ -21,8 +21,10 @@ const WEIGHTS: &str = "model.safetensors";
 #[derive(Clone, Copy, PartialEq)]
 enum Fault {
     None,
-    /// The first download of the weights ends halfway.
+    /// No download of the weights brings more than an eighth of them.
     Cut,
+    /// The first download of the weights stops halfway, and stays open.
+    Stall,
     Corrupt,
     /// The API names a commit that the mirror does not hold.
     Behind,
@@ -74,7 +76,8 @@ fn respond(
     if name == WEIGHTS && last.is_none() {
         downloads.lock().unwrap().push(offset);
         match fault {
-            Fault::Cut if offset == 0 => content.truncate(content.len() / 2),
+            Fault::Cut => content.truncate((offset + content.len()) / 8),
+            Fault::Stall if offset == 0 => content.truncate(content.len() / 2),
             Fault::Corrupt => *content.last_mut().unwrap() ^= 1,
             _ => {}
         }
@@ -91,6 +94,7 @@ async fn hub(home: &Path, fault: Fault) -> (Variables, Downloads) {
         let flush = futures::stream::once(tokio::task::yield_now()).map(|()| Bytes::new());
         let frames = futures::stream::iter([Bytes::from(content)])
             .chain(flush)
+            .chain(futures::stream::pending().take(usize::from(fault == Fault::Stall)))
             .map(|bytes| Ok::<_, Infallible>(Frame::data(bytes)));
         std::future::ready(response.body(StreamBody::new(frames)))
     }));
@@ -117,6 +121,15 @@ async fn a_download_resumes_fills_the_standard_cache_and_is_not_repeated() {
             first["choices"]
         );
     }
+    let offsets = downloads.lock().unwrap();
+    assert!(offsets.len() >= 8 && offsets.is_sorted_by(|one, next| one < next), "{offsets:?}");
+}
+
+#[tokio::test]
+async fn a_download_that_stalls_goes_on_from_where_it_was() {
+    let home = tempfile::tempdir().unwrap();
+    let (variables, downloads) = hub(home.path(), Fault::Stall).await;
+    Server::start(&["m=org/tiny"], &variables).await.answer(CHAT, &chat(json!({}))).await;
     assert!(matches!(downloads.lock().unwrap()[..], [0, (1..)]), "{downloads:?}");
 }
 

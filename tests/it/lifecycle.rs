@@ -79,16 +79,17 @@ async fn a_waiting_stream_is_kept_open_and_a_waiter_past_its_deadline_is_told_wh
 }
 
 #[tokio::test]
-async fn on_sigterm_requests_in_flight_finish_first() {
-    let mut server = Server::tiny(&[]).await;
+async fn on_sigterm_no_connection_is_taken_and_running_and_waiting_requests_finish_first() {
+    let mut server = Server::tiny(&["--max-batch", "1"]).await;
     let (worker, request) = (frozen_worker(&server).await, chat(json!({})));
     let terminate = async {
-        server.until_metric(r#"rouse_requests_running{model="m"} 1"#).await;
+        server.until_status(|status| status["models"][0]["requests"]["waiting"] == 1).await;
         signal(server.child.id().unwrap().into(), Signal::TERM);
-        eventually("the drain", async || server.log().contains("finishing").then_some(())).await;
+        let address = &server.url["http://".len()..];
+        eventually("a refusal", async || tokio::net::TcpStream::connect(address).await.err()).await;
         signal(worker, Signal::CONT);
     };
-    tokio::join!(server.answer(CHAT, &request), terminate);
+    tokio::join!(server.answer(CHAT, &request), server.answer(CHAT, &request), terminate);
     assert!(server.child.wait().await.unwrap().success());
 }
 

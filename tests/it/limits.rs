@@ -54,6 +54,7 @@ async fn a_request_at_a_limit_is_taken_and_one_past_it_is_refused() {
         stream.read_exact(&mut reply).await.unwrap();
         assert!(reply.ends_with(status.as_bytes()));
     }
+    assert!(server.peak_mebibytes() < 500, "{} MiB", server.peak_mebibytes());
 }
 
 async fn connect(server: &Server) -> TcpStream {

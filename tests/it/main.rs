@@ -17,6 +17,7 @@ mod planning;
 mod pool;
 mod s3;
 mod speed;
+mod templates;
 mod tenants;
 mod tools;
 mod vllm;

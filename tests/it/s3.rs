@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -38,6 +39,12 @@ async fn push(source: &Path, destination: &str, variables: &Variables) -> (bool,
 async fn a_pushed_checkpoint_is_the_same_files_and_gives_the_same_answers() {
     let (root, sharded) = (tempfile::tempdir().unwrap(), copy_of("llama"));
     let variables = s3(root.path()).await;
+    // A shard lies in a subfolder, and both repeat the prefix.
+    let (flat, nested) = ("model-00002-of-00004.safetensors", "m/m-2.safetensors");
+    let index = sharded.path().join("model.safetensors.index.json");
+    fs::write(&index, fs::read_to_string(&index).unwrap().replace(flat, nested)).unwrap();
+    fs::create_dir(sharded.path().join("m")).unwrap();
+    fs::rename(sharded.path().join(flat), sharded.path().join(nested)).unwrap();
     // Large enough to go in parts.
     fs::write(sharded.path().join("LICENSE"), (0..=250).collect::<Vec<u8>>().repeat(70_000)).unwrap();
     for (source, destination) in [(sharded.path(), "s3://models/m/"), (&fixture("granite"), "s3://models/m-v2")] {
@@ -48,6 +55,7 @@ async fn a_pushed_checkpoint_is_the_same_files_and_gives_the_same_answers() {
         let pushed = fs::read(root.path().join("models/m").join(file.file_name())).ok();
         assert!(pushed == fs::read(file.path()).ok().filter(|_| file.file_name() != "expected.bin"), "{file:?}");
     }
+    assert!(root.path().join("models/m").join(nested).is_file());
 
     let server = Server::start(&["s3://models/m", &format!("local={}", sharded.path().display())], &variables).await;
     let request = chat(json!({"logprobs": true}));
@@ -78,6 +86,23 @@ async fn wrong_or_missing_credentials_are_explained_without_the_secret() {
     for variables in [[&good[..], &[("AWS_SECRET_ACCESS_KEY", "wrong-secret".into())]].concat(), good[..1].to_vec()] {
         let (succeeded, output) = push(&fixture("granite"), "s3://models/m", &variables).await;
         assert!(!succeeded && output.contains("AWS_PROFILE") && !output.contains("-secret"), "{output}");
+    }
+}
+
+#[tokio::test]
+async fn a_malformed_endpoint_or_a_wrong_region_is_named() {
+    let root = tempfile::tempdir().unwrap();
+    let good = s3(root.path()).await;
+    let moved = hyper::service::service_fn(async |_| {
+        hyper::Response::builder().status(301).body("<Error><Code>PermanentRedirect</Code></Error>".to_owned())
+    });
+    for (setting, mention) in [
+        (("AWS_ENDPOINT_URL", "not a url".into()), "endpoint `not a url`"),
+        (("AWS_REGION", "us east".into()), "region"),
+        (("AWS_ENDPOINT_URL", host(moved).await), "set AWS_REGION"),
+    ] {
+        let (succeeded, output) = run(&["plan", "s3://models/m"], &[&good[..], &[setting]].concat()).await;
+        assert!(!succeeded && output.contains(mention) && !output.contains("-secret"), "{output}");
     }
 }
 
@@ -125,6 +150,8 @@ async fn an_object_that_was_replaced_is_never_mixed_with_the_rest() {
 enum Fault {
     Throttled,
     Stalled,
+    /// Tensors come in five parts, over longer than a stall may last.
+    Slow,
     /// The body ends early, and nothing says how long it should be.
     Short,
     RangeIgnored,
@@ -158,10 +185,18 @@ async fn spoil(variables: &mut Variables, fault: Fault, left: Arc<AtomicUsize>) 
                     body.truncate(body.len().div_ceil(2));
                 }
                 Some(Fault::Stalled) => body.truncate(body.len() / 2),
-                None => {}
+                Some(Fault::Slow) | None => {}
             }
             let rest = futures::stream::pending().take(usize::from(matches!(fault, Some(Fault::Stalled))));
-            let frames = futures::stream::iter([Ok::<Frame<Bytes>, std::io::Error>(Frame::data(body))]).chain(rest);
+            let (count, pause) =
+                if matches!(fault, Some(Fault::Slow)) && body.len() > 20_000 { (5, 7) } else { (1, 0) };
+            let parts: Vec<Bytes> =
+                body.chunks(body.len().div_ceil(count).max(1)).map(Bytes::copy_from_slice).collect();
+            let send = move |part| async move {
+                tokio::time::sleep(Duration::from_secs(pause)).await;
+                Ok::<_, std::io::Error>(Frame::data(part))
+            };
+            let frames = futures::stream::iter(parts).then(send).chain(rest);
             let mut response = hyper::Response::new(BodyExt::boxed(StreamBody::new(frames)));
             (*response.status_mut(), *response.headers_mut()) = (status, headers);
             Ok::<_, reqwest::Error>(response)
@@ -197,6 +232,19 @@ async fn a_store_s_passing_fault_is_ridden_out_and_a_lasting_one_is_named_until_
         (Fault::RangeIgnored, usize::MAX, "were asked for"),
     ];
     futures::future::join_all(cases.map(case)).await;
+}
+
+#[tokio::test]
+async fn a_slow_load_is_left_to_finish_shows_its_progress_and_keeps_a_stream_open() {
+    let (root, left) = (tempfile::tempdir().unwrap(), Arc::new(AtomicUsize::new(usize::MAX)));
+    let mut variables = s3(root.path()).await;
+    assert!(push(&fixture("granite"), "s3://models/m", &variables).await.0);
+    spoil(&mut variables, Fault::Slow, left).await;
+    let server = Server::start(&["s3://models/m", "--park-after", "1ms", "--release-after", "1s"], &variables).await;
+    let stream = server.post(CHAT, chat(json!({"stream": true}))).await.text().await.unwrap();
+    assert!(stream.matches(": waiting").count() >= 3, "{stream}");
+    assert!(events(&stream).last().unwrap()["choices"][0]["finish_reason"].is_string(), "{stream}");
+    assert!(server.log().matches(" so far").count() >= 3);
 }
 
 #[tokio::test]

@@ -167,8 +167,9 @@ async fn a_schema_past_the_limits_is_refused_without_a_wake_while_others_are_ans
     let server = Server::tiny(&[]).await;
     let property = |index: u32| (index.to_string(), json!({"type": "integer", "multipleOf": 1 + index % 1000}));
     let schema = json!({"type": "object", "properties": (0..3000).map(property).collect::<Value>()});
-    let slow = chat(json!({"tools": [{"function": {"name": "f", "parameters": schema}}]}));
-    let refused = async || server.refuses(CHAT, &slow, 400, "more than the limit").await;
+    let [before, after] = ["e", "g"].map(|name| json!({"function": {"name": name}}));
+    let slow = chat(json!({"tools": [before, {"function": {"name": "f", "parameters": schema}}, after]}));
+    let refused = async || server.refuses(CHAT, &slow, 400, "; simplify the tool `f`, at which").await;
     refused().await;
     assert_eq!(server.worker().await, None);
     let ordinary = with_tools(json!({"tool_choice": "required", "parallel_tool_calls": false}));

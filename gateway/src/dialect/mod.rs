@@ -9,6 +9,8 @@ mod table;
 mod tagged;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod trial;
 
 use std::sync::Arc;
 

@@ -1,72 +1,13 @@
+use rand::SeedableRng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
-use rouse_api::ToolFormat::{self, *};
+use rouse_api::ToolFormat::*;
 use serde_json::json;
 
+use super::trial::*;
 use super::*;
 use crate::schema::Schemas;
-use crate::schema::tests::{allows, matcher};
-
-const FORMATS: [ToolFormat; 13] = [
-    Hermes,
-    Qwen3Xml,
-    Granite3,
-    Llama3,
-    Mistral,
-    MistralId,
-    MistralList,
-    Internlm2,
-    Harmony,
-    DeepseekV31,
-    DeepseekV32,
-    DeepseekV4,
-    DeepseekV41,
-];
-
-fn tools() -> Vec<Tool> {
-    let rich = json!({
-        "type": "object",
-        "properties": {
-            "text": {"type": "string"},
-            "count": {"type": "integer", "minimum": 0, "maximum": 99},
-            "tea": {"enum": ["烏龍茶", "true", 7]},
-            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-            "tree": {"$ref": "#/$defs/tree"},
-        },
-        "required": ["text"],
-        "$defs": {"tree": {"type": "object", "properties": {"leaf": {"type": "string"}, "more": {"$ref": "#/$defs/tree"}}}},
-    });
-    let none = json!({"type": "object", "properties": {}, "additionalProperties": false});
-    let schemas = [("f", rich), ("f.g", none), ("any", json!({"type": "object"}))];
-    schemas.map(|(name, schema)| Tool { name: name.into(), parameters: Schemas::new().check(&schema).unwrap() }).into()
-}
-
-fn auto() -> Rules {
-    Rules { has_seen_tools: true, tools: tools(), parallel: true, ..Rules::default() }
-}
-
-fn answering(schema: Value) -> Rules {
-    let schema = Schemas::new().check(&schema).unwrap();
-    Rules { answer: Some(Answer { format: schema.format.clone(), schema: Some(schema) }), ..auto() }
-}
-
-/// With the kind of reasoning that the family has, if `is_open` says anything.
-fn syntax(format: ToolFormat, rules: Rules, is_open: Option<bool>) -> Arc<Syntax> {
-    let index =
-        [&[Harmony][..], &[Mistral, MistralId], &[Granite3]].iter().take_while(|it| !it.contains(&format)).count();
-    let thinking = is_open.map(|is_open| Thinking { markers: &reasoning::ALL[index], is_open });
-    Arc::new(Syntax { dialect: Dialect::of(format), thinking, rules })
-}
-
-fn markers(syntax: &Syntax) -> Vec<&'static str> {
-    let dialect = syntax.dialect;
-    let tags = dialect.tags.iter().flat_map(|it| [it.open, it.close, it.after_key[0], it.after_key[1]]);
-    let thinking =
-        syntax.thinking.iter().flat_map(|it| [it.markers.opens, &[it.markers.close], it.markers.wrappers].concat());
-    let lists = [dialect.triggers, dialect.opens, dialect.footers, dialect.strays, dialect.wrappers, &[dialect.close]];
-    lists.concat().into_iter().chain(tags).chain(thinking).filter(|marker| !marker.is_empty()).collect()
-}
+use crate::schema::tests::allows;
 
 /// The pieces, which must be the same in one go, at every split in two, and character by character.
 fn parse(syntax: &Arc<Syntax>, output: &str) -> Vec<Piece> {
@@ -88,89 +29,31 @@ fn parse(syntax: &Arc<Syntax>, output: &str) -> Vec<Piece> {
     whole
 }
 
-fn calls(pieces: &[Piece]) -> Vec<(&str, &str)> {
-    let starts = pieces.iter().filter(|piece| matches!(piece, Piece::CallStart { .. })).count();
-    let call = |three: &'_ [Piece]| matches!(three, [Piece::CallStart { .. }, Piece::Arguments(_), Piece::CallEnd]);
-    let whole = pieces.windows(3).filter(|three| call(three)).map(|three| match three {
-        [Piece::CallStart { name }, Piece::Arguments(arguments), _] => (name.as_str(), arguments.as_str()),
-        _ => unreachable!(),
-    });
-    let whole: Vec<_> = whole.collect();
-    assert_eq!(whole.len(), starts, "{pieces:?}");
-    whole
-}
-
-/// A random way through the masks to an end, on which markers are likely wherever they are allowed.
-fn wander(syntax: &Syntax, rng: &mut StdRng) -> Option<String> {
-    let longer = [markers(syntax), vec!["烏", "\\\"", "\\\\", "null", "None", "{\"name\": \"", "\"}"]].concat();
-    let (mut matcher, mut output) = (matcher(&syntax.format().unwrap(), &longer), Vec::new());
-    for _ in 0..400 {
-        let mask = matcher.mask().unwrap();
-        let allowed = (0..257 + longer.len()).filter(|token| mask[token / 32] >> (token % 32) & 1 == 1);
-        let allowed: Vec<usize> = allowed.collect();
-        // Bytes beyond ASCII only where nothing else goes on, or they would seldom add up to characters.
-        let is_free = allowed.len() > 100;
-        let weight = |token: &usize| match *token {
-            256 => 12,
-            257.. => 10,
-            128.. if is_free => 0,
-            byte if b"\"}]".contains(&(byte as u8)) => 40,
-            _ => 1,
-        };
-        let token = *allowed.choose_weighted(rng, weight).ok()?;
-        matcher.accept(token as u32).unwrap();
-        match token {
-            256 => return String::from_utf8(output).ok(),
-            257.. => output.extend(longer[token - 257].bytes()),
-            byte => output.push(byte as u8),
-        }
-    }
-    None
-}
-
 #[test]
 fn whatever_a_grammar_allows_parses_to_the_same_valid_calls_however_it_is_split() {
     let rng = &mut StdRng::seed_from_u64(6);
     for format in FORMATS {
         let (mut all_calls, mut with_markers) = (0, 0);
         for round in 0..48 {
-            let rules = match round % 4 {
-                0 => answering(json!({"type": "string"})),
-                1 => auto(),
-                _ => Rules { must_call: true, parallel: rng.random(), ..auto() },
-            };
-            let syntax = syntax(format, rules, [None, Some(false), Some(true)][round % 3]);
-            let Some(output) = wander(&syntax, rng) else { continue };
-            let (pieces, rules) = (parse(&syntax, &output), &syntax.rules);
-            for (name, arguments) in calls(&pieces) {
-                let tool = rules.tools.iter().find(|tool| tool.name == name).unwrap();
-                // JSON's grammar allows lone surrogates and numbers beyond F64, which the validator then refuses.
-                let outcome = tool.parameters.validate(arguments);
-                let is_beyond_masks = |cause: &String| {
-                    cause.contains("out of range") || cause.contains("hex escape") || cause.contains("surrogate")
+            let trial = Trial::new(format, round);
+            // Markers are likely wherever they are allowed. Bytes beyond ASCII come only where nothing else goes on, or
+            // they would seldom add up to characters.
+            let choose = |allowed: &[usize]| {
+                let weight = |token: &usize| match *token {
+                    END => 12,
+                    257.. => 10,
+                    128.. if allowed.len() > 100 => 0,
+                    byte if b"\"}]".contains(&(byte as u8)) => 40,
+                    _ => 1,
                 };
-                assert!(
-                    outcome.as_ref().err().is_none_or(is_beyond_masks),
-                    "{format:?} {output:?}: {arguments} {outcome:?}"
-                );
-                with_markers += usize::from(markers(&syntax).iter().any(|it| it.len() > 4 && arguments.contains(it)));
+                allowed.choose_weighted(rng, weight).ok().copied()
+            };
+            let Some(output) = trial.walk(choose) else { continue };
+            let (pieces, markers) = (parse(&trial.syntax, &output), markers(&trial.syntax));
+            trial.check(&output, &pieces);
+            for (_, arguments) in calls(&pieces) {
+                with_markers += usize::from(markers.iter().any(|it| it.len() > 4 && arguments.contains(it)));
                 all_calls += 1;
-            }
-            let text: String =
-                pieces.iter().filter_map(|it| if let Piece::Text(text) = it { Some(&**text) } else { None }).collect();
-            let count = calls(&pieces).len();
-            assert!(!rules.must_call || count > 0 && text.is_empty(), "{format:?} {output:?}: {pieces:?}");
-            assert!(rules.parallel || count <= 1, "{format:?} {output:?}");
-            if rules.answer.is_some() {
-                assert!(
-                    (count > 0) != (text.starts_with('"') && text.ends_with('"')),
-                    "{format:?} {output:?}: {pieces:?}"
-                );
-            } else if format != Llama3 {
-                let mut leaked = syntax.dialect.triggers.iter().chain(syntax.dialect.strays);
-                let is_in_text =
-                    |marker: &&str| pieces.iter().any(|it| matches!(it, Piece::Text(text) if text.contains(marker)));
-                assert!(!leaked.any(is_in_text), "{format:?} {output:?}: {pieces:?}");
             }
         }
         assert!(all_calls >= 12 && with_markers >= 2, "{format:?} made {all_calls} calls, {with_markers} with markers");

@@ -46,7 +46,7 @@ pub async fn receive(
     let mut body = if content.len() <= MAX_INLINE_BYTES {
         Body::parse(&content)?
     } else {
-        let (turn, content) = (state.turns.take(content.len()).await, content.clone());
+        let (turn, content) = (pass.turn(content.len()).await, content.clone());
         blocking(move || Body::parse(&content).inspect(|_| drop(turn))).await?
     };
     let conversation = body.conversation(&pass.key.scope());

@@ -12,6 +12,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use rouse_api::peers::ACCEPT_PAUSE;
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
@@ -25,7 +26,9 @@ use crate::ahead::read_ahead;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Of one port. Further ones wait to be accepted.
-const MAX_CONNECTIONS: u32 = 32_768;
+const MAX_CONNECTIONS: u64 = 32_768;
+/// Of the files that the process may open, clients leave it these, to reach the pool, workers and templates.
+const OWN_FILES: u64 = 512;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// The parts of a streamed reply that are made before its client has taken them.
 const FRAMES_AHEAD: usize = 16;
@@ -37,7 +40,9 @@ pub async fn accept(
     certificate: Option<watch::Receiver<Certificate>>,
     stop: impl Future<Output = ()>,
 ) {
-    let (places, closing) = (Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)), watch::Sender::new(false));
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let most = MAX_CONNECTIONS.min(files - OWN_FILES.min(files / 2));
+    let (places, closing) = (Arc::new(Semaphore::new(most as usize)), watch::Sender::new(false));
     tokio::pin!(stop);
     loop {
         let next = async { (places.clone().acquire_owned().await, listener.accept().await) };

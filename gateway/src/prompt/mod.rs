@@ -5,10 +5,15 @@ mod habits;
 mod pieces;
 pub mod python_json;
 mod python_text;
+mod renderer;
+pub mod runner;
+mod sandbox;
 mod shown;
 mod template;
 mod tokenizer;
 
-pub use shown::Shown;
-pub use template::Template;
+pub use renderer::Recipe;
+pub use runner::Labelled;
+pub use sandbox::{Sandbox, TEMPLATES_COMMAND, run_templates};
+pub use template::{Conversation, Runners, Template};
 pub use tokenizer::{Tokenizer, unmark};

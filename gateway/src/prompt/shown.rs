@@ -6,7 +6,6 @@ use minijinja::value::{Enumerator, Object};
 use serde_json::Value;
 
 /// For one template, with users' strings marked.
-#[derive(Default)]
 pub struct Shown {
     pub(super) marked: Vec<Value>,
     variable: OnceLock<minijinja::Value>,

@@ -103,11 +103,18 @@ async fn a_failure_reaches_those_who_waited_through_it_and_nobody_later() {
 
 #[tokio::test]
 async fn a_request_past_its_deadline_is_told_what_the_model_was_doing() {
-    let queues = asleep();
-    let impatient = ModelEntry { max_wait_ms: 1, ..catalogue(0, 0).models.remove(0) };
-    let error = queues.ticket(&impatient, &Arc::default()).route("", 0).await.unwrap_err();
-    assert!(error.code == "queue_timeout" && error.message.contains("still starting"), "{error:?}");
-    assert_eq!(queues.demand().models[0].requests, 0);
+    for (lacks_room, stall, mention) in [
+        (false, None, "still starting"),
+        (true, None, "no room beside"),
+        (false, Some("no node"), "no worker (no node)"),
+    ] {
+        let (queues, stall) = (asleep(), stall.map(str::to_owned));
+        let impatient = ModelEntry { max_wait_ms: 1, lacks_room, stall, ..catalogue(0, 0).models.remove(0) };
+        queues.apply(Catalogue { models: vec![impatient], workers: Vec::new() });
+        let error = ticket(&queues).route("", 0).await.unwrap_err();
+        assert!(error.code == "queue_timeout" && error.message.contains(mention), "{error:?}");
+        assert_eq!(queues.demand().models[0].requests, 0);
+    }
 }
 
 #[tokio::test]

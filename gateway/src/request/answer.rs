@@ -58,7 +58,7 @@ impl Body {
             given.extend(outputs.shift_remove(kind).map(|value| (format!("structured_outputs.{kind}"), kind, value)));
         }
         if let Some(other) = outputs.keys().next() {
-            return Err(ApiError::unsupported(&format!("structured_outputs.{other}"), "leave it out"));
+            return Err(ApiError::unsupported(&format!("structured_outputs.{other:.100}"), "leave it out"));
         }
         given.extend(
             self.response_format()?.map(|schema| ("response_format.json_schema.schema".to_owned(), "json", schema)),
@@ -68,7 +68,9 @@ impl Body {
         }
         given
             .pop()
-            .map(|(param, kind, value)| within_limits(&param, || guided(schemas, kind, value.clone(), &param)))
+            .map(|(param, kind, value)| {
+                within_limits(&param, || "it".into(), || guided(schemas, kind, value.clone(), &param))
+            })
             .transpose()
     }
 

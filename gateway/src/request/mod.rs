@@ -195,7 +195,7 @@ impl Body {
             let syntax = Syntax { dialect: Dialect::NONE, thinking: None, rules };
             return Ok((self.raw_prompt(frontend, context)?, syntax, offered));
         }
-        let (text, _) = self.render(frontend, &offered.shown)?;
+        let (text, _) = frontend.template.prompt(self.marked(frontend, &offered.shown)?, false)?;
         let thinking = frontend.template.reasoning.and_then(|it| it.after(&text, &frontend.vocabulary));
         let prompt = frontend.tokenizer.encode_rendered(&text, context, tenant).map_err(ApiError::internal)?;
         Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }, offered))

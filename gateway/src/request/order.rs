@@ -60,7 +60,7 @@ impl Order {
         if let Some((_, job)) = prepared.as_deref().filter(|(earlier, _)| *earlier == model) {
             return Ok(job.clone());
         }
-        let turn = self.meanwhile(state.turns.take(self.content.len())).await;
+        let turn = self.meanwhile(self.pass.turn(self.content.len())).await;
         let (api, tenant, body, state) = (self.api, self.pass.key.scope(), self.body(), state.clone());
         let prepare = move || {
             let _turn = turn;

@@ -12,15 +12,18 @@ use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::schema::{Schema, Schemas};
 
-/// Runs the checks of all that `param` holds.
+/// Runs the checks of all that `param` holds. `culprit` says what was being compiled when a limit was reached.
 pub(super) fn within_limits<T: Send>(
     param: &str,
+    culprit: impl FnOnce() -> String,
     checks: impl Fn() -> Result<T, ApiError> + Sync,
 ) -> Result<T, ApiError> {
     rouse_grammar::limited(checks).map_err(|refusal| match refusal {
         Refusal::Busy => ApiError::schemas_busy(format!("{refusal}; try again")),
-        _ => ApiError::bad_request("invalid_schema", format!("`{param}` cannot be compiled: {refusal}; simplify it"))
-            .at(param),
+        _ => {
+            let message = format!("`{param}` cannot be compiled: {refusal}; simplify {}", culprit());
+            ApiError::bad_request("invalid_schema", message).at(param)
+        }
     })?
 }
 

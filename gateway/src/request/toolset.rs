@@ -1,6 +1,7 @@
 //! A list of tools, checked and made ready for a model. An agent sends the same one at every turn, so it is kept by
 //! its text, and then not even parsed again.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
@@ -11,7 +12,7 @@ use crate::dialect::{Syntax, Tool};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::memo::{self, Memo};
-use crate::prompt::Shown;
+use crate::prompt::Labelled;
 use crate::schema::{self, Schemas};
 
 const MAX_TOOLS: usize = 512;
@@ -24,7 +25,8 @@ const ENTRY_BYTES: usize = 1 << 10;
 #[derive(Default)]
 pub struct Toolset {
     pub tools: Vec<Tool>,
-    pub shown: Shown,
+    /// With users' strings marked.
+    pub shown: Labelled,
     /// The first that was asked for, and all else that it depends on.
     grammar: OnceLock<(Choices, Option<String>)>,
 }
@@ -68,12 +70,17 @@ impl Toolsets {
         if offered.len() > MAX_TOOLS {
             return Err(ApiError::invalid("tools", format!("may hold at most {MAX_TOOLS} tools")));
         }
-        let tools = within_limits("tools", || check_tools(&offered, &self.schemas))?;
+        let reached = AtomicUsize::new(0);
+        let culprit = || {
+            let name = offered[reached.load(Ordering::Relaxed)]["function"]["name"].as_str().unwrap_or_default();
+            format!("the tool `{name:.MAX_NAME_BYTES$}`, at which that happened")
+        };
+        let tools = within_limits("tools", culprit, || check_tools(&offered, &self.schemas, &reached))?;
         for tool in &mut offered {
             tool["type"] = "function".into();
             frontend.tokenizer.mark_all(tool);
         }
-        let new = Arc::new(Toolset { tools, shown: offered.into(), grammar: OnceLock::new() });
+        let new = Arc::new(Toolset { tools, shown: Labelled::new(&offered), grammar: OnceLock::new() });
         self.kept.keep(key, new.clone(), text.len().max(ENTRY_BYTES));
         Ok(new)
     }
@@ -115,9 +122,10 @@ fn check_tool(index: usize, offered: &Value, schemas: &Schemas) -> Result<Tool, 
     })
 }
 
-fn check_tools(offered: &[Value], schemas: &Schemas) -> Result<Vec<Tool>, ApiError> {
+fn check_tools(offered: &[Value], schemas: &Schemas, reached: &AtomicUsize) -> Result<Vec<Tool>, ApiError> {
     let mut tools: Vec<Tool> = Vec::new();
     for (index, offered) in offered.iter().enumerate() {
+        reached.store(index, Ordering::Relaxed);
         let tool = check_tool(index, offered, schemas)?;
         if tools.iter().any(|earlier| earlier.name == tool.name) {
             return Err(ApiError::invalid("tools", format!("has two tools named `{}`; rename one", tool.name)));

@@ -124,26 +124,21 @@ impl Schemas {
     }
 }
 
+/// With a token for each byte, then one that ends a reply, and then `longer`.
+#[cfg(any(test, feature = "fuzz"))]
+pub fn over_bytes(format: &Value, longer: &[&str]) -> rouse_grammar::Grammar {
+    let bytes: Vec<u8> = (0..=255).chain(longer.concat().bytes()).collect();
+    let lengths: Vec<u32> = [1; 256].into_iter().chain([0]).chain(longer.iter().map(|it| it.len() as u32)).collect();
+    rouse_grammar::Compiler::new(&bytes, &lengths, &[256]).unwrap().compile(&grammar(format)).unwrap()
+}
+
 #[cfg(test)]
 pub mod tests {
     use super::*;
 
-    /// A token for each byte, then one that ends a reply, and then `longer`.
-    pub fn matcher(format: &Value, longer: &[&str]) -> rouse_grammar::Matcher {
-        let bytes: Vec<u8> = (0..=255).chain(longer.concat().bytes()).collect();
-        let lengths: Vec<u32> =
-            [1; 256].into_iter().chain([0]).chain(longer.iter().map(|it| it.len() as u32)).collect();
-        rouse_grammar::Compiler::new(&bytes, &lengths, &[256])
-            .unwrap()
-            .compile(&grammar(format))
-            .unwrap()
-            .matcher()
-            .unwrap()
-    }
-
     /// Whether the masks let a model write `text` and then end.
     pub fn allows(format: &Value, text: &str) -> bool {
-        let mut matcher = matcher(format, &[]);
+        let mut matcher = over_bytes(format, &[]).matcher().unwrap();
         text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
     }
 

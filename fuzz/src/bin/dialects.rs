@@ -1,0 +1,3 @@
+#![no_main]
+
+rouse_fuzz::fuzz!(DIALECTS);

@@ -1,0 +1,150 @@
+//! Templates run in processes of their own. One line of Jinja can ask for gigabytes, and only the kernel can refuse
+//! that without ending the gateway.
+
+use std::io::{self, BufReader};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::renderer::Refusal;
+use super::runner::{Allowance, Answer, Question, Runner, receive, send};
+use super::template::Runners;
+use crate::error::ApiError;
+
+/// With this as its only argument, the program must call [`run_templates`].
+pub const TEMPLATES_COMMAND: &str = "run-templates";
+
+const STACK_BYTES: usize = 16 << 20;
+const MEMORY_BYTES: Allowance = Allowance { base: 64 << 20, per_byte: 96, most: usize::MAX };
+/// The kernel counts whole seconds, so it may be one more.
+const MICROSECONDS: Allowance = Allowance { base: 2_000_000, per_byte: 2, most: usize::MAX };
+/// When all runners have been busy for this long, another is started, so that a slow template delays no other.
+const PATIENCE: Duration = Duration::from_millis(20);
+/// For a runner that has been frozen.
+const TIMEOUT: Duration = Duration::from_secs(120);
+/// A runner keeps the memory that it has once needed, so after more than this it is replaced.
+const LARGE_BYTES: usize = 1 << 20;
+
+fn limit(resource: Resource, wanted: usize) -> io::Result<()> {
+    let maximum = getrlimit(resource).maximum;
+    Ok(setrlimit(resource, Rlimit { current: Some(maximum.unwrap_or(u64::MAX).min(wanted as u64)), maximum })?)
+}
+
+/// Answers on standard input, which is a socket, until the gateway closes that.
+pub fn run_templates() -> io::Result<()> {
+    let mut socket = BufReader::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
+    limit(Resource::Core, 0)?;
+    let serve = move || {
+        let mut runner = Runner::new();
+        while let Ok(parts) = receive(&mut socket) {
+            let question = Question(parts.each_ref().map(Vec::as_slice));
+            let used = clock_gettime(ClockId::ProcessCPUTime).tv_sec as usize + 1;
+            limit(Resource::Cpu, used + question.allowed(MICROSECONDS) / 1_000_000)?;
+            limit(Resource::Data, STACK_BYTES + question.allowed(MEMORY_BYTES))?;
+            let answer = runner.answer(&question);
+            limit(Resource::Data, usize::MAX).and(limit(Resource::Cpu, usize::MAX))?;
+            match answer {
+                Ok((prompt, explanation)) => send(socket.get_ref(), &[&[], prompt.as_bytes(), explanation.as_bytes()])?,
+                Err(refusal) => send(socket.get_ref(), &[&serde_json::to_vec(&refusal)?, &[], &[]])?,
+            }
+        }
+        Ok(())
+    };
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(serve)?;
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+struct Process {
+    child: Child,
+    socket: BufReader<UnixStream>,
+}
+
+impl Process {
+    fn start() -> io::Result<Self> {
+        // This is still the running program after an upgrade has replaced its file.
+        let own = PathBuf::from("/proc/self/exe");
+        let mut command = Command::new(if own.exists() { own } else { std::env::current_exe()? });
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(TIMEOUT)).and(socket.set_write_timeout(Some(TIMEOUT)))?;
+        command.arg0("rouse").arg(TEMPLATES_COMMAND).env_remove("RUST_BACKTRACE");
+        // In a group of its own it misses a terminal's Ctrl-C, after which the gateway still finishes its requests.
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        Ok(Self { child: command.spawn()?, socket: BufReader::new(socket) })
+    }
+
+    fn ask(&mut self, question: &Question<'_>) -> io::Result<Answer> {
+        send(self.socket.get_ref(), &question.0)?;
+        let [refusal, prompt, explanation] = receive(&mut self.socket)?;
+        let text = |bytes| String::from_utf8(bytes).map_err(io::Error::other);
+        Ok(if refusal.is_empty() {
+            Ok((text(prompt)?, text(explanation)?))
+        } else {
+            Err(serde_json::from_slice(&refusal)?)
+        })
+    }
+
+    fn end(&mut self) -> Option<std::process::ExitStatus> {
+        self.child.kill().and_then(|()| self.child.wait()).ok()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+pub struct Sandbox {
+    /// Each has a place for a process, which is empty until one is needed.
+    free: Mutex<Vec<Option<Process>>>,
+    freed: Condvar,
+}
+
+impl Sandbox {
+    pub fn new() -> Arc<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+        let free = (1..cores).map(|_| None).chain([Process::start().ok()]).collect();
+        Arc::new(Self { free: Mutex::new(free), freed: Condvar::new() })
+    }
+
+    fn ask_in(place: &mut Option<Process>, question: &Question<'_>) -> Result<Answer, ApiError> {
+        let is_new = place.is_none();
+        let no_start = |error| ApiError::internal(format!("cannot start a process for the chat template: {error}"));
+        let mut process = place.take().map_or_else(Process::start, Ok).map_err(no_start)?;
+        if let Ok(answer) = process.ask(question) {
+            *place = (question.bytes() <= LARGE_BYTES).then_some(process);
+            return Ok(answer);
+        }
+        let status = process.end();
+        match status.and_then(|status| Signal::from_named_raw(status.signal()?)) {
+            Some(Signal::XCPU) => Ok(Err(Refusal::Excess("time".into()))),
+            // What it kept of earlier questions may be to blame, or it was killed while it waited.
+            _ if !is_new => Self::ask_in(place, question),
+            Some(Signal::ABORT | Signal::SEGV) => Ok(Err(Refusal::Excess("memory".into()))),
+            _ => {
+                tracing::error!(?status, "a chat template's process ended");
+                Err(ApiError::internal("the chat template's process ended"))
+            }
+        }
+    }
+}
+
+impl Runners for Sandbox {
+    fn ask(&self, question: &Question<'_>) -> Result<Answer, ApiError> {
+        let lock = || self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = self.freed.wait_timeout_while(lock(), PATIENCE, |free| free.is_empty());
+        let taken = { waited }.unwrap_or_else(PoisonError::into_inner).0.pop();
+        let Some(mut place) = taken else { return Self::ask_in(&mut None, question) };
+        let answer = Self::ask_in(&mut place, question);
+        lock().push(place);
+        self.freed.notify_one();
+        answer
+    }
+}
