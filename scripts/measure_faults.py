@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import random
-import re
 import resource
 import signal
 import socket
@@ -25,7 +24,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bfcl import cases
-from servers import Json, Server, download, running, until
+from servers import Json, Server, download, manifests, mebibytes, running, until, without_room
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 
@@ -89,10 +88,6 @@ def repeating(work: Callable[[], object], threads: int = 1) -> Iterator[None]:
         task.result()
 
 
-def mebibytes(pid: int, field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
-
-
 def kills(options: argparse.Namespace) -> bool:
     sampled = zip(range(options.requests), questions(options.seed), strict=False)
     chats, killed = [chat | {"temperature": 0.7, "seed": seed} for seed, chat in sampled], list[int]()
@@ -122,25 +117,18 @@ def waiting(options: argparse.Namespace) -> bool:
     chats = itertools.islice(questions(options.seed), count)
     bodies, streams = [json.dumps(chat | {"model": "model", "stream": True}).encode() for chat in chats], []
     with tempfile.TemporaryDirectory() as home:
-        # The model sleeps for want of room, which another of higher priority has to itself.
-        specs: dict[str, Json] = {
-            "model": {},
-            "other": {"priority": 1, "exclusive": True, "scaling": {"minReplicas": 1}},
-        }
-        kind, source = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model"}, {"source": str(download(options.model))}
-        manifests = [kind | {"metadata": {"name": name}, "spec": source | spec} for name, spec in specs.items()]
-        Path(home, "models.yaml").write_text("\n---\n".join(map(json.dumps, manifests)))
-        command = [options.rouse, "serve", "-f", f"{home}/models.yaml", "--listen", "127.0.0.1:PORT"]
+        models = manifests(Path(home, "models.yaml"), without_room(download(options.model)))
+        command = [options.rouse, "serve", models, "--listen", "127.0.0.1:PORT"]
         with running(command, Path(home, "rouse.log")) as server:
             server.complete(model="other", prompt="Hi", max_tokens=1)
-            before = mebibytes(server.process.pid, "VmRSS")
+            before = server.mebibytes("VmRSS")
             for body in bodies:
                 streams.append(socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1]))))
                 streams[-1].sendall(
                     b"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
                 )
             statuses = Counter(stream.recv(12)[-3:].decode() for stream in streams)
-            held, peak = server.status()["models"][0]["requests"]["waiting"], mebibytes(server.process.pid, "VmHWM")
+            held, peak = server.status()["models"][0]["requests"]["waiting"], server.mebibytes("VmHWM")
             for stream in streams:
                 stream.close()
             until(lambda: b"rouse_queue_memory_used_bytes 0" in server.get("/metrics"))
@@ -216,13 +204,15 @@ def soak(options: argparse.Namespace) -> bool:
             f"--cache-dir={home}",
         ]
         with running(command, Path(home, "rouse.log")) as server:
-            pids = [server.process.pid, server.status()["workers"][0]["pid"]]
+            worker = server.status()["workers"][0]["pid"]
             for part in range(1, 7):
                 with repeating(visit, threads=3):
                     time.sleep(options.minutes * 10)
                 until(lambda: not server.status()["workers"][0]["models"])
                 sizes = [
-                    f"{mebibytes(pid, 'RssAnon'):.1f} MiB, {len(os.listdir(f'/proc/{pid}/fd'))} files" for pid in pids
+                    f"{sum(mebibytes(pid, 'RssAnon') for pid in pids):.1f} MiB, "
+                    f"{sum(len(os.listdir(f'/proc/{pid}/fd')) for pid in pids)} files"
+                    for pids in [server.own_pids(), [worker]]
                 ]
                 print(f"minute {part * options.minutes / 6:.0f}: server {sizes[0]}; worker {sizes[1]}", flush=True)
             # A worker ends if it finds KV held while it has no request.

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bfcl import cases
-from servers import Json, Server, download, running
+from servers import Json, Server, download, manifests, running
 
 TOPICS = ["a lighthouse keeper", "why bread rises", "a day on a canal boat", "how bees find flowers", "an old map"]
 
@@ -77,17 +77,13 @@ def main() -> None:
         "free text, seeded": [chat | seeded for chat in stories[: options.stories]],
     }
     with tempfile.TemporaryDirectory() as home:
-        kind, source = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model"}, str(download(options.model))
+        source = str(download(options.model))
         settings: dict[str, Json] = {
             "on": {"draftSource": options.draft and str(download(options.draft))},
             "off": {"enabled": False},
         }
-        models = [
-            kind | {"metadata": {"name": name}, "spec": {"source": source, "speculation": it}}
-            for name, it in settings.items()
-        ]
-        (manifests := Path(home) / "models.yaml").write_text("\n---\n".join(map(json.dumps, models)))
-        command = [options.rouse, "serve", "-f", str(manifests), "--listen", "127.0.0.1:PORT"]
+        specs = {name: {"source": source, "speculation": it} for name, it in settings.items()}
+        command = [options.rouse, "serve", manifests(Path(home, "models.yaml"), specs), "--listen", "127.0.0.1:PORT"]
         with running(command, Path(home) / "rouse.log") as server:
             warm_up = next(calls) | {"max_tokens": 1}
             for model in ("on", "off"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -32,6 +33,24 @@ def until(holds: Callable[[], object]) -> None:
     sys.exit("gave up waiting for a server")
 
 
+def mebibytes(pid: int, field: str) -> float:
+    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
+
+
+def manifests(path: Path, specs: Mapping[str, Json]) -> str:
+    """Writes a `Model` for each name, and gives the flag that serves them."""
+    kind = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model"}
+    documents = [kind | {"metadata": {"name": name}, "spec": spec} for name, spec in specs.items()]
+    path.write_text("\n---\n".join(map(json.dumps, documents)))
+    return f"--file={path}"
+
+
+def without_room(source: Path) -> dict[str, Json]:
+    """`model` sleeps for want of room, which `other` has to itself."""
+    first = {"priority": 1, "exclusive": True, "scaling": {"minReplicas": 1}}
+    return {"model": {"source": str(source)}, "other": {"source": str(source)} | first}
+
+
 @dataclass
 class Server:
     url: str
@@ -53,6 +72,17 @@ class Server:
         request = urllib.request.Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as response:
             return json.load(response), response.headers
+
+    def own_pids(self) -> list[int]:
+        """Its process, and those that run its templates."""
+        found = subprocess.run(["pgrep", "-P", str(self.process.pid), "-f", "run-templates"], capture_output=True)
+        return [self.process.pid, *map(int, found.stdout.split())]
+
+    def mebibytes(self, field: str) -> float:
+        """The program's own pages are shared, and count once."""
+        own, *runners = self.own_pids()
+        shared = sum(mebibytes(pid, "RssFile") for pid in runners if field != "RssAnon")
+        return sum(mebibytes(pid, field) for pid in [own, *runners]) - shared
 
     def check(self) -> None:
         if self.process.poll() is not None:

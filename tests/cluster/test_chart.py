@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from kube import apply, eventually, get, helm, kubectl
+from kube import apply, denials, eventually, get, helm, kubectl, run
 from release import CHART, NAMESPACE, TEAM, model, names, pods, wait
 from support import ROUSE
 
@@ -20,6 +20,7 @@ EVERYTHING = {
     "pools": {"cpu": None, "h100": {"maxWorkers": 8, "cache": {"hostPath": "/mnt/rouse"}}},
 }
 NOTHING = {part: {"enabled": False} for part in ["tls", "apiKeys", "networkPolicy", "podDisruptionBudget"]}
+FROM_S3 = "s3://models/granite\n  secretRef: {name: s3}"
 FOREIGN_KINDS = {"Certificate", "HTTPRoute", "ServiceMonitor"}
 
 
@@ -63,6 +64,25 @@ def test_the_committed_crds_are_the_binary_s_and_the_values_schema_has_every_fie
     crd = get("crd", "gpupools.rouse.dev")["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
     values = json.loads((CHART / "values.schema.json").read_text())["properties"]["pools"]["additionalProperties"]
     assert values["properties"].keys() == crd["properties"].keys()
+
+
+def test_the_operator_cannot_list_secrets_and_any_such_refusal_is_counted(release):
+    before, operator = denials(), f"system:serviceaccount:{NAMESPACE}:rouse-operator"
+    assert "Forbidden" in kubectl("get", "secrets", "-n", TEAM, "--as", operator, check=False)
+    assert denials() > before
+
+
+def test_the_chart_s_notes_end_in_a_tool_call(rouse, tmp_path):
+    """As they are written, but for the model's source, since the cluster reaches no hub."""
+    blocks = [block for block in rouse.notes.split("\n\n") if block.startswith("kubectl")]
+    define, forward, call = (block.replace("ibm-granite/granite-4.0-350m", FROM_S3) for block in blocks)
+    script = f"""
+        set -e; cd {tmp_path}; kubectl() {{ command kubectl -n {TEAM} "$@"; }}
+        {define}
+        (exec {forward} >forward.log 2>&1) & trap "kill $!" EXIT
+        until grep -qs Forwarding forward.log; do kill -0 $!; sleep 0.1; done
+        {call}"""
+    assert '"name":"get_weather"' in run("bash", ["-c", script], None, True)
 
 
 def test_uninstalling_leaves_no_pod_and_keeps_the_models_for_the_next_install(rouse):

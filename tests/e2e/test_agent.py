@@ -61,8 +61,13 @@ def test_a_missing_bucket_is_an_error_that_the_client_understands(minio, tmp_pat
         assert [model.id for model in server.client.models.list()] == ["granite"]
 
 
-def test_the_readme_agent_loop_runs_as_written(server):
+@pytest.mark.parametrize(
+    ("start", "interpreter", "mention"),
+    [("sh\n(?=curl)", "bash", '"name":"get_weather"'), ("python\n", sys.executable, "17")],
+    ids=["curl", "agent"],
+)
+def test_the_readme_runs_as_written(server, start, interpreter, mention):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    program = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
-    program = program.replace("http://127.0.0.1:8000", server.url).replace("granite-4.0-350m", "granite")
-    assert "17" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    program = re.search(rf"```{start}(.*?)```", readme, re.DOTALL)[1]
+    program = program.replace("127.0.0.1:8000", server.url.removeprefix("http://")).replace("-4.0-350m", "")
+    assert mention in subprocess.check_output([interpreter, "-c", program], text=True)
