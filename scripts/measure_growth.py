@@ -15,6 +15,8 @@ from bfcl import cases
 from servers import Json, download, manifests, running
 
 ROUNDS = 15
+# A smaller gain is partly hidden in memory that the allocator had free, and counts as this much.
+MIN_MEBIBYTES = 4
 
 
 def history(count: int, salt: int, chats: list[Json]) -> Json:
@@ -69,12 +71,13 @@ def main() -> None:
     options, ratios = parser.parse_args(), []
     trials: list[tuple[str, int, Callable[[int], list[float]]]] = [
         ("messages", 100, lambda count: preparing(options, history, count)),
+        ("messages", 1000, lambda count: preparing(options, history, count)),
         ("tools", 20, lambda count: preparing(options, tools, count)),
         ("models", 500, lambda count: starting(options, count)),
     ]
     for name, usual, trial in trials:
         (time_once, memory_once), (time_tenfold, memory_tenfold) = trial(usual), trial(10 * usual)
-        ratios += [time_tenfold / time_once, memory_tenfold / memory_once]
+        ratios += [time_tenfold / time_once, memory_tenfold / max(memory_once, MIN_MEBIBYTES)]
         print(
             f"{usual} and {10 * usual} {name}: "
             f"{time_once * 1e3:.1f} and {time_tenfold * 1e3:.1f} ms ({ratios[-2]:.1f}x), "

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,10 +115,13 @@ def requests(rouse: str) -> bool:
     def raw(text: str) -> str:
         return chat(z=None).replace("null", text)
 
-    def references(count: int) -> str:
-        return chat(
-            guided_json={"$defs": {"d": {"type": "null"}}, "properties": each(count, lambda _: {"$ref": "#/$defs/d"})}
-        )
+    def references(depths: int) -> str:
+        """Each is 64 deep, but for the rest, which is at the top."""
+        reference: Json = {"$ref": "#/$defs/d"}
+        schema: Json = {"properties": each(depths // 64, lambda _: reference)}
+        for _ in range(61):
+            schema = {"type": "array", "items": schema}
+        return chat(guided_json={"$defs": {"d": {}}} | schema | (reference if depths % 64 else {}))
 
     def each(count: int, schema: Callable[[int], Json]) -> Json:
         return {str(index): schema(index) for index in range(count)}
@@ -145,7 +148,7 @@ def requests(rouse: str) -> bool:
         Limit("a schema", of(lambda size: chat(guided_json={"title": "x" * (size - 12)})), 256 << 10),
         Limit("a regex", of(lambda size: chat(guided_regex=f"[{'x' * size}]")), 255 << 10, 256 << 10),
         Limit("a grammar", of(lambda size: chat(guided_grammar='root ::= "a"' + " " * size)), 255 << 10, 256 << 10),
-        Limit("references", of(lambda count: references(count // 3)), 8192, 8193),
+        Limit("references", of(references), 8192),
         Limit("stop strings", of(lambda count: chat(stop=["x"] * count)), 16),
         Limit("a stop string", of(lambda size: chat(stop="x" * size)), 256),
         Limit("top_logprobs", of(lambda count: chat(logprobs=True, top_logprobs=count)), 20),
@@ -311,7 +314,9 @@ def main() -> None:
     parser.add_argument("--only", choices=kinds, nargs="+", default=list(kinds))
     parser.add_argument("--rouse", required=True, help="a release build of rouse")
     options = parser.parse_args()
-    sys.exit(not all([kinds[name](options.rouse) for name in options.only]))
+    # Each in a process of its own, whose children's peak is then of that kind alone.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        sys.exit(not all([pool.submit(kinds[name], options.rouse).result() for name in options.only]))
 
 
 if __name__ == "__main__":

@@ -48,10 +48,10 @@ impl Shard {
         }
         let prefix = checkpoint.peek(&file, 0..LENGTH_BYTES).await?;
         let length = u64::from_le_bytes(prefix[..].try_into().expect("a read returns the whole range"));
-        if length > MAX_METADATA_BYTES {
+        if length > MAX_METADATA_BYTES.max(file.size) {
             return Err(Error::damaged(&file.path, "it has no safetensors header (a Git LFS pointer, perhaps)"));
         }
-        let limit = MAX_HEADERS_BYTES / checkpoint.shards().count() as u64;
+        let limit = MAX_METADATA_BYTES.min(MAX_HEADERS_BYTES / checkpoint.shards().count() as u64);
         if length > limit {
             return Err(Error::damaged(
                 &file.path,

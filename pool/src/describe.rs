@@ -41,7 +41,12 @@ impl<T> Shared<T> {
 
     fn get_or_insert(&self, key: String, value: T) -> Arc<T> {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|_, value| value.strong_count() > 0);
+        // Only before the map grows, so that a sweep is paid for by as many new entries.
+        if all.len() == all.capacity() {
+            all.retain(|_, value| value.strong_count() > 0);
+            let living = all.len();
+            all.reserve(living);
+        }
         let value = all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(value));
         all.insert(key, Arc::downgrade(&value));
         value

@@ -186,7 +186,7 @@ mod tests {
             let template = format!("{{{{ value | tojson({arguments}) }}}}");
             assert_eq!(jinja.render_str(&template, minijinja::context! { value }).unwrap(), want);
         }
-        let shown = crate::prompt::Shown::default();
+        let shown = crate::prompt::shown::Shown::from(Vec::new());
         let tools = shown.variable(|| serde_json::json!([{"b": 1, "a": 2}]));
         let source = "{% set t = tools[0] %}{{ t|tojson }}{{ t|tojson(sort_keys=true) }}{{ t|tojson }}{{ t|length }}";
         let text = jinja.render_str(source, minijinja::context! { tools }).unwrap();

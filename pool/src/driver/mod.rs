@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::Stream;
+use futures::future::OptionFuture;
 use rouse_api::rpc::{Demand, DeviceReport};
 use rouse_api::{Device, ModelName};
 use rouse_checkpoint::Cache;
@@ -32,6 +33,8 @@ use workers::Hired;
 const MAX_MESSAGES: usize = 256;
 /// Gateways keep their old routes until the workers that were found have reported, or for this long.
 const TAKE_OVER_TIMEOUT: Duration = Duration::from_secs(3);
+/// A catalogue costs time for every model. So readings are taken in batches, this far apart for each model that there is.
+const READINGS_PAUSE: Duration = Duration::from_micros(50);
 /// The group without workers, for models that may use no other.
 const NOWHERE: usize = 0;
 
@@ -105,7 +108,7 @@ impl Pool {
         let mut services = JoinSet::new();
         services.spawn(service.serve(connections));
         let mut driver = Driver::new(self, assets, inbox);
-        let mut silent_until = Some(Instant::now() + TAKE_OVER_TIMEOUT);
+        let (mut silent_until, mut readings_at) = (Some(Instant::now() + TAKE_OVER_TIMEOUT), None);
 
         tokio::pin!(stop);
         loop {
@@ -126,8 +129,14 @@ impl Pool {
                     }
                 }
                 // One that was aborted ends with an error, which must not leave this branch out of the round.
-                Some(ended) = driver.readers.join_next_with_id() => {
+                Some(first) = async {
+                    OptionFuture::from(readings_at.map(tokio::time::sleep_until)).await;
+                    driver.readers.join_next_with_id().await
+                } => {
+                    let rest = std::iter::from_fn(|| driver.readers.try_join_next_with_id());
+                    let ended: Vec<_> = std::iter::once(first).chain(rest).flatten().collect();
                     ended.into_iter().for_each(|(task, reading)| driver.take_reading(task, reading));
+                    readings_at = Some(tokio::time::Instant::now() + READINGS_PAUSE * driver.models.len() as u32);
                 }
                 Some(ended) = driver.lives.join_next() => {
                     let (key, cause) = ended.expect("a worker's task neither panics nor is aborted");

@@ -1,5 +1,6 @@
 //! The machine on made-up time: beside workers that answer at once, in the seeded simulation, and on traces.
 
+mod driver;
 mod failures;
 mod lifecycle;
 mod placement;
