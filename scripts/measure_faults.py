@@ -185,8 +185,14 @@ def soak(options: argparse.Namespace) -> bool:
     names, statuses, tiers = ["granite", "llama", "qwen3"], Counter[int](), Counter[str]()
     chats = list(itertools.islice(cases(options.seed), 50))
 
+    def new_chat() -> Json:
+        return {"model": random.choice(names), "messages": [{"role": "user", "content": str(random.random()) * 9}]}
+
+    def tokenize(_: int) -> None:
+        urllib.request.urlopen(f"{server.url}/tokenize", json.dumps(new_chat()).encode()).read()
+
     def visit() -> None:
-        chat = {"model": random.choice(names), "messages": [{"role": "user", "content": str(random.random()) * 9}]}
+        chat = new_chat()
         shaped = {"guided_json": random.choice(chats)["tools"][0]["function"]["parameters"]}
         more = random.choice([{"ignore_eos": True}, shaped])
         tiers[next(it["tier"] for it in server.status()["models"] if it["name"] == chat["model"])] += 1
@@ -205,6 +211,9 @@ def soak(options: argparse.Namespace) -> bool:
         ]
         with running(command, Path(home, "rouse.log")) as server:
             worker = server.status()["workers"][0]["pid"]
+            # The caches of tokenized pieces would take an hour to fill, which looks like a leak.
+            with ThreadPoolExecutor(3) as pool:
+                list(pool.map(tokenize, range(30_000)))
             for part in range(1, 7):
                 with repeating(visit, threads=3):
                     time.sleep(options.minutes * 10)

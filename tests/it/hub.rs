@@ -92,9 +92,11 @@ async fn hub(home: &Path, fault: Fault) -> (Variables, Downloads) {
         let (response, content) = respond(&request, fault, &seen);
         // Yielding lets the content go out before a short body ends the connection.
         let flush = futures::stream::once(tokio::task::yield_now()).map(|()| Bytes::new());
+        let length = response.headers_ref().unwrap().get("content-length");
+        let stalls = fault == Fault::Stall && length.is_some_and(|it| *it != content.len().to_string());
         let frames = futures::stream::iter([Bytes::from(content)])
             .chain(flush)
-            .chain(futures::stream::pending().take(usize::from(fault == Fault::Stall)))
+            .chain(futures::stream::pending().take(usize::from(stalls)))
             .map(|bytes| Ok::<_, Infallible>(Frame::data(bytes)));
         std::future::ready(response.body(StreamBody::new(frames)))
     }));

@@ -57,6 +57,18 @@ async fn a_request_at_a_limit_is_taken_and_one_past_it_is_refused() {
     assert!(server.peak_mebibytes() < 500, "{} MiB", server.peak_mebibytes());
 }
 
+#[tokio::test]
+async fn words_that_never_come_again_leave_little_behind() {
+    let (server, mut peaks) = (Server::tiny(&[]).await, Vec::new());
+    for round in 0..300 {
+        let prompt: String = (0..10).map(|word| format!(" {:0250}", 10 * round + word)).collect();
+        server.answer("/tokenize", &json!({"model": "m", "prompt": prompt})).await;
+        peaks.push(server.peak_mebibytes());
+    }
+    // The tokenizer's own cache would keep 8 KiB for each word.
+    assert!(peaks[299] - peaks[9] < 12, "{peaks:?}");
+}
+
 async fn connect(server: &Server) -> TcpStream {
     TcpStream::connect(&server.url["http://".len()..]).await.unwrap()
 }

@@ -67,7 +67,10 @@ pub fn unmark(text: &str) -> String {
 impl Tokenizer {
     pub fn new(json: &[u8]) -> Result<Self, Error> {
         let mut inner = tokenizers::Tokenizer::from_bytes(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json))?;
-        inner.with_truncation(None)?.with_padding(None);
+        // The library's cache of words is shared by all tenants, and each thread keeps megabytes of it for good.
+        let mut model = inner.get_model().clone();
+        model.resize_cache(0);
+        inner.with_model(model).with_truncation(None)?.with_padding(None);
         let controls: Vec<AddedToken> = inner.get_added_tokens_decoder().into_values().filter(is_control).collect();
         // A token that is looked for after normalisation would be found once its mark is gone.
         let late: Vec<_> =

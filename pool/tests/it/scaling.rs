@@ -35,8 +35,11 @@ fn the_replica_that_goes_is_an_idle_one() {
         let report = pool.report(busy);
         pool.tell(report);
         pool.ask(A, 1);
-        pool.at(300.0, "[A]");
-        assert!(pool.workers.contains_key(&busy));
+        let changed = (76..300).find_map(|second| {
+            pool.until(second.into());
+            Some(pool.layout()).filter(|layout| layout != "[A][A]")
+        });
+        assert_eq!(changed.unwrap(), ["[A][a]", "[a][A]"][index]);
     }
 }
 
