@@ -90,7 +90,8 @@ def repeating(work: Callable[[], object], threads: int = 1) -> Iterator[None]:
 
 def kills(options: argparse.Namespace) -> bool:
     sampled = zip(range(options.requests), questions(options.seed), strict=False)
-    chats, killed = [chat | {"temperature": 0.7, "seed": seed} for seed, chat in sampled], list[int]()
+    chats = [chat | {"temperature": 0.7, "seed": seed, "tool_choice": "required"} for seed, chat in sampled]
+    killed = list[int]()
 
     def kill() -> None:
         time.sleep(random.uniform(2, 5))
@@ -108,6 +109,7 @@ def kills(options: argparse.Namespace) -> bool:
     )
     tokens = sum(len(reply.tokens) for reply in rough)
     print(f"{len(killed)} kills, {alone} runs alone: {same} of {len(chats)} streams, of {tokens} tokens, are the same")
+    print(f"Statuses: {dict(Counter(reply.status for reply in rough))}")
     return same == len(chats)
 
 

@@ -19,8 +19,11 @@ use crate::timing::Stage;
 
 /// A request that has been on this many workers as they ended could be the cause, and runs alone.
 const SUSPECT_AFTER: usize = 2;
-/// It is failed once workers have ended this often while it did. Once could be chance.
-const FAILED_TRIALS: usize = 2;
+/// It is failed once workers have ended this often while it did.
+const FAILED_TRIALS: usize = 3;
+/// Where workers keep ending for another cause, one of the suspects is alone whenever that happens. The others then give it
+/// this head start, so that its next trial has a new worker's whole life.
+const HEAD_START: Duration = Duration::from_millis(100);
 /// After a worker has refused, the longest pause before the next try. A new catalogue ends it at once.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// Requests whose prompts begin with the same tokens, up to this many, prefer the same replica.
@@ -83,6 +86,9 @@ pub fn tokens(
             let (mut catalogue, sent, had) = (queues.catalogue_changes(), Instant::now(), own.generated.len());
             (own.placement, own.waited_ms) = (route.placement, ticket.waited().as_millis() as u64);
             own.runs_alone = suspicion.placements.len() >= SUSPECT_AFTER;
+            if own.runs_alone && suspicion.failed_trials == 0 {
+                tokio::time::sleep(HEAD_START).await;
+            }
             let mut worker = WorkerClient::new(queues.channel(&route.address)?);
             let response = Box::pin(worker.generate(job.whole(&own))).await.map(Box::new);
             let was_tried = own.runs_alone && response.is_ok();

@@ -96,5 +96,5 @@ async fn a_request_that_ends_every_worker_runs_alone_and_only_it_fails() {
     };
     tokio::join!(join_all((0..2).map(bystander)), culprit);
     let log = server.log();
-    assert!(log.matches("tokens=200000").count() == 2 && log.contains("raise --hang-timeout"));
+    assert!(log.matches("tokens=200000").count() == 3 && log.contains("raise --hang-timeout"));
 }
