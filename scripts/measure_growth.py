@@ -15,8 +15,8 @@ from bfcl import cases
 from servers import Json, download, manifests, running
 
 ROUNDS = 15
-# A smaller gain is partly hidden in memory that the allocator had free, and counts as this much.
-MIN_MEBIBYTES = 4
+# A real tokenizer leaves tens of megabytes free in the heap as it is built, which would hide a small gain.
+TINY = Path(__file__).parents[1] / "tests" / "fixtures" / "granite"
 
 
 def history(count: int, salt: int, chats: list[Json]) -> Json:
@@ -38,8 +38,10 @@ def tools(count: int, salt: int, chats: list[Json]) -> Json:
 def preparing(options: argparse.Namespace, make: Callable[[int, int, list[Json]], Json], count: int) -> list[float]:
     """Seconds for a request of which nothing is known, and the MiB that the server gains over all of them."""
     chats, times = list(itertools.islice(cases(0), 20)), []
-    command = [options.rouse, "serve", f"model={download(options.model)}", "--listen=127.0.0.1:PORT"]
-    with tempfile.TemporaryDirectory() as home, running(command, Path(home, "log")) as server:
+    command = [options.rouse, "serve", f"model={TINY}", "--listen=127.0.0.1:PORT"]
+    # With a heap for each thread, the gain would depend on how many of them happen to get a request.
+    one_heap = {"MALLOC_ARENA_MAX": "1"}
+    with tempfile.TemporaryDirectory() as home, running(command, Path(home, "log"), one_heap) as server:
         for salt in range(ROUNDS + 1):
             if salt == 1:
                 Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
@@ -71,13 +73,13 @@ def main() -> None:
     options, ratios = parser.parse_args(), []
     trials: list[tuple[str, int, Callable[[int], list[float]]]] = [
         ("messages", 100, lambda count: preparing(options, history, count)),
-        ("messages", 1000, lambda count: preparing(options, history, count)),
         ("tools", 20, lambda count: preparing(options, tools, count)),
         ("models", 500, lambda count: starting(options, count)),
     ]
     for name, usual, trial in trials:
-        (time_once, memory_once), (time_tenfold, memory_tenfold) = trial(usual), trial(10 * usual)
-        ratios += [time_tenfold / time_once, memory_tenfold / max(memory_once, MIN_MEBIBYTES)]
+        runs = [[*trial(usual), *trial(10 * usual)] for _ in range(3)]
+        time_once, memory_once, time_tenfold, memory_tenfold = map(statistics.median, zip(*runs, strict=True))
+        ratios += [time_tenfold / time_once, memory_tenfold / memory_once]
         print(
             f"{usual} and {10 * usual} {name}: "
             f"{time_once * 1e3:.1f} and {time_tenfold * 1e3:.1f} ms ({ratios[-2]:.1f}x), "
