@@ -171,9 +171,12 @@ def requests(rouse: str) -> bool:
 
     def source(size: int) -> tuple[bool, float]:
         with serve(rouse, template=f"{{#{' ' * size}#}}Hi") as own:
-            return exchange(own, request(CHAT, chat()))
+            outcome = exchange(own, request(CHAT, chat()))
+            peaks.append(own.mebibytes("VmHWM"))
+            return outcome
 
-    return all([*outcomes, Limit("a template's size", source, MIB - 100, MIB).holds(peak_of_children)])
+    peaks = list[float]()
+    return all([*outcomes, Limit("a template's size", source, MIB - 100, MIB).holds(lambda: max(peaks))])
 
 
 def peak_of_children() -> float:

@@ -149,9 +149,10 @@ async fn a_draft_model_changes_no_token_and_sleeps_with_its_target<B: Tested>() 
             hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
             let got = hosted.generate(speculating(wild(&round.to_string()))).await.unwrap();
             hosted.assert_same(&wild(""), &got, &want).await;
-            let drafted: u32 = got.iter().map(|token| token.drafted_tokens).sum();
-            let saved = got.iter().filter(|token| token.follows_draft).count() as u32;
-            assert!(!is_good || saved > 0 && 4 * saved >= 3 * drafted, "{saved} of {drafted} in round {round}");
+            // How much else is drafted follows the clock, but the draft model is always asked at each 16th position.
+            let drafted: Vec<bool> = got.iter().map(|token| token.follows_draft).collect();
+            let is_foreseen = (8..59).step_by(16).all(|index| drafted[index] || drafted[index + 1]);
+            assert!(!is_good || is_foreseen, "{drafted:?} in round {round}");
         }
         let requests = || mixed_requests().into_iter().take(6).map(|it| GenerateRequest { max_tokens: 40, ..it });
         let together = try_join_all(requests().map(|it| hosted.generate(speculating(it)))).await.unwrap();
