@@ -94,5 +94,7 @@ def test_uninstalling_leaves_no_pod_and_keeps_the_models_for_the_next_install(ro
     eventually("the chart's pool to go", lambda: not get("gpupools")["items"])
     assert names(get("models", "-n", TEAM)["items"]) == {"m"}
     eventually("the Lease to go", lambda: not get("leases", "-n", NAMESPACE)["items"])
+    # Helm takes the operator's roles away while it still runs.
+    rouse.denials = denials()
     rouse.install()
     rouse.answer("m")
