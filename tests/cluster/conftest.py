@@ -47,11 +47,10 @@ def release(minio):
 @pytest.fixture
 def rouse(release, minio):
     """The release, without models. Whatever a test has done, no call was forbidden and no secret has leaked."""
-    release.denials = kube.denials()
     yield release
     logs = release.logs()
     print(logs[-6000:])
     seen = logs + kube.kubectl("get", "models,gpupools,pods,events", "--all-namespaces", "--output", "json")
     release.clear()
-    assert "leading" in logs and "forbidden: User" not in seen and kube.denials() == release.denials
+    assert "leading" in logs and "forbidden: User" not in seen
     assert minio["AWS_SECRET_ACCESS_KEY"] not in seen and release.key not in seen

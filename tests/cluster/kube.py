@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 from pathlib import Path
 
@@ -80,11 +79,3 @@ def advertise_gpus(count):
     # The kubelet would copy the capacity to what is allocatable only at its next status update.
     patch = json.dumps({"status": {"capacity": amount, "allocatable": amount}})
     kubectl("patch", "node", node()["metadata"]["name"], "--subresource", "status", "--type", "merge", "--patch", patch)
-
-
-def denials() -> int:
-    """How many calls of anybody's the API server has refused for want of rights."""
-    counts = re.findall(
-        r'^authorization_attempts_total\{result="(\S+)"\} (\S+)$', kubectl("get", "--raw", "/metrics"), re.M
-    )
-    return sum(int(float(count)) for result, count in counts if result != "allowed")

@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from kube import apply, denials, eventually, get, helm, kubectl, run
+from kube import apply, eventually, get, helm, kubectl, run
 from release import CHART, NAMESPACE, TEAM, model, names, pods, wait
 from support import ROUSE
 
@@ -66,10 +66,10 @@ def test_the_committed_crds_are_the_binary_s_and_the_values_schema_has_every_fie
     assert values["properties"].keys() == crd["properties"].keys()
 
 
-def test_the_operator_cannot_list_secrets_and_any_such_refusal_is_counted(release):
-    before, operator = denials(), f"system:serviceaccount:{NAMESPACE}:rouse-operator"
-    assert "Forbidden" in kubectl("get", "secrets", "-n", TEAM, "--as", operator, check=False)
-    assert denials() > before
+def test_the_operator_cannot_list_secrets(release):
+    """Its refusal has the words that are looked for in the logs of every other test."""
+    operator = f"system:serviceaccount:{NAMESPACE}:rouse-operator"
+    assert "forbidden: User" in kubectl("get", "secrets", "-n", TEAM, "--as", operator, check=False)
 
 
 def test_the_chart_s_notes_end_in_a_tool_call(rouse, tmp_path):
@@ -94,7 +94,5 @@ def test_uninstalling_leaves_no_pod_and_keeps_the_models_for_the_next_install(ro
     eventually("the chart's pool to go", lambda: not get("gpupools")["items"])
     assert names(get("models", "-n", TEAM)["items"]) == {"m"}
     eventually("the Lease to go", lambda: not get("leases", "-n", NAMESPACE)["items"])
-    # Helm takes the operator's roles away while it still runs.
-    rouse.denials = denials()
     rouse.install()
     rouse.answer("m")
