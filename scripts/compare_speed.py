@@ -15,13 +15,14 @@ from pathlib import Path
 
 from chart import bars
 from peers import SLOTS, VLLM_SETTINGS, bench, llama_server, vllm
-from servers import Json, download, running
+from servers import Json, download, manifests, running
 
 
 @dataclass
 class Measure:
     title: str
     flags: str
+    requests: int
     figure: Callable[[Json], float]
     is_time: bool = False
 
@@ -33,19 +34,21 @@ def median_seconds(report: Json) -> float:
 MEASURES = {
     "calls": Measure(
         f"BFCL, {SLOTS} at once: requests/s",
-        f"--concurrency {SLOTS} --requests 24",
+        f"--concurrency {SLOTS}",
+        24,
         lambda it: it["requests_per_second"],
     ),
-    "call": Measure("BFCL, one at a time: median s", "--concurrency 1 --requests 11", median_seconds, True),
+    "call": Measure("BFCL, one at a time: median s", "--concurrency 1", 11, median_seconds, True),
     "agent": Measure(
-        "agents, 2 at once: turns/s", "--turns 4 --concurrency 2 --requests 8", lambda it: it["requests_per_second"]
+        "agents, 2 at once: turns/s", "--turns 4 --concurrency 2", 8, lambda it: it["requests_per_second"]
     ),
     "prefill": Measure(
         "prefill of 512 tokens: tokens/s",
-        "--random 512 --max-tokens 1 --concurrency 1 --requests 3",
+        "--random 512 --max-tokens 1 --concurrency 1",
+        3,
         lambda it: 512 / median_seconds(it),
     ),
-    "long": Measure("8,000 tokens in, 32 out: s", "--random 8000 --max-tokens 32 --requests 1", median_seconds, True),
+    "long": Measure("8,000 tokens in, 32 out: s", "--random 8000 --max-tokens 32", 1, median_seconds, True),
 }
 LLAMA_NGRAMS = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "5"]
 VLLM_NGRAMS = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4}
@@ -61,12 +64,22 @@ SETTINGS = {
 
 
 def command(name: str, options: argparse.Namespace) -> list[str]:
+    template = str(options.chat_template or "")
     if name.startswith("vllm"):
-        return [*vllm(options.vllm, options.model, options.vllm_dtype), *SETTINGS[name]]
+        flags = ["--chat-template", template] if template else []
+        return [*vllm(options.vllm, options.model, options.vllm_dtype), *SETTINGS[name], *flags]
     if name.startswith("llama"):
         precision = "q8_0" if options.int8 else "bf16"
-        return [*llama_server(options.llama, options.model, options.threads, precision), *SETTINGS[name]]
-    serve = [options.rouse, "serve", f"model={download(options.model)}", "--listen", "127.0.0.1:PORT"]
+        flags = ["--chat-template-file", template] if template else []
+        return [*llama_server(options.llama, options.model, options.threads, precision), *SETTINGS[name], *flags]
+    spec = {"source": str(download(options.model))} | ({"chatTemplate": Path(template).read_text()} if template else {})
+    serve = [
+        options.rouse,
+        "serve",
+        manifests(options.llama / "model.json", {"model": spec}),
+        "--listen",
+        "127.0.0.1:PORT",
+    ]
     return [*serve, "--threads", str(options.threads), "--quantization", "int8" if options.int8 else "none"]
 
 
@@ -76,7 +89,8 @@ def take_turn(name: str, options: argparse.Namespace, seed: int) -> dict[str, fl
         # Each run skips the requests of those before it.
         sent = bench(options.rouse, server.url, "--requests 1", seed)["completed"]
         for key in options.measures:
-            report = bench(options.rouse, server.url, f"{MEASURES[key].flags} --skip {sent}", seed)
+            flags = f"{MEASURES[key].flags} --requests {options.requests or MEASURES[key].requests} --skip {sent}"
+            report = bench(options.rouse, server.url, flags, seed)
             figures[key], sent = MEASURES[key].figure(report), sent + report["completed"] + report["failed"]
             counts = " ".join(
                 f"{it}={report[it]}" for it in ("failed", "prompt_tokens", "cached_tokens", "output_tokens")
@@ -95,6 +109,8 @@ def main() -> None:
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["calls", "call"])
     parser.add_argument("--int8", action="store_true", help="beside llama-server at Q8_0")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--chat-template", type=Path, help="for all servers, where the model's own shows no tools")
+    parser.add_argument("--requests", type=int, help="of each measure, in place of its own count")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0, help="of the first round")

@@ -47,13 +47,16 @@ use_nvidia() {
   fi
 }
 
-# Puts MinIO from conda-forge on PATH.
-use_minio() {
-  if [ ! -x "$cache/minio/bin/minio" ]; then
-    micromamba create --yes --quiet --prefix "$cache/minio" --channel conda-forge minio-server
+# use_conda PROGRAM PACKAGE: puts a program from conda-forge on PATH.
+use_conda() {
+  if [ ! -x "$cache/$1/bin/$1" ]; then
+    micromamba create --yes --quiet --prefix "$cache/$1" --override-channels --channel conda-forge "$2"
   fi
-  PATH=$PATH:$cache/minio/bin
+  PATH=$PATH:$cache/$1/bin
 }
+
+use_minio() { use_conda minio minio-server; }
+use_prometheus() { use_conda prometheus prometheus; }
 
 # use_debian NAME PACKAGE...: puts the programs of those Debian packages on PATH. They are unpacked
 # under $cache/NAME/root, because installing them would add services to the machine and replace

@@ -65,13 +65,17 @@ class Server:
     def status(self) -> Json:
         return dict(json.loads(self.get("/status")))
 
-    def complete(self, **fields: object) -> tuple[Json, Mapping[str, str]]:
-        """A text completion, and its headers."""
+    def post(self, path: str, body: Json) -> tuple[Json, Mapping[str, str]]:
+        """The reply, and its headers."""
         self.check()
-        body = json.dumps({"model": "model", "temperature": 0} | fields).encode()
-        request = urllib.request.Request(f"{self.url}/v1/completions", body, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         with urllib.request.urlopen(request) as response:
             return json.load(response), response.headers
+
+    def complete(self, **fields: object) -> tuple[Json, Mapping[str, str]]:
+        return self.post("/v1/completions", {"model": "model", "temperature": 0} | fields)
 
     def own_pids(self) -> list[int]:
         """Its process, and those that run its templates."""

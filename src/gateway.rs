@@ -41,6 +41,10 @@ pub struct Api {
     /// The memory that requests may hold while they wait or run. Beyond it, they get 429
     #[arg(long, value_name = "SIZE", default_value = "384MiB")]
     queue_memory: ByteSize,
+
+    /// Log a line for each request, with its key's name, outcome, tokens and phases, and nothing of its content
+    #[arg(long)]
+    access_log: bool,
 }
 
 pub fn domain(text: &str) -> Result<String, &'static str> {
@@ -70,7 +74,7 @@ impl Api {
             self.queue_memory >= ByteSize::mib(32),
             "--queue-memory must hold the largest request; use 32MiB or more"
         );
-        let gateway = rouse_gateway::Gateway::new(pool, dialer, self.queue_memory.as_u64() as usize);
+        let gateway = rouse_gateway::Gateway::new(pool, dialer, self.queue_memory.as_u64() as usize, self.access_log);
         gateway.context("--pool must be a URL such as https://HOST:PORT")
     }
 

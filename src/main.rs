@@ -31,6 +31,7 @@ mod replay;
 mod serve;
 mod signals;
 mod table;
+mod usage;
 mod worker;
 
 use std::io::IsTerminal;
@@ -46,13 +47,15 @@ use tracing_subscriber::EnvFilter;
 #[command(version, about)]
 enum Command {
     /// Serve models over OpenAI's API, waking each on demand
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Predict a model's memory and wake time, before any download
     Plan(plan::Plan),
     /// Print the prompt that each chat request on standard input would become
     Prompt(prompt::Prompt),
     /// Show a server's models and workers
     Ps(ps::Ps),
+    /// Sum usage records: requests, tokens, device-seconds and cost
+    Usage(usage::Usage),
     /// Simulate a trace: GPU-hours and waits, beside two baselines
     Replay(Box<replay::Replay>),
     /// Copy a checkpoint to S3
@@ -81,6 +84,7 @@ impl Command {
             Self::Plan(command) => command.run().await,
             Self::Prompt(command) => command.run().await,
             Self::Ps(command) => command.run().await,
+            Self::Usage(command) => command.run(),
             Self::Replay(command) => command.run().await,
             Self::Push(command) => command.run().await,
             Self::Bench(command) => command.run().await,

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rouse_api::rpc::{Alias, Quantization};
-use rouse_api::{MAX_BATCH, ModelSpec, Scaling, read_manifests, settle_aliases};
+use rouse_api::rpc::{Alias, Handling, Quantization};
+use rouse_api::{MAX_BATCH, ModelSpec, Scaling, milliseconds, read_manifests, settle_aliases};
 use rouse_checkpoint::Source;
 use rouse_pool::Definition;
 use tokio::sync::watch;
@@ -37,6 +37,10 @@ pub struct Models {
     /// Fail a request that has waited this long in the queue
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
     max_wait: Duration,
+
+    /// After a reply with tool calls, evict its model and its KV last for this long
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    tool_wait: Duration,
 
     /// Limit a prompt and its reply to this many tokens [default: the checkpoint's context]
     #[arg(long, value_name = "TOKENS")]
@@ -74,7 +78,11 @@ impl Models {
     }
 
     /// The models now and after each change, all for one group of workers.
-    pub async fn follow(self, group: &'static str) -> anyhow::Result<watch::Receiver<Vec<Definition>>> {
+    pub async fn follow(
+        self,
+        group: &'static str,
+        region: Option<String>,
+    ) -> anyhow::Result<watch::Receiver<Vec<Definition>>> {
         let files = self.files();
         let parse = move |contents: &[Vec<u8>], taken: Option<(&[Vec<u8>], &Vec<Definition>)>| {
             let (before, current) = taken.map(|(before, current)| (before, current.as_slice())).unwrap_or_default();
@@ -85,7 +93,11 @@ impl Models {
                 }
             }
             let current: Vec<ModelSpec> = current.iter().map(|definition| definition.spec.clone()).collect();
-            let define = |spec| Definition { spec, groups: vec![group.to_owned()], ..Definition::default() };
+            let define = |spec: ModelSpec| {
+                let elsewhere = "this server is in none of its `regions`; if it is, start it with --region";
+                let problem = (!spec.may_be_in(region.as_deref())).then(|| elsewhere.to_owned());
+                Definition { spec, groups: vec![group.to_owned()], problem, ..Definition::default() }
+            };
             Ok(self.specs(contents, &current)?.into_iter().map(define).collect())
         };
         files.follow(parse).await
@@ -102,6 +114,7 @@ impl Models {
             quantization,
             speculates: !self.no_speculation,
             scaling: Scaling { park_after, release_after, max_wait, ..Scaling::default() },
+            handling: Box::new(Handling { tool_wait_ms: milliseconds(self.tool_wait), ..Handling::default() }),
             ..ModelSpec::default()
         };
         let from_flag = |NamedSource { name, source, aliases }: NamedSource| ModelSpec {

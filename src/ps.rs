@@ -84,7 +84,7 @@ impl Ps {
             );
         }
         for model in models {
-            for error in ["error", "update_error"].into_iter().filter_map(|field| model[field].as_str()) {
+            for error in ["error", "update_error", "warning"].into_iter().filter_map(|field| model[field].as_str()) {
                 say!("\n{}: {error}", text(&model["name"]));
             }
         }

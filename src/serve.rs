@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU16;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,11 +49,27 @@ pub struct Serve {
     #[arg(long, value_name = "SIZE")]
     host_memory: Option<ByteSize>,
 
+    /// Where this machine is. A Model that names `regions` is served only if this is among them
+    #[arg(long)]
+    region: Option<String>,
+
+    /// Keep usage records in this folder, for `rouse usage` to sum
+    #[arg(long, value_name = "DIR")]
+    usage_dir: Option<PathBuf>,
+
+    /// What a worker costs, by which usage is priced
+    #[arg(long, value_name = "PRICE", default_value = "0", value_parser = price)]
+    price_per_hour: f64,
+
     #[command(flatten)]
     policy: Policy,
 
     #[command(flatten)]
     settings: WorkerSettings,
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|price| (0.0..1e12).contains(price)).ok_or("use a number without a currency, such as 2.5")
 }
 
 // `replay` takes these too.
@@ -124,7 +141,11 @@ impl Serve {
     pub async fn run(self) -> anyhow::Result<()> {
         let choice = self.settings.common.device.choose()?;
         let (device, fleet) = (choice.device(), self.fleet(&choice)?);
-        let models = self.models.follow(GROUP).await?;
+        let models = self.models.follow(GROUP, self.region.clone()).await?;
+        if let Some(folder) = &self.usage_dir {
+            let tried = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+            tried.with_context(|| format!("cannot write to {}; choose another --usage-dir", folder.display()))?;
+        }
         let names: Vec<String> = models.borrow().iter().map(|it| it.spec.name.to_string()).collect();
         tracing::info!("computing on {}", choice.reason);
         let (listener, front) = self.api.open().await?;
@@ -146,8 +167,16 @@ impl Serve {
             places: choice.gpus.iter().map(|gpu| Arc::new(vec![format!("--gpu={}", gpu.ordinal).into()])).collect(),
             sockets: sockets.path().to_owned(),
         };
-        let group =
-            Group { name: GROUP.into(), device, fleet, conditions: BTreeMap::new(), stall: None, is_hopeless: false };
+        let group = Group {
+            name: GROUP.into(),
+            device,
+            region: self.region,
+            price_per_hour: self.price_per_hour,
+            fleet,
+            conditions: BTreeMap::new(),
+            stall: None,
+            is_hopeless: false,
+        };
         let pool = Pool {
             models,
             groups: watch::channel(vec![group]).1,
@@ -156,6 +185,7 @@ impl Serve {
             found: Vec::new(),
             launcher: Box::new(launcher),
             cache: Some(self.settings.cache()),
+            usage_folder: self.usage_dir,
             snapshots: watch::Sender::default(),
             announcements: watch::Sender::default(),
         };

@@ -11,8 +11,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::rpc::{Alias, Quantization};
-use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling, ToolFormat};
+use crate::rpc::{Alias, Handling, Quantization};
+use crate::spec::TOOL_WAIT;
+use crate::tool_fields::ToolFields;
+use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling, ToolFormat, milliseconds};
 
 /// For a value that is written as text.
 pub fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer: D) -> Result<T, D::Error> {
@@ -79,6 +81,9 @@ pub struct ModelFields {
     /// The GpuPools that may serve it, in order of preference. Left out, any that fits, the cheapest first.
     #[schemars(length(max = 32))]
     pub pools: Option<Vec<String>>,
+    /// It is placed and cached only in GpuPools whose `region` is one of these. Left out, in any.
+    #[schemars(length(min = 1, max = 32))]
+    pub regions: Option<Vec<String>>,
     /// A model never evicts one of higher priority.
     #[schemars(extend("default" = ModelSpec::default().priority))]
     pub priority: Option<i32>,
@@ -101,6 +106,10 @@ pub struct ModelFields {
     pub chat_template: Option<String>,
     /// How the model writes tool calls. Left out, as its chat template teaches it.
     pub tool_format: Option<ToolFormat>,
+    /// Ways to make tool calls cheaper. Each is off unless it is set, and a reply says when one was applied.
+    pub tools: Option<ToolFields>,
+    /// Keeps the prompt and raw output of its latest requests in memory, for the API key that sent them to read.
+    pub capture: Option<bool>,
     /// Drafts of a reply's next tokens, which make it faster and leave it the same.
     pub speculation: Option<SpeculationFields>,
     /// How many replicas it has, and when they sleep.
@@ -163,6 +172,9 @@ pub struct ScalingFields {
     /// A request that has waited this long in the queue fails.
     #[schemars(extend("default" = Time(Scaling::default().max_wait)))]
     max_wait: Option<Time>,
+    /// After a reply with tool calls, the model and that conversation's KV are the last to be evicted for this long. 0s turns that off.
+    #[schemars(extend("default" = Time(TOOL_WAIT)))]
+    tool_wait: Option<Time>,
 }
 
 impl ModelFields {
@@ -192,6 +204,14 @@ impl ModelFields {
         }
         let SpeculationFields { enabled, draft_source } = self.speculation.clone().unwrap_or_default();
         let speculates = enabled.unwrap_or(defaults.speculates);
+        if self.regions.as_ref().is_some_and(Vec::is_empty) {
+            return Err("`regions` is empty; name one, or leave it out".into());
+        }
+        let handling = Handling {
+            tool_wait_ms: given.tool_wait.map_or(defaults.handling.tool_wait_ms, |time| milliseconds(time.0)),
+            captures: self.capture.unwrap_or_default(),
+            ..self.tools.clone().unwrap_or_default().to_handling(&name)?
+        };
         let alias = |alias: &AliasFields| Alias { name: alias.name.clone(), weight: alias.weight };
         Ok(ModelSpec {
             name,
@@ -217,6 +237,8 @@ impl ModelFields {
                 release_after: time(given.release_after, usual.release_after),
                 max_wait: time(given.max_wait, usual.max_wait),
             },
+            regions: self.regions.clone().unwrap_or_default().into(),
+            handling: handling.into(),
         })
     }
 }

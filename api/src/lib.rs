@@ -11,6 +11,7 @@ pub mod peers;
 mod quantization;
 pub mod rpc;
 mod spec;
+mod tool_fields;
 mod tool_format;
 
 use std::time::Duration;
@@ -40,6 +41,11 @@ pub const TRIAL_TOKENS: usize = 16;
 
 /// Stands for "never", without overflowing a clock.
 pub const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// As messages have it.
+pub fn milliseconds(time: Duration) -> u64 {
+    time.min(FOREVER).as_millis() as u64
+}
 
 /// An error with every cause behind it, on one line. Network libraries keep what happened at the
 /// far end of the chain.

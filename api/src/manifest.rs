@@ -123,7 +123,7 @@ mod tests {
 
     use super::*;
     use crate::Scaling;
-    use crate::rpc::{Alias, Quantization};
+    use crate::rpc::{Alias, Cascade, Handling, Quantization};
 
     fn manifest(spec: &str) -> String {
         format!(
@@ -139,7 +139,8 @@ mod tests {
     fn every_field_is_read_however_the_file_was_saved() {
         let text = manifest(
             "aliases: [{name: org/M, weight: 3}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
-             maxPrefillChunk: 12\n  quantization: int8\n  speculation: {enabled: true, draftSource: org/d}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms}",
+             maxPrefillChunk: 12\n  quantization: int8\n  speculation: {enabled: true, draftSource: org/d}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms, toolWait: 2s}\n  \
+             regions: [eu]\n  capture: true\n  tools: {slimSchemas: true, resultCache: [{name: f, lifetime: 1m}], cascade: {model: s, minConfidence: 1}}",
         );
         let positive = |number| NonZeroU32::new(number).unwrap();
         let want = ModelSpec {
@@ -165,6 +166,14 @@ mod tests {
                 release_after: Duration::from_secs(7200),
                 max_wait: Duration::from_millis(500),
             },
+            regions: ["eu".to_owned()].into(),
+            handling: Box::new(Handling {
+                tool_wait_ms: 2000,
+                slims_schemas: true,
+                result_lifetimes_ms: [("f".into(), 60_000)].into(),
+                cascade: Some(Cascade { model: "s".into(), min_confidence: 1.0 }),
+                captures: true,
+            }),
         };
         let pool = "apiVersion: rouse.dev/v1alpha1\nkind: GpuPool\nmetadata: {name: l4}\nspec: {maxWorkers: 2}\n---\n";
         for text in [
@@ -187,6 +196,13 @@ mod tests {
             (manifest("scaling: {parkafter: 1s}"), &["`parkafter`", "parkAfter"]),
             (manifest("scaling: {parkAfter: 60}"), &["`60` is not a time", "line 6"]),
             (manifest("scaling: {minReplicas: 3, maxReplicas: 2}"), &["`m`", "raise `maxReplicas`"]),
+            (manifest("regions: []"), &["`regions` is empty"]),
+            (manifest("tools: {slim: true}"), &["`slim`", "slimSchemas", "line 6"]),
+            (manifest("tools: {resultCache: [{name: f}]}"), &["lifetime"]),
+            (manifest("tools: {resultCache: [{name: f, lifetime: 1s}, {name: f, lifetime: 2s}]}"), &["`f` twice"]),
+            (manifest("tools: {cascade: {model: m}}"), &["the model itself"]),
+            (manifest("tools: {cascade: {model: org/S}}"), &["`cascade.model`", "not a valid model name"]),
+            (manifest("tools: {cascade: {model: s, minConfidence: 80}}"), &["from 0 to 1"]),
             (manifest("maxBatch: 0"), &["`maxBatch` is 0"]),
             (manifest("quantization: fp8"), &["fp8", "int8"]),
             (manifest("maxPrefillChunk: 0"), &["`maxPrefillChunk` is 0"]),

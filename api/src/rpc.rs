@@ -53,6 +53,15 @@ impl Rates {
     }
 }
 
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.requests += other.requests;
+        self.prompt_tokens += other.prompt_tokens;
+        self.cached_tokens += other.cached_tokens;
+        self.completion_tokens += other.completion_tokens;
+    }
+}
+
 impl Access {
     /// The settings that are taken from a Secret.
     pub const NAMES: [&str; 9] = [

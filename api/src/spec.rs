@@ -3,11 +3,13 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use crate::rpc::{Alias, Quantization};
-use crate::{ModelName, ToolFormat};
+use crate::rpc::{Alias, Handling, Quantization};
+use crate::{ModelName, ToolFormat, milliseconds};
 
 /// The largest `max_batch`: a step must have room for a token of each request.
 pub const MAX_BATCH: u32 = 512;
+/// Most tools answer within it.
+pub const TOOL_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelSpec {
@@ -37,6 +39,9 @@ pub struct ModelSpec {
     /// Of a smaller model that writes some of them. It is `None` unless the model speculates.
     pub draft_source: Option<String>,
     pub scaling: Scaling,
+    /// Where it may be served. Empty is anywhere.
+    pub regions: Box<[String]>,
+    pub handling: Box<Handling>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,6 +71,10 @@ impl Default for Scaling {
 }
 
 impl ModelSpec {
+    pub fn may_be_in(&self, region: Option<&str>) -> bool {
+        self.regions.is_empty() || self.regions.iter().any(|it| Some(it.as_str()) == region)
+    }
+
     /// Whether the other is served by the same replicas, with the same description.
     pub fn loads_as(&self, other: &Self) -> bool {
         (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
@@ -93,6 +102,8 @@ impl Default for ModelSpec {
             speculates: true,
             draft_source: None,
             scaling: Scaling::default(),
+            regions: Box::default(),
+            handling: Box::new(Handling { tool_wait_ms: milliseconds(TOOL_WAIT), ..Handling::default() }),
         }
     }
 }

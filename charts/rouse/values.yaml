@@ -63,6 +63,10 @@ gateway:
     requests: {cpu: 100m, memory: 256Mi}
   # What its requests may hold while they wait or run. Beyond it, they get 429.
   queueMemory: 384Mi
+  # A line for each request, with nothing of its content.
+  accessLog: true
+  # Such as OTEL_EXPORTER_OTLP_ENDPOINT, which turns traces on.
+  env: []
   # A gateway that is told to stop has this long to finish its requests, those that wait included.
   terminationGracePeriodSeconds: 900
   podAnnotations: {}
@@ -134,6 +138,20 @@ serviceMonitor:
   enabled: false
   labels: {}
   interval: 30s
+
+# A PrometheusRule with files/alerts.yaml.
+alerts:
+  enabled: false
+  labels: {}
+
+# A ConfigMap with files/dashboard.json, and the label by which Grafana's sidecar finds it.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+usage:
+  # A PersistentVolumeClaim in this namespace, in which the operator keeps usage records. Empty, there are only the metrics.
+  claimName: ""
 
 crds:
   # They are upgraded with the chart, and stay when it is uninstalled.

@@ -16,11 +16,12 @@ pub struct ApiError {
     pub message: String,
     /// In seconds.
     pub retry_after: Option<u32>,
+    pub allowed_method: Option<&'static str>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, param: None, message: message.into(), retry_after: None }
+        Self { status, code, param: None, message: message.into(), retry_after: None, allowed_method: None }
     }
 
     pub fn at(self, param: impl Into<String>) -> Self {
@@ -42,6 +43,12 @@ impl ApiError {
 
     pub fn unsupported(param: &str, remedy: &str) -> Self {
         Self::bad_request("unsupported_parameter", format!("`{param}` is not supported; {remedy}")).at(param)
+    }
+
+    pub fn wrong_method(path: &str, allowed: &'static str) -> Self {
+        let error =
+            Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", format!("use {allowed} for {path}"));
+        Self { allowed_method: Some(allowed), ..error }
     }
 
     pub fn unavailable(model: &str, cause: impl Display) -> Self {

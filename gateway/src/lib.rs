@@ -5,6 +5,7 @@
 //! and tool calls by one incremental parser. A plain reply is the collected stream.
 
 mod admission;
+mod agent;
 mod ahead;
 mod dialect;
 mod error;
@@ -15,7 +16,6 @@ mod generation;
 mod http;
 mod link;
 mod memo;
-mod metrics;
 mod output;
 mod preview;
 mod prompt;
@@ -24,11 +24,12 @@ mod relay;
 mod reply;
 mod request;
 mod schema;
-mod timing;
+mod telemetry;
 mod turns;
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::pool_client::PoolClient;
@@ -54,14 +55,24 @@ struct State {
     queues: Arc<queue::Queues>,
     frontends: frontend::Frontends,
     toolsets: request::Toolsets,
-    metrics: metrics::Metrics,
+    results: agent::Results,
+    metrics: telemetry::Metrics,
+    meter: Arc<telemetry::Meter>,
+    captures: telemetry::Captures,
+    traces: Option<telemetry::Traces>,
+    has_access_log: bool,
     started: i64,
 }
 
 impl Gateway {
     /// Keeps trying to attach to the pool at `address`. Its requests may hold `queue_bytes` together. The program must
     /// know [`TEMPLATES_COMMAND`].
-    pub fn new(address: &str, dialer: Dialer, queue_bytes: usize) -> Result<Self, tonic::transport::Error> {
+    pub fn new(
+        address: &str,
+        dialer: Dialer,
+        queue_bytes: usize,
+        has_access_log: bool,
+    ) -> Result<Self, tonic::transport::Error> {
         let pool =
             PoolClient::new(dialer.channel(address, Role::Operator)?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let queues = Arc::new(queue::Queues::new(dialer));
@@ -72,9 +83,15 @@ impl Gateway {
             queues,
             frontends: frontend::Frontends::new(pool.clone()),
             toolsets: request::Toolsets::new(),
-            metrics: metrics::Metrics::new(),
+            results: agent::Results::new(),
+            metrics: telemetry::Metrics::new(),
+            meter: telemetry::Meter::new(pool.clone()),
+            captures: telemetry::Captures::new(pool.clone()),
+            traces: telemetry::Traces::from_environment(),
+            has_access_log,
             started: jiff::Timestamp::now().as_second(),
         });
+        tasks.spawn(state.meter.clone().run());
         let shared = state.clone();
         tasks.spawn(async move { shared.frontends.build_ahead(&shared.queues).await });
         Ok(Self { state, pool, tasks })
@@ -93,6 +110,8 @@ impl Gateway {
             self.tasks.spawn(link::tally(self.pool.clone(), self.state.admission.clone()));
         }
         http::serve(self.state.clone(), listener, admin, front, stop).await;
+        self.state.meter.close().await;
+        OptionFuture::from(self.state.traces.as_ref().map(telemetry::Traces::close)).await;
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_stream::try_stream;
 use futures::Stream;
@@ -15,7 +15,7 @@ use tonic::{Code, Status};
 use crate::error::ApiError;
 use crate::queue::{Queues, Ticket};
 use crate::request::Job;
-use crate::timing::Stage;
+use crate::telemetry::Stage;
 
 /// A request that has been on this many workers as they ended could be the cause, and runs alone.
 const SUSPECT_AFTER: usize = 2;
@@ -30,7 +30,8 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const AFFINITY_TOKENS: usize = 256;
 
 pub enum Progress {
-    Token(GeneratedToken),
+    /// With the placement that it is from.
+    Token(GeneratedToken, u64),
     /// The model's files changed before the first token, so the request must be prepared for the new ones.
     Outdated(Ticket),
 }
@@ -83,7 +84,8 @@ pub fn tokens(
         let mut suspicion = Suspicion::default();
         own.max_wait_ms = (ticket.max_wait.as_millis() as u64).max(1);
         while let Some(route) = ticket.route(&revision, affinity(&job.request)).await? {
-            let (mut catalogue, sent, had) = (queues.catalogue_changes(), Instant::now(), own.generated.len());
+            let (mut catalogue, had) = (queues.catalogue_changes(), own.generated.len());
+            ticket.timing.enter(Stage::Prefill);
             (own.placement, own.waited_ms) = (route.placement, ticket.waited().as_millis() as u64);
             own.runs_alone = suspicion.placements.len() >= SUSPECT_AFTER;
             if own.runs_alone && suspicion.failed_trials == 0 {
@@ -96,12 +98,12 @@ pub fn tokens(
                 Ok(mut replies) => loop {
                     match replies.get_mut().message().await {
                         Ok(Some(token)) => {
-                            if own.generated.is_empty() {
-                                ticket.timing.add(Stage::Prefill, sent.elapsed());
+                            if own.generated.len() == had {
+                                ticket.timing.enter(Stage::Decode);
                             }
                             let is_last = token.finish() != Finish::None;
                             own.generated.push(token.token);
-                            yield Progress::Token(token);
+                            yield Progress::Token(token, route.placement);
                             if is_last {
                                 return;
                             }
@@ -112,6 +114,7 @@ pub fn tokens(
                 },
                 Err(status) => status,
             };
+            ticket.timing.enter(Stage::Queue);
             verdict(&status, &ticket).map_or(Ok(()), Err)?;
             let is_cleared = own.generated.len() >= had + TRIAL_TOKENS;
             if is_cleared {
@@ -130,8 +133,6 @@ pub fn tokens(
             tokio::time::timeout(RETRY_PAUSE, catalogue.changed()).await.ok();
             if own.generated.len() > had {
                 ticket.restart_deadline();
-            } else if had == 0 {
-                ticket.timing.add(Stage::Queue, sent.elapsed());
             }
         }
         if !own.generated.is_empty() {

@@ -12,7 +12,7 @@ use rouse_pool::machine::Stall;
 use serde_json::{Value, json};
 
 use crate::Settings;
-use crate::crd::GpuPoolSpec;
+use crate::crd::{GpuPoolSpec, REGION_LABEL};
 
 /// Labels: whose worker it is, and of which pool.
 pub const OPERATOR: &str = "rouse.dev/operator";
@@ -125,6 +125,10 @@ impl Template {
         let merged = pod.spec.get_or_insert_default();
         // A worker that has ended has lost its models, so the pool must hear of it and start another.
         merged.restart_policy = Some("Never".into());
+        // No template leads out of the pool's region.
+        if let Some(region) = spec.region.clone() {
+            merged.node_selector.get_or_insert_default().insert(REGION_LABEL.into(), region);
+        }
         // Merging would replace the list.
         merged
             .tolerations
@@ -185,6 +189,11 @@ pub fn key(pod: &Pod) -> Option<Key> {
 
 pub fn device_bytes(pod: &Pod) -> u64 {
     pod.annotations().get(DEVICE_BYTES).and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
+/// The one that it was made for.
+pub fn region(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_selector.as_ref()?.get(REGION_LABEL).map(String::as_str)
 }
 
 pub fn node(pod: &Pod) -> Option<&str> {

@@ -203,6 +203,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         announcements: pods.announcements.clone(),
         launcher: Box::new(pods),
         cache: None,
+        usage_folder: cluster.settings.usage_folder.clone(),
         snapshots: watch::Sender::default(),
     };
     let (writer, verdicts, snapshots) =

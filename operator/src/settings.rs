@@ -1,6 +1,7 @@
 //! What the chart tells the operator.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use rouse_api::ModelName;
@@ -31,6 +32,7 @@ pub struct Settings {
     pub(crate) allowed: Allowed,
     pub certificate: Option<CertificateSettings>,
     pub keys: Option<KeySettings>,
+    pub usage_folder: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]

@@ -2,6 +2,7 @@
 //! carries out the decisions of a machine for each group, and tells gateways the result; [`sim`] and
 //! [`replay`] run one on simulated time instead.
 
+mod captures;
 mod describe;
 mod driver;
 mod link;
@@ -12,6 +13,7 @@ mod service;
 mod setup;
 pub mod sim;
 mod tallies;
+pub mod usage;
 
 pub use driver::{Found, Pool};
 pub use link::{Launcher, Link, Start};

@@ -3,12 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt};
+use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::peers::{KEEP_ALIVE, Role};
 use rouse_api::rpc::pool_server::{self, PoolServer};
-use rouse_api::rpc::{AnnounceReply, Announcement, Asset, AssetRequest, Catalogue, Demand, KeyUses};
+use rouse_api::rpc::{
+    AnnounceReply, Announcement, Asset, AssetRequest, Capture, CaptureReply, Catalogue, Demand, KeyUses, MeterReply,
+    MeterReport, Spending, SpendingRequest,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::WatchStream;
@@ -16,10 +21,12 @@ use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Snapshot;
+use crate::captures::Captures;
 use crate::describe::Assets;
 use crate::driver::Message;
 use crate::machine::GatewayId;
 use crate::tallies::Tallies;
+use crate::usage::Books;
 
 /// A worker whose announcement has been pushed out is found by its pod's status instead.
 const MAX_ANNOUNCEMENTS: usize = 256;
@@ -35,6 +42,8 @@ pub struct Service {
     pub announcements: Announcements,
     pub gateways_attached: AtomicU64,
     pub tallies: Tallies,
+    pub books: Arc<Books>,
+    pub captures: Captures,
 }
 
 impl Service {
@@ -43,7 +52,8 @@ impl Service {
         connections: impl Stream<Item = std::io::Result<C>>,
     ) {
         let mut server = tonic::transport::Server::builder().http2_keepalive_interval(Some(KEEP_ALIVE));
-        if let Err(error) = server.add_service(PoolServer::new(self)).serve_with_incoming(connections).await {
+        let service = PoolServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        if let Err(error) = server.add_service(service).serve_with_incoming(connections).await {
             tracing::error!(%error, "the pool has stopped taking gateways");
         }
     }
@@ -78,7 +88,29 @@ impl pool_server::Pool for Service {
 
     async fn tally(&self, request: Request<KeyUses>) -> Result<Response<KeyUses>, Status> {
         Role::Gateway.require(&request)?;
-        Ok(Response::new(self.tallies.exchange(request.into_inner(), std::time::Instant::now())))
+        Ok(Response::new(self.tallies.exchange(request.into_inner(), Instant::now())))
+    }
+
+    async fn meter(&self, request: Request<MeterReport>) -> Result<Response<MeterReply>, Status> {
+        Role::Gateway.require(&request)?;
+        self.books.report(request.into_inner());
+        Ok(Response::new(MeterReply {}))
+    }
+
+    async fn get_spending(&self, request: Request<SpendingRequest>) -> Result<Response<Spending>, Status> {
+        Role::Gateway.require(&request)?;
+        Ok(Response::new(self.books.spending()))
+    }
+
+    async fn add_capture(&self, request: Request<Capture>) -> Result<Response<CaptureReply>, Status> {
+        Role::Gateway.require(&request)?;
+        self.captures.add(request.into_inner(), Instant::now());
+        Ok(Response::new(CaptureReply {}))
+    }
+
+    async fn get_capture(&self, request: Request<Capture>) -> Result<Response<Capture>, Status> {
+        Role::Gateway.require(&request)?;
+        Ok(Response::new(self.captures.get(request.into_inner(), Instant::now())))
     }
 
     async fn announce(&self, request: Request<Announcement>) -> Result<Response<AnnounceReply>, Status> {

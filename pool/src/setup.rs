@@ -45,6 +45,9 @@ pub struct Pinned {
 pub struct Group {
     pub name: String,
     pub device: Device,
+    pub region: Option<String>,
+    /// Of a worker.
+    pub price_per_hour: f64,
     pub fleet: Fleet,
     /// By the workers' numbers.
     pub conditions: BTreeMap<u64, Condition>,
@@ -67,10 +70,12 @@ pub struct Snapshot {
     pub catalogue: Catalogue,
     /// For each model of the catalogue.
     pub standings: Vec<Standing>,
+    /// For each worker of the catalogue, by the hour. One that waits for a node has none, and is not metered.
+    pub prices: Vec<Option<f64>>,
 }
 
 /// What gateways need not know of a model.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Standing {
     pub stamp: String,
     pub group: String,

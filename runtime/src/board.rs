@@ -98,6 +98,13 @@ impl Board {
         }
     }
 
+    /// What the placements that are ordered to these tiers may take of host memory.
+    pub fn host_bytes(&self, tiers: &[Tier]) -> u64 {
+        let state = self.0.borrow();
+        let reports = state.placements.values().map(|it| &it.report).filter(|it| tiers.contains(&it.tier()));
+        reports.filter_map(|it| it.allowance).map(|it| it.host_bytes).sum()
+    }
+
     pub fn door(&self, placement: u64) -> Option<Arc<Door>> {
         self.0.borrow().placements.get(&placement)?.door.clone()
     }

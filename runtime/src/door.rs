@@ -9,6 +9,8 @@ use tonic::Status;
 
 use crate::grammars::Grammars;
 use crate::guide::{Guide, Nudge};
+use crate::load::Packed;
+use crate::sequel::{Sequel, Spellings};
 use crate::sequence::{Reply, Sequence};
 
 pub struct Door {
@@ -16,16 +18,18 @@ pub struct Door {
     admissions: Arc<Semaphore>,
     permits: u32,
     grammars: Arc<Grammars>,
+    spellings: Arc<Spellings>,
     vocab_size: usize,
     max_context: usize,
 }
 
 impl Door {
-    pub fn new(allowance: &Allowance, vocab_size: usize, grammars: Arc<Grammars>) -> Self {
+    pub fn new(allowance: &Allowance, model: &Packed, grammars: Arc<Grammars>) -> Self {
         // Twice the batch: a gateway refills a place before the engine has noticed that it is free.
         let permits = 2 * allowance.max_batch;
         let admissions = Arc::new(Semaphore::new(permits as usize));
-        Self { admissions, permits, grammars, vocab_size, max_context: allowance.max_context as usize }
+        let (spellings, vocab_size) = (Spellings::new(model.notes.clone()), model.configs.target.vocab_size);
+        Self { admissions, permits, grammars, spellings, vocab_size, max_context: allowance.max_context as usize }
     }
 
     pub fn admit(
@@ -38,7 +42,8 @@ impl Door {
         self.check(&request)?;
         let grammar = request.grammar.take().map(|text| self.grammars.get(text)).transpose()?;
         let guide = grammar.map(|grammar| Guide::new(grammar, request.generated.clone(), nudge));
-        Ok(Sequence::new(request, self.max_context, guide, admission))
+        let sequel = request.sequel.take().map(|terms| Sequel { terms, spellings: self.spellings.clone() });
+        Ok(Sequence::new(request, self.max_context, guide, sequel, admission))
     }
 
     /// Waits until every request that it admitted has ended. It then never admits another.

@@ -22,6 +22,7 @@ mod pins;
 mod replica;
 mod sampling;
 mod scheduler;
+mod sequel;
 mod sequence;
 mod service;
 mod share;

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, Usage};
-use rouse_backend::{BLOCK_TOKENS, Backend, Batch, DeviceError, Result, SampleSpec};
+use rouse_backend::{BLOCK_TOKENS, Backend, Batch, Bytes, DeviceError, Result, SampleSpec};
 use rouse_checkpoint::{HOT_PREFIX_TOKENS, MemoryPlan};
 use tonic::Status;
 
 use crate::decoder::Sizes;
 use crate::decoders::Decoders;
 use crate::draft::Drafter;
-use crate::kv::{Fill, KvCache, Prefixes};
+use crate::kv::{Fill, InHost, KvCache, Prefixes, Spill};
 use crate::load::{Packed, Uploaded};
 use crate::meter::Meter;
 use crate::scheduler::Scheduler;
@@ -18,6 +18,8 @@ use crate::share::Claim;
 
 /// After the device has refused it more KV, a replica makes do with what it has for this long.
 const SHORTAGE_PAUSE: Duration = Duration::from_secs(5);
+/// All models wait while KV is copied to the host. Of more than this at once, what is awaited least long is lost.
+const MAX_SPILL_BYTES: u64 = 2 << 30;
 
 /// What a replica leaves behind when it is parked, and takes up again when it wakes.
 #[derive(Default)]
@@ -37,7 +39,7 @@ pub struct Replica<B: Backend> {
     pub scheduler: Scheduler,
     decoders: Decoders<B>,
     meter: Meter,
-    prefixes: Prefixes,
+    spill: Spill,
     end_tokens: Vec<u32>,
     planned_bytes: u64,
     measured_bytes: u64,
@@ -57,6 +59,7 @@ impl<B: Backend> Replica<B> {
         allowance: &Allowance,
         device_bytes: u64,
         kept: Keepsake,
+        spill: Spill,
     ) -> Result<Self> {
         let plan = MemoryPlan::new(&model.configs, B::DEVICE, Some(allowance.max_context), allowance.max_batch);
         let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS;
@@ -70,14 +73,15 @@ impl<B: Backend> Replica<B> {
         let decoders = Decoders::new(backend, model, &uploaded, &sizes)?;
         backend.await_uploads(&uploaded.store)?;
         let drafter = kept.drafter.unwrap_or_else(|| Drafter::new(model.notes.clone()));
+        let in_host = InHost { prefixes: kept.prefixes, spill: spill.clone() };
         Ok(Self {
-            scheduler: Scheduler::new(KvCache::new(floor, kept.prefixes.keys()), drafter, max_batch, step_tokens),
+            scheduler: Scheduler::new(KvCache::new(floor, in_host), drafter, max_batch, step_tokens),
             short_since: None,
             launched: None,
             measured_bytes: decoders.measured_bytes(),
             decoders,
             meter: kept.meter,
-            prefixes: kept.prefixes,
+            spill,
             end_tokens: model.notes.end_tokens.clone(),
             planned_bytes: allowance.device_bytes,
             claim: Claim {
@@ -106,9 +110,11 @@ impl<B: Backend> Replica<B> {
             decoders.resize_kv(backend, current).ok();
             (blocks, self.short_since) = (current, Some(Instant::now()));
         }
-        let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks });
+        let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks }, Instant::now());
         if blocks < current {
-            let moved = moves.into_iter().try_for_each(|(from, to)| decoders.copy_block(backend, from, to));
+            let (spilled, decoders) = (self.fill(backend), &mut self.decoders);
+            let moved = spilled
+                .and_then(|()| moves.into_iter().try_for_each(|(from, to)| decoders.copy_block(backend, from, to)));
             if let Err(error) = moved.and_then(|()| decoders.resize_kv(backend, blocks)) {
                 self.fail(backend, &error);
             }
@@ -121,19 +127,36 @@ impl<B: Backend> Replica<B> {
         self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
     }
 
-    fn plan(&mut self, backend: &B, now: Instant) -> Result<Batch> {
-        let Self { scheduler, decoders, prefixes, .. } = self;
-        scheduler.plan(backend.budget(), now);
-        for (block, fill) in scheduler.take_fills() {
+    fn fill(&mut self, backend: &B) -> Result<()> {
+        let fills = self.scheduler.take_fills();
+        let rank = |(_, fill): &(u32, Fill)| if let Fill::ToHost(_, rank) = fill { Some(*rank) } else { None };
+        let mut ranks: Vec<_> = fills.iter().filter_map(rank).collect();
+        ranks.sort_unstable();
+        let best_lost = ranks.into_iter().rev().nth((MAX_SPILL_BYTES / self.claim.block_bytes) as usize);
+        for (block, fill) in fills {
             match fill {
-                Fill::FromHost(key) => decoders.write_block(backend, block, prefixes.content(&key))?,
-                Fill::FromBlock(from) => decoders.copy_block(backend, from, block)?,
+                Fill::FromHost(content) => self.decoders.write_block(backend, block, &content)?,
+                Fill::FromBlock(from) => self.decoders.copy_block(backend, from, block)?,
+                Fill::ToHost(_, rank) if Some(rank) <= best_lost => {}
+                Fill::ToHost(key, rank) => {
+                    let read = || self.decoders.read_block(backend, block).ok().map(Bytes::from);
+                    self.spill.put(key, rank, self.claim.block_bytes, read);
+                }
             }
         }
+        Ok(())
+    }
+
+    fn plan(&mut self, backend: &B, now: Instant) -> Result<Batch> {
+        self.scheduler.plan(backend.budget(), now);
+        self.fill(backend)?;
+        let Self { scheduler, decoders, .. } = self;
         let has_draft = decoders.has_draft();
         let mut propose = |batch, specs: Vec<SampleSpec<'_>>| decoders.propose(backend, batch, specs);
         scheduler.add_drafts(backend.budget(), has_draft.then_some(&mut propose))?;
-        Ok(scheduler.batch())
+        // Drafts evict too. A draft model may have written to such a block already, which can spoil only its own guesses.
+        self.fill(backend)?;
+        Ok(self.scheduler.batch())
     }
 
     /// A device that queues its work has the next pass before the host waits for the last, and computes it
@@ -160,8 +183,8 @@ impl<B: Backend> Replica<B> {
 
     fn complete(&mut self, backend: &B, started: Started) -> Result<()> {
         if let Some(batch) = self.launched.take() {
-            let tokens =
-                self.scheduler.complete(self.decoders.target.picks(backend)?, &self.end_tokens, &mut self.meter);
+            let picks = self.decoders.target.picks(backend)?;
+            let tokens = self.scheduler.complete(picks, &self.end_tokens, &mut self.meter, Instant::now());
             self.meter.step(&batch, tokens, started.planning.elapsed());
             if batch.only_decodes() {
                 self.scheduler.drafter.pace.step(batch.tokens().len(), started.pass.elapsed());
@@ -196,8 +219,13 @@ impl<B: Backend> Replica<B> {
 
     /// It must have no requests left.
     pub fn park(mut self, backend: &B) -> Keepsake {
-        let read = |block| self.decoders.read_block(backend, block).ok();
-        let prefixes = self.prefixes.renew(self.scheduler.kv().hottest(), read, HOT_PREFIX_TOKENS / BLOCK_TOKENS);
-        Keepsake { prefixes, meter: self.meter, drafter: Some(self.scheduler.drafter) }
+        self.scheduler.spill_awaited(Instant::now());
+        self.fill(backend).ok();
+        let (mut kv, drafter) = self.scheduler.into_parts();
+        let read =
+            |key, block| self.spill.get(&key).or_else(|| Some(self.decoders.read_block(backend, block).ok()?.into()));
+        let prefixes =
+            std::mem::take(&mut kv.in_host.prefixes).renew(kv.hottest(), read, HOT_PREFIX_TOKENS / BLOCK_TOKENS);
+        Keepsake { prefixes, meter: self.meter, drafter: Some(drafter) }
     }
 }

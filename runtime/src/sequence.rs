@@ -12,6 +12,7 @@ use crate::draft::{Drafter, Guess, MAX_DRAFT, Text};
 use crate::guide::Guide;
 use crate::meter::Meter;
 use crate::sampling;
+use crate::sequel::Sequel;
 
 pub type Reply = Result<GeneratedToken, Status>;
 
@@ -33,6 +34,7 @@ pub struct Sequence {
     logprobs: Option<usize>,
     ignore_eos: bool,
     guide: Option<Guide>,
+    sequel: Option<Sequel>,
     max_wait: Option<Duration>,
     waited: Duration,
     stalled_since: Option<Instant>,
@@ -47,6 +49,7 @@ impl Sequence {
         request: GenerateRequest,
         max_context: usize,
         guide: Option<Guide>,
+        sequel: Option<Sequel>,
         admission: OwnedSemaphorePermit,
     ) -> (Self, mpsc::Receiver<Reply>) {
         let prompt_length = request.prompt.len();
@@ -68,6 +71,7 @@ impl Sequence {
             logprobs: request.logprobs.map(|count| count as usize),
             ignore_eos: request.ignore_eos,
             guide,
+            sequel,
             max_wait: (request.max_wait_ms > 0).then(|| Duration::from_millis(request.max_wait_ms)),
             waited: Duration::from_millis(request.waited_ms),
             stalled_since: None,
@@ -84,6 +88,11 @@ impl Sequence {
 
     pub fn is_on_trial(&self) -> bool {
         self.trial.is_some()
+    }
+
+    /// How soon another is expected to go on from it, now that it has ended.
+    pub fn sequel_within(&self) -> Option<Duration> {
+        self.sequel.as_ref()?.within(&self.tokens[self.prompt_length..])
     }
 
     /// Whether the next token will end it, whatever that is.

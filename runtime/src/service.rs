@@ -1,14 +1,16 @@
 //! The worker's gRPC service.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use rouse_api::MAX_MESSAGE_BYTES;
 use rouse_api::peers::{KEEP_ALIVE, Role};
 use rouse_api::rpc::worker_server::{self, WorkerServer};
-use rouse_api::rpc::{DescribeRequest, DeviceReport, GenerateRequest, Orders, PlaceReply, WatchRequest, WorkerState};
+use rouse_api::rpc::{
+    DescribeRequest, DeviceReport, GenerateRequest, Orders, PlaceReply, Tier, WatchRequest, WorkerState,
+};
 use rouse_backend::Backend;
 use rouse_checkpoint::Cache;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,6 +24,7 @@ use tonic::{Request, Response, Status};
 
 use crate::board::Board;
 use crate::engine::Engine;
+use crate::kv::Spill;
 use crate::pins::Pins;
 use crate::sequence::Reply;
 use crate::stay::{self, Host};
@@ -30,12 +33,14 @@ use crate::stay::{self, Host};
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// A request that runs alone starts this long after its headers, so that they are out before it can end the worker.
 const TRIAL_DELAY: Duration = Duration::from_millis(10);
+/// Spilled KV is freed at most this long after it has ceased to be awaited.
+const LAPSE_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     /// Bounds the weights, workspace and KV of all that a worker serves.
     pub device_bytes: u64,
-    /// Bounds the pinned copies of weights, as far as the pool keeps the parked models within it.
+    /// Bounds the pinned copies of weights and the spilled KV, as far as the pool keeps the parked models within it.
     pub host_bytes: u64,
 }
 
@@ -75,6 +80,8 @@ impl<B: Backend> Worker<B> {
             engine: Engine::spawn(backend.clone(), device_bytes, engine_ended.clone())?,
             backend,
             device_bytes,
+            host_bytes,
+            spill: Spill::default(),
             board: Board::default(),
             cache,
             pins: Pins::new(host_bytes),
@@ -111,7 +118,14 @@ impl<B: Backend> Worker<B> {
             host.closing.cancel();
             sleep(FLUSH_TIMEOUT).await;
         };
+        let lapse = async {
+            loop {
+                sleep(LAPSE_PERIOD).await;
+                host.spill.lapse(Instant::now());
+            }
+        };
         tokio::select! {
+            () = lapse => {}
             outcome = serving => outcome.map_err(std::io::Error::other)?,
             () = engine_ended.cancelled() => {
                 let fault = host.backend.fault().map(|fault| format!(", since the device has failed: {fault}"));
@@ -146,6 +160,9 @@ impl<B: Backend> worker_server::Worker for Worker<B> {
         for assignment in self.host.board.take(request.into_inner()) {
             tokio::spawn(stay::run(self.host.clone(), assignment));
         }
+        // A model that serves on a GPU may have kept its pinned copy.
+        let in_host: &[Tier] = if B::COPIES_WEIGHTS { &[Tier::Parked, Tier::Serving] } else { &[Tier::Parked] };
+        self.host.spill.set_room(self.host.host_bytes.saturating_sub(self.host.board.host_bytes(in_host)));
         Ok(Response::new(PlaceReply {}))
     }
 

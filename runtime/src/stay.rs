@@ -17,6 +17,7 @@ use crate::door::Door;
 use crate::engine::{Engine, Room};
 use crate::heap;
 use crate::held::Held;
+use crate::kv::Spill;
 use crate::load::{LoadError, Packed, Upload};
 use crate::pins::Pins;
 use crate::replica::Replica;
@@ -28,10 +29,12 @@ const USAGE_PERIOD: Duration = Duration::from_millis(200);
 pub struct Host<B: Backend> {
     pub backend: Arc<B>,
     pub device_bytes: u64,
+    pub host_bytes: u64,
     pub engine: Engine<B>,
     pub board: Board,
     pub cache: Cache,
     pub pins: Pins,
+    pub spill: Spill,
     /// Those who write cache entries, and what tells them not to wait.
     pub writers: TaskTracker,
     pub closing: CancellationToken,
@@ -54,7 +57,7 @@ struct Stay<B: Backend> {
 pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_away }: Assignment) {
     let (placement, board, backend) = (order.placement, host.board.clone(), host.backend.clone());
     let (recipe, allowance) = (Recipe::of(&order), order.allowance.unwrap_or_default());
-    let (access, pinning) = (order.access.unwrap_or_default(), TaskTracker::new());
+    let (access, pinning, spill) = (order.access.unwrap_or_default(), TaskTracker::new(), host.spill.of(placement));
     let stay = Stay {
         host,
         placement,
@@ -68,6 +71,7 @@ pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_
         pinning: pinning.clone(),
     };
     let outcome = stay.follow_orders().await;
+    spill.clear();
     pinning.close();
     pinning.wait().await;
     heap::trim();
@@ -177,15 +181,17 @@ impl<B: Backend> Stay<B> {
         mut wake: Wake,
     ) -> Result<Held, LoadError> {
         let (started, host, allowance) = (Instant::now(), self.host.clone(), self.allowance);
+        let spill = host.spill.of(self.placement);
         let (mut held, replica) = spawn_blocking(move || {
             let uploaded = upload.finish(&held.rise())?;
             let keepsake = std::mem::take(&mut held.keepsake);
-            let replica = Replica::new(&*host.backend, &held.packed, uploaded, &allowance, host.device_bytes, keepsake);
+            let replica =
+                Replica::new(&*host.backend, &held.packed, uploaded, &allowance, host.device_bytes, keepsake, spill);
             replica.map(|replica| (held, replica))
         })
         .await??;
         let mut usage = room.install(replica);
-        let door = Arc::new(Door::new(&allowance, held.packed.configs.target.vocab_size, held.grammars.clone()));
+        let door = Arc::new(Door::new(&allowance, &held.packed, held.grammars.clone()));
         wake.load_seconds = started.elapsed().as_secs_f32();
 
         let (board, placement, tier) = (&self.host.board, self.placement, &mut self.tier);

@@ -41,7 +41,7 @@ def release(minio):
     release.uninstall()
     kube.kubectl("delete", "crds", "models.rouse.dev", "gpupools.rouse.dev")
     kube.kubectl("delete", "namespaces", NAMESPACE, TEAM)
-    kube.kubectl("delete", "persistentvolumes", "weights", "--ignore-not-found")
+    kube.kubectl("delete", "persistentvolumes", "weights", "usage", "--ignore-not-found")
 
 
 @pytest.fixture

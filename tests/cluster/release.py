@@ -22,6 +22,7 @@ VALUES = {
     "domain": DOMAIN,
     "publicPort": PORT,
     "gateway": {"service": {"type": "NodePort", "nodePort": PORT}},
+    "usage": {"claimName": "usage"},
 }
 
 
@@ -115,6 +116,7 @@ class Release:
             metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
             kube.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         kube.apply(secret("s3", aws))
+        make_claim("usage")
         hub = f"http://{os.environ['ROUSE_HOST_ADDRESS']}:{HUB_PORT}"
         grant = {"sources": ["s3://models", "s3://absent"], "endpoints": [aws["AWS_ENDPOINT_URL"], hub]}
         self.address, self.values = kube.node_address(), VALUES | {"allowed": {TEAM: grant}}

@@ -14,6 +14,10 @@ EVERYTHING = {
     "ingress": {"enabled": True, "className": "nginx"},
     "httpRoute": {"enabled": True, "parentRefs": [{"name": "edge"}]},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
+    "alerts": {"enabled": True, "labels": {"release": "prometheus"}},
+    "dashboard": {"enabled": True},
+    "usage": {"claimName": "usage"},
+    "gateway": {"accessLog": False, "env": [{"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": "http://collector:4318"}]},
     "secretNamespaces": ["default"],
     "storage": {"serviceAccountAnnotations": {"role": "reader"}, "env": [{"name": "HF_HOME", "value": "/tmp/a"}]},
     "operator": {"replicas": 2, "nodeSelector": {"kind": "small"}, "podAnnotations": {"a": "b"}},
@@ -21,7 +25,7 @@ EVERYTHING = {
 }
 NOTHING = {part: {"enabled": False} for part in ["tls", "apiKeys", "networkPolicy", "podDisruptionBudget"]}
 FROM_S3 = "s3://models/granite\n  secretRef: {name: s3}"
-FOREIGN_KINDS = {"Certificate", "HTTPRoute", "ServiceMonitor"}
+FOREIGN_KINDS = {"Certificate", "HTTPRoute", "PrometheusRule", "ServiceMonitor"}
 
 
 def render(values, check=True):

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import kube
+import pytest
 from hub import run_hub
 from kube import apply, eventually, get, kubectl
 from release import (
@@ -133,3 +134,28 @@ def test_a_new_key_is_made_with_one_command(rouse):
     # Any change of a pod makes the kubelet refresh its Secrets, which it would otherwise do within two minutes.
     kubectl("annotate", "pods", "-n", NAMESPACE, "--all", "test/refresh=now")
     eventually("the key to work", lambda: rouse.connect().post("/v1/completions", {"model": "x"}, key)[0] == 404)
+
+
+def test_a_model_is_placed_only_in_its_regions_and_its_use_is_recorded_at_that_pool_s_price(rouse):
+    def usage():
+        text = kubectl(
+            "exec", "-n", NAMESPACE, "deploy/rouse-operator", "--", "rouse", "usage", "--by=model,pool", "--json"
+        )
+        return [row for row in json.loads(text)["rows"] if row["model"] == "bound" and row["requests"] == 1]
+
+    label = "topology.kubernetes.io/region"
+    kubectl("label", "nodes", "--all", f"{label}=north")
+    try:
+        apply(model("bound", regions=["north"]))
+        assert "`regions`" in because("bound", "Ready", "NoPool") and rouse.refusal("bound") and not pods()
+        apply(pool("north", region="north", pricePerHour=3600))
+        wait("bound")
+        rouse.answer("bound")
+        assert [pod["spec"]["nodeSelector"] for pod in pods()] == [{label: "north"}]
+        [row] = eventually("its record", usage, 30)
+        assert row["pool"] == "north" and row["cost"] == pytest.approx(row["device_seconds"]) and row["cost"] > 0
+
+        apply(model("bound", regions=["south"]))
+        eventually("its pod to go", lambda: not pods())
+    finally:
+        kubectl("label", "nodes", "--all", f"{label}-")

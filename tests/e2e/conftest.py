@@ -1,6 +1,6 @@
 """Servers for the end-to-end suite: a release build of rouse, the real model, and MinIO.
 
-ROUSE names the binary, and `minio` must be on PATH. .ci/run sees to both.
+ROUSE names the binary, and `minio` and `prometheus` must be on PATH. .ci/run sees to that.
 """
 
 import json

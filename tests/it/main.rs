@@ -1,5 +1,6 @@
 //! The whole product: the built binary, on tiny checkpoints, with S3 and the hub served in-process.
 
+mod agents;
 mod api;
 mod bad_input;
 mod bench;
@@ -17,6 +18,7 @@ mod planning;
 mod pool;
 mod s3;
 mod speed;
+mod telemetry;
 mod templates;
 mod tenants;
 mod tools;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn manifest(name: &str, source: &Path, more: &str) -> String {
+pub fn manifest(name: &str, source: &Path, more: &str) -> String {
     let spec = format!("spec:\n  source: {}\n  {more}\n", source.display());
     format!("---\napiVersion: rouse.dev/v1alpha1\nkind: Model\nmetadata: {{name: {name}}}\n{spec}")
 }

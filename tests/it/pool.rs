@@ -17,7 +17,7 @@ async fn wake(server: &Server, request: &Value) -> (String, Value, Vec<(String, 
     (tier, response.json().await.unwrap(), timing)
 }
 
-async fn total_bytes(model: &Path) -> u64 {
+pub async fn total_bytes(model: &Path) -> u64 {
     let (_, plan) = run(&["plan", "--json", model.to_str().unwrap()], &Vec::new()).await;
     serde_json::from_str::<Value>(&plan).unwrap()["total_bytes"].as_u64().unwrap()
 }
@@ -39,7 +39,7 @@ async fn a_model_answers_alike_from_every_tier_and_the_wait_is_explained() {
         assert_eq!((found.as_str(), &reply["choices"]), (tier, &*first.get_or_insert(reply["choices"].clone())));
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0), tier == "parked");
         let names: Vec<&str> = timing.iter().map(|(name, _)| name.as_str()).collect();
-        assert_eq!(names, ["prepare", "queue", "worker-start", "fetch", "load", "prefill"]);
+        assert_eq!(names, ["prepare", "queue", "worker-start", "fetch", "load", "prefill", "decode"]);
         assert_eq!(
             [2, 3, 5].map(|stage| timing[stage].1 > 0.0),
             [waits_for_worker, waits_for_worker, true],

@@ -75,6 +75,22 @@ impl pool_server::Pool for Behind {
         Ok(Response::new(KeyUses::default()))
     }
 
+    async fn meter(&self, _: Request<MeterReport>) -> Reply<MeterReply> {
+        Ok(Response::new(MeterReply {}))
+    }
+
+    async fn get_spending(&self, _: Request<SpendingRequest>) -> Reply<Spending> {
+        Err(Status::unimplemented("nobody reads the metrics"))
+    }
+
+    async fn add_capture(&self, _: Request<Capture>) -> Reply<CaptureReply> {
+        Err(Status::unimplemented("the model has no capture"))
+    }
+
+    async fn get_capture(&self, _: Request<Capture>) -> Reply<Capture> {
+        Err(Status::unimplemented("the model has no capture"))
+    }
+
     async fn announce(&self, _: Request<Announcement>) -> Reply<AnnounceReply> {
         Err(Status::unimplemented("no gateway calls this"))
     }

@@ -25,6 +25,9 @@ hasDomain: {{ not (empty .Values.domain) }}
 {{- end }}
 pools: {{ toJson $pools }}
 allowed: {{ .Values.allowed | default dict | toJson }}
+{{- if .Values.usage.claimName }}
+usageFolder: /usage/records
+{{- end }}
 {{- if include "rouse.makesCertificate" . }}
 certificate:
   secret: {{ include "rouse.tlsSecret" . }}

@@ -40,6 +40,9 @@ spec:
             - --queue-memory={{ .Values.gateway.queueMemory }}
             - --listen=:8443
             - --admin-listen=:9090
+            {{- if .Values.gateway.accessLog }}
+            - --access-log
+            {{- end }}
             {{- with .Values.domain }}
             - --domain={{ . }}
             {{- end }}
@@ -53,6 +56,9 @@ spec:
           env:
             - {name: ROUSE_LOG, value: {{ quote .Values.logLevel }}}
             - {name: ROUSE_URL, value: "http://localhost:9090"}
+            {{- range .Values.gateway.env }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: api, containerPort: 8443}
             - {name: admin, containerPort: 9090}

@@ -42,6 +42,9 @@ spec:
             {{- if .Values.apiKeys.enabled }}
             - {name: ROUSE_KEYS_SECRET, value: {{ include "rouse.keysSecret" . | quote }}}
             {{- end }}
+            {{- if .Values.usage.claimName }}
+            - {name: ROUSE_USAGE_DIR, value: /usage/records}
+            {{- end }}
             {{- include "rouse.storageEnv" . | nindent 12 }}
           {{- with .Values.storage.envFrom }}
           envFrom: {{ toJson . }}
@@ -61,12 +64,18 @@ spec:
           volumeMounts:
             - {name: settings, mountPath: /etc/rouse, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.usage.claimName }}
+            - {name: usage, mountPath: /usage}
+            {{- end }}
             {{- range .Values.storage.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}-operator}}
         - {name: tmp, emptyDir: {}}
+        {{- with .Values.usage.claimName }}
+        - {name: usage, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- end }}
         {{- range .Values.storage.volumes }}
         - {{ toJson . }}
         {{- end }}

@@ -16,13 +16,12 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::arrival::Arrival;
 use super::{Response, error_response, json_response, response};
 use crate::State;
+use crate::agent::Turn;
 use crate::error::ApiError;
-use crate::generation::generate;
-use crate::metrics::Record;
 use crate::output::Delta;
 use crate::reply::{Form, Reply};
 use crate::request::{Api, Order};
-use crate::timing::Timing;
+use crate::telemetry::{Record, Timing};
 
 /// A stream that has been silent this long sends a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -35,31 +34,39 @@ struct StreamOptions {
     include_usage: Option<bool>,
 }
 
-pub async fn complete(state: Arc<State>, api: Api, arrival: Box<Arrival>, id: &str) -> Result<Response, ApiError> {
+/// Takes `record` once the request is under way.
+pub async fn complete(
+    state: Arc<State>,
+    api: Api,
+    arrival: Box<Arrival>,
+    record: &mut Option<Box<Record>>,
+) -> Result<Response, ApiError> {
     let Arrival { pass, content, mut body, model, shown_name } = *arrival;
     let streams = body.take("stream")? == Some(true);
     let with_usage =
         body.take::<StreamOptions>("stream_options")?.is_some_and(|options| options.include_usage == Some(true));
 
     let chat = if body.modernise()? { Form::Functions } else { Form::Chat };
-    let (count, order) = (body.choices()?, Order::new(api, pass, content, body));
-    let reply = Reply::new(if api == Api::Chat { chat } else { Form::Completion }, id, shown_name, count);
+    let (form, count) = (if api == Api::Chat { chat } else { Form::Completion }, body.choices()?);
 
-    let mut record = Record::new(state.clone(), &model.name, model.tier());
-    let tickets: Vec<_> = (0..count).map(|_| state.queues.ticket(&model, &order.pass.key)).collect();
-    let (timing, name, tier) = (tickets[0].timing.clone(), model.name.clone(), model.tier());
+    let mut record = record.take().ok_or_else(|| ApiError::internal("the request has been lost"))?;
+    let (timing, tier, is_single) = (record.timing.clone(), model.tier(), api == Api::Chat && count == 1);
+    let turn = Turn::begin(state, &record.id, pass.key.clone(), &model, &body, is_single, timing.clone());
+    record.begin(api, turn.clone(), tier);
+    let (reply, order) =
+        (Reply::new(form, turn.clone(), shown_name, count), Order::new(api, pass, content, body, &model));
+    let answer = |(index, order)| turn.answer(&model, order, index).map_ok(move |delta| (index, delta));
+    let choices: Vec<_> = std::iter::repeat_n(order, count).enumerate().map(answer).collect();
     drop(model);
-    let choices =
-        tickets.into_iter().zip(std::iter::repeat_n(order, count)).enumerate().map(|(index, (ticket, order))| {
-            generate(state.clone(), ticket, order, index).map_ok(move |delta| (index, delta)).boxed()
-        });
     let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
     let outcome =
         if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
     let mut response = outcome.unwrap_or_else(|error| error_response(&error));
-    response.headers_mut().insert("x-rouse-model", name.try_into().expect("a name is plain text"));
+    response.headers_mut().insert("x-rouse-model", turn.author().try_into().expect("a name is plain text"));
     response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(tier.label()));
-    response.headers_mut().insert("server-timing", timing.header().try_into().expect("it is letters and digits"));
+    response
+        .headers_mut()
+        .insert("server-timing", timing.header(!streams).try_into().expect("it is letters and digits"));
     Ok(response)
 }
 
@@ -87,7 +94,7 @@ async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: 
         let mut last_sent = Instant::now();
         loop {
             if let Some(timing) = untold.take_if(|_| next.is_ok()) {
-                yield format!(": server-timing: {}\n\n", timing.header()).into();
+                yield format!(": server-timing: {}\n\n", timing.header(false)).into();
             }
             match next {
                 Ok(Ok(Some((index, delta)))) => {

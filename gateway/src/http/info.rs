@@ -43,6 +43,7 @@ pub fn status(state: &State) -> Value {
             })),
             "error": entry.failure.as_ref().or(entry.stall.as_ref()),
             "update_error": entry.update_failure,
+            "warning": entry.warning,
         })
     });
     let workers = workers.iter().map(|worker| {

@@ -25,6 +25,7 @@ use tokio::task::JoinSet;
 
 use crate::error::ApiError;
 use crate::request::Api;
+use crate::telemetry::Record;
 use crate::{State, new_id};
 pub use tls::{Certificate, CertificateError};
 
@@ -84,7 +85,12 @@ impl Site {
         let id =
             given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).map_or_else(|| new_id(""), str::to_owned);
         let version = request.version();
-        let mut response = self.route(request, &id).await.unwrap_or_else(|error| error_response(&error));
+        // A completion takes it along, to its last token.
+        let is_recorded = self.has_api && request.method() == Method::POST;
+        let mut record = is_recorded.then(|| Record::new(self.state.clone(), &id, request.headers()));
+        let outcome = self.route(request, &mut record).await;
+        record.into_iter().for_each(|mut it| it.outcome = outcome.as_ref().map_or_else(|error| error.code, |_| "ok"));
+        let mut response = outcome.unwrap_or_else(|error| error_response(&error));
         let headers = response.headers_mut();
         headers.insert("x-request-id", id.try_into().expect("the id is hex digits, or came from a header"));
         // A client that learns of it here cannot send its next request just as the connection is closed.
@@ -116,11 +122,12 @@ impl Site {
         label.map(|label| self.state.queues.name_at_host(label, key)).transpose()
     }
 
-    async fn route(&self, request: Request<Incoming>, id: &str) -> Result<Response, ApiError> {
+    async fn route(&self, request: Request<Incoming>, record: &mut Option<Box<Record>>) -> Result<Response, ApiError> {
         // Clients escape the slash in a name such as `org/model`.
         let full_path = request.uri().path().trim_end_matches('/').replace("%2F", "/").replace("%2f", "/");
         let (state, is_read) = (&self.state, [Method::GET, Method::HEAD].contains(request.method()));
-        let read = |response: Response| Ok(if is_read { response } else { wrong_method(&full_path, "GET") });
+        let read =
+            |response: Response| if is_read { Ok(response) } else { Err(ApiError::wrong_method(&full_path, "GET")) };
         match full_path.as_str() {
             "/ready" if *self.is_stopping.borrow() || !state.queues.has_catalogue() => {
                 let message = "this gateway is stopping, or has not reached the pool yet; use another";
@@ -130,6 +137,7 @@ impl Site {
             _ => {}
         }
         let key = self.key(&request)?;
+        record.iter_mut().for_each(|record| record.key = Some(key.clone()));
         let (endpoint, path) = match full_path
             .strip_prefix("/models/")
             .and_then(|rest| Some(rest.split_at(rest.find("/v1/").or(rest.rfind("/tokenize"))?)))
@@ -156,7 +164,9 @@ impl Site {
             }
             "/status" if self.has_admin => return read(json_response(&info::status(state))),
             "/metrics" if self.has_admin => {
-                let text = state.metrics.render(&state.queues, state.admission.bytes()).map_err(ApiError::internal)?;
+                let spending = Box::pin(state.meter.spending()).await;
+                let text = state.metrics.render(&state.queues, state.admission.bytes(), &spending);
+                let text = text.map_err(ApiError::internal)?;
                 return read(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
             }
             _ if !self.has_api => return Err(no_route()),
@@ -170,17 +180,20 @@ impl Site {
                     &only.map_or_else(|| state.queues.all(&key), |it| vec![it]),
                 )));
             }
+            _ if let Some(id) = path.strip_prefix("/v1/captures/") => {
+                return read(json_response(&Box::pin(state.captures.show(&key, id)).await?));
+            }
             _ => {
                 let name = path.strip_prefix("/v1/models/").ok_or_else(no_route)?;
                 return read(json_response(&info::model(state, &state.queues.find(name, &key)?, name)));
             }
         };
         if request.method() != Method::POST {
-            return Ok(wrong_method(path, "POST"));
+            return Err(ApiError::wrong_method(path, "POST"));
         }
         let arrival = Box::pin(arrival::receive(state, key, endpoint, request.into_body())).await?;
         match api {
-            Some(api) => complete::complete(state.clone(), api, arrival, id).await,
+            Some(api) => complete::complete(state.clone(), api, arrival, record).await,
             None => Box::pin(tokenize::tokenize(state.clone(), arrival)).await,
         }
     }
@@ -205,18 +218,11 @@ fn error_response(error: &ApiError) -> Response {
     if error.status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
+    if let Some(method) = error.allowed_method {
+        response.headers_mut().insert(ALLOW, HeaderValue::from_static(method));
+    }
     if let Some(seconds) = error.retry_after {
         response.headers_mut().insert(RETRY_AFTER, seconds.into());
     }
-    response
-}
-
-fn wrong_method(path: &str, allowed: &'static str) -> Response {
-    let mut response = error_response(&ApiError::new(
-        StatusCode::METHOD_NOT_ALLOWED,
-        "method_not_allowed",
-        format!("use {allowed} for {path}"),
-    ));
-    response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
     response
 }

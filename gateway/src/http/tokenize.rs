@@ -20,7 +20,7 @@ static TURNS: Semaphore = Semaphore::const_new(2);
 pub async fn tokenize(state: Arc<State>, arrival: Box<Arrival>) -> Result<Response, ApiError> {
     let Arrival { pass, content, body, model, .. } = *arrival;
     let api = if body.has("messages") { Api::Chat } else { Api::Completion };
-    let order = Order::new(api, pass, content, body);
+    let order = Order::new(api, pass, content, body, &model);
     let (description, frontend) =
         order.meanwhile(frontend_for(&state, &state.queues.ticket(&model, &order.pass.key))).await?;
     let (turn, limit) = (order.meanwhile(TURNS.acquire()).await, MIN_TOKENS.max(description.max_context as usize));

@@ -62,6 +62,28 @@ pub struct End {
     pub drafted_tokens: usize,
     /// Each has saved a step.
     pub accepted_tokens: usize,
+    /// Of its least likely token, if the worker was asked.
+    pub least_logprob: f32,
+    /// The replica that has its KV.
+    pub placement: u64,
+}
+
+impl End {
+    pub fn has_calls(&self) -> bool {
+        self.finish_reason == "tool_calls"
+    }
+
+    /// With the tokens of what came before it in the same reply.
+    pub fn after(self, earlier: Self) -> Self {
+        Self {
+            prompt_tokens: self.prompt_tokens + earlier.prompt_tokens,
+            cached_tokens: self.cached_tokens + earlier.cached_tokens,
+            completion_tokens: self.completion_tokens + earlier.completion_tokens,
+            drafted_tokens: self.drafted_tokens + earlier.drafted_tokens,
+            accepted_tokens: self.accepted_tokens + earlier.accepted_tokens,
+            ..self
+        }
+    }
 }
 
 /// The call or answer that is being written.
@@ -113,8 +135,13 @@ impl Output {
         }
     }
 
-    pub fn push(&mut self, token: &GeneratedToken) -> Result<Step, ApiError> {
+    pub fn totals(&self) -> End {
+        self.totals
+    }
+
+    pub fn push(&mut self, token: &GeneratedToken, placement: u64) -> Result<Step, ApiError> {
         let finish = token.finish();
+        (self.totals.least_logprob, self.totals.placement) = (self.totals.least_logprob.min(token.logprob), placement);
         if self.totals.completion_tokens == 0 {
             self.totals.cached_tokens = token.cached_tokens as usize;
         }

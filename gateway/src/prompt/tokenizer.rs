@@ -185,6 +185,11 @@ impl Tokenizer {
         }
     }
 
+    /// With its control tokens. It blocks.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        self.inner.decode(tokens, false).unwrap_or_default()
+    }
+
     pub fn spelling(&self, token: u32) -> String {
         self.inner.id_to_token(token).unwrap_or_default()
     }

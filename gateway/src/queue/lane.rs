@@ -1,14 +1,16 @@
 //! One model's queue, and what the pool says of the model.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::take;
 
 use rouse_api::keys::Key;
+use rouse_api::milliseconds;
 use rouse_api::rpc::{Description, ModelDemand, ModelEntry, Rates, Route};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::line::Line;
+use crate::agent::Stem;
 use crate::error::ApiError;
 
 /// Of one key, for one model. Beyond it: 429 with `Retry-After`.
@@ -25,6 +27,8 @@ pub struct Lane {
     /// By the numbers of their tickets.
     pub describing: BTreeMap<u64, Answer<Description>>,
     pub line: Line,
+    /// Until when each caller who has gone to run tools is expected.
+    pub awaited: BTreeSet<(Instant, Stem)>,
     pub queued_total: u64,
     /// From then on its demand is reported, so that the pool also hears of its end.
     pub was_asked: bool,
@@ -64,6 +68,7 @@ impl Lane {
             queued_total: self.queued_total,
             failures_seen: self.entry.failures,
             yields,
+            awaited_ms: self.awaited.last().map_or(0, |(until, _)| milliseconds(*until - Instant::now())),
         }
     }
 

@@ -17,6 +17,8 @@ use super::lane::Answer;
 
 /// A request goes to the replica that has its prefix, unless that one has this many more than another.
 const AFFINITY_SLACK: usize = 2;
+/// For a conversation whose KV is known to be there, it is this many.
+const HOME_SLACK: usize = 8;
 /// A key is expected back for this long.
 const MEMORY: Duration = Duration::from_secs(60);
 
@@ -25,6 +27,8 @@ pub struct Waiter {
     pub revision: String,
     /// A hash of its tenant and the start of its prompt.
     pub affinity: u64,
+    /// The placement that wrote its last turn.
+    pub home: Option<u64>,
     /// The placements that it could not reach, or lost. It goes to them only if there is no other.
     pub shunned: Vec<u64>,
     /// The replica, and since when it serves. `None` if the model's files have changed meanwhile.
@@ -155,5 +159,7 @@ fn choose<'a>(loads: &[(usize, &'a Route)], leaves_room: bool, waiter: &Waiter) 
         (waiter.affinity, route.placement).hash(&mut hasher);
         hasher.finish()
     };
-    open.filter(|(used, _)| *used <= least + AFFINITY_SLACK).map(|(_, route)| *route).max_by_key(rank)
+    let within = |slack| open.clone().filter(move |(used, _)| *used <= least + slack).map(|(_, route)| *route);
+    let home = within(HOME_SLACK).find(|route| Some(route.placement) == waiter.home);
+    home.or_else(|| within(AFFINITY_SLACK).max_by_key(rank))
 }

@@ -6,6 +6,7 @@
 mod lane;
 mod line;
 mod names;
+mod returns;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -21,9 +22,11 @@ use tokio::time::{Instant, timeout_at};
 use tonic::transport::Channel;
 
 use crate::error::ApiError;
-use crate::timing::Timing;
+use crate::telemetry::{Stage, Timing};
 use lane::Lane;
 use line::Waiter;
+use returns::Errands;
+pub use returns::Return;
 
 #[derive(Default)]
 struct Inner {
@@ -31,6 +34,7 @@ struct Inner {
     workers: Vec<WorkerEntry>,
     channels: HashMap<String, Channel>,
     tickets_issued: u64,
+    errands: Errands,
 }
 
 #[derive(Default)]
@@ -149,6 +153,7 @@ impl Queues {
             deadline,
             was_queued,
             shunned: Vec::new(),
+            home: None,
             timing: Timing::default(),
         }
     }
@@ -174,6 +179,8 @@ pub struct Ticket {
     deadline: Instant,
     was_queued: bool,
     shunned: Vec<u64>,
+    /// The replica that it prefers to any other.
+    pub home: Option<u64>,
     pub timing: Timing,
 }
 
@@ -181,7 +188,12 @@ impl Ticket {
     /// Gives further tickets for the same request, which a full queue does not refuse.
     pub fn issuer(&self) -> impl Fn() -> Ticket + use<> {
         let (queues, model, key, max_wait) = (self.queues.clone(), self.model.clone(), self.key.clone(), self.max_wait);
-        move || queues.issue(model.clone(), key.clone(), max_wait, true)
+        let (home, timing) = (self.home, self.timing.clone());
+        move || {
+            let mut ticket = queues.issue(model.clone(), key.clone(), max_wait, true);
+            (ticket.home, ticket.timing) = (home, timing.clone());
+            ticket
+        }
     }
 
     /// Waits until the pool has read the model's checkpoint. This wakes nothing.
@@ -199,6 +211,7 @@ impl Ticket {
     /// again, it gives up that place, and waits ahead of all who arrived later.
     pub async fn route(&mut self, revision: &str, affinity: u64) -> Result<Option<Route>, ApiError> {
         let ((answer, answered), began) = (oneshot::channel(), Instant::now());
+        self.timing.enter(Stage::Queue);
         self.change(|lane| {
             if !self.was_queued {
                 lane.check_room(&self.key)?;
@@ -208,7 +221,13 @@ impl Ticket {
             lane.line.add(
                 &self.key,
                 self.number,
-                Waiter { revision: revision.to_owned(), affinity, shunned: self.shunned.clone(), answer },
+                Waiter {
+                    revision: revision.to_owned(),
+                    affinity,
+                    home: self.home,
+                    shunned: self.shunned.clone(),
+                    answer,
+                },
             );
             (lane.queued_total, lane.was_asked) = (lane.queued_total + 1, true);
             Ok(())
@@ -217,7 +236,7 @@ impl Ticket {
         let outcome = self.wait(answered).await;
         let (wake, awake) =
             outcome.iter().flatten().next().map_or((None, began), |(route, since)| (route.wake, *since));
-        self.timing.add_wait(began.elapsed(), awake.saturating_duration_since(began), &wake.unwrap_or_default());
+        self.timing.explain_wait(awake.saturating_duration_since(began), &wake.unwrap_or_default());
         Ok(outcome?.map(|(route, _)| route))
     }
 

@@ -221,3 +221,24 @@ async fn only_a_tenant_s_oldest_sleeping_model_does_not_yield() {
     waiters.remove(0);
     assert_eq!(yielding(), [false; 3]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_is_awaited_until_its_own_next_turn_has_ended_and_that_goes_to_its_replica() {
+    let (queues, mut two, own) = (asleep(), catalogue(8, 0), key("a", 0));
+    two.models[0].routes.push(Route { placement: 1, capacity: 8, ..Route::default() });
+    queues.apply(two);
+    ticket(&queues).route("", 0).await.unwrap();
+    let awaited_ms = || queues.demand().models[0].awaited_ms;
+    for placement in [0, 1] {
+        let stem = crate::agent::Stem::random();
+        queues.expect(&own, stem, "m".into(), placement, Duration::from_secs(30));
+        tokio::time::advance(Duration::from_secs(2)).await;
+        assert!(queues.take_return(&key("b", 0), stem).is_none());
+        let (back, mut next) = (queues.take_return(&own, stem).unwrap(), ticket(&queues));
+        assert_eq!((back.away, awaited_ms(), back.home("other")), (Duration::from_secs(2), 28_000, None));
+        next.home = back.home("m");
+        assert_eq!(next.route("", 0).await.unwrap().unwrap().placement, placement);
+        drop(back);
+        assert!(awaited_ms() == 0 && queues.take_return(&own, stem).is_none());
+    }
+}

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Form, logprobs};
+use crate::agent::Stem;
 use crate::dialect::Piece;
-use crate::new_id;
 use crate::output::{Delta, End, Logprobs};
 
 /// A call, or the part of it that has not been written yet.
@@ -29,13 +29,13 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn add(&mut self, delta: Delta) {
+    pub fn add(&mut self, delta: Delta, stem: Stem) {
         for piece in delta.pieces {
             match (piece, self.calls.last_mut()) {
                 (Piece::Reasoning(text), _) => self.reasoning += &text,
                 (Piece::Text(text), _) => self.text += &text,
                 (Piece::CallStart { name }, _) => {
-                    let start = Some((new_id("call_"), name));
+                    let start = Some((stem.new_call_id(), name));
                     self.calls.push(Call { index: self.calls_begun, start, arguments: String::new() });
                     self.calls_begun += 1;
                 }

@@ -4,8 +4,11 @@
 mod choice;
 mod logprobs;
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
+use crate::agent::Turn;
 use crate::output::{Delta, End};
 use choice::Choice;
 
@@ -19,6 +22,7 @@ pub enum Form {
 
 pub struct Reply {
     form: Form,
+    turn: Arc<Turn>,
     id: String,
     model: String,
     created: i64,
@@ -26,10 +30,11 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(form: Form, request_id: &str, model: String, choices: usize) -> Self {
+    pub fn new(form: Form, turn: Arc<Turn>, model: String, choices: usize) -> Self {
         Self {
             form,
-            id: format!("{}-{request_id}", if form == Form::Completion { "cmpl" } else { "chatcmpl" }),
+            id: format!("{}-{}", if form == Form::Completion { "cmpl" } else { "chatcmpl" }, turn.id),
+            turn,
             model,
             created: jiff::Timestamp::now().as_second(),
             choices: std::iter::repeat_with(Choice::default).take(choices).collect(),
@@ -37,7 +42,7 @@ impl Reply {
     }
 
     pub fn add(&mut self, index: usize, delta: Delta) {
-        self.choices[index].add(delta);
+        self.choices[index].add(delta, self.turn.stem(index));
     }
 
     /// What has gathered of a choice since its last chunk, if anything has.
@@ -62,7 +67,13 @@ impl Reply {
             (_, true) => "chat.completion.chunk",
             (_, false) => "chat.completion",
         };
-        json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices})
+        let has_ended = !choices[0]["finish_reason"].is_null();
+        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        envelope["choices"] = choices;
+        if let Some(applied) = has_ended.then(|| self.turn.applied().to_json()).flatten() {
+            envelope["applied"] = applied;
+        }
+        envelope
     }
 
     /// The prompt counts once, however many choices there are.

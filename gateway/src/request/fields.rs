@@ -45,11 +45,11 @@ impl<'de> Visitor<'de> for Fields<'de> {
                 }
                 name if name == "tools" => fields.next_value::<Value>()?.to_string().into(),
                 name => {
-                    body.0.insert(name.into_owned(), fields.next_value()?);
+                    body.fields.insert(name.into_owned(), fields.next_value()?);
                     continue;
                 }
             };
-            body.1 = Some(tools).filter(|text| text != b"null");
+            body.tools = Some(tools).filter(|text| text != b"null");
         }
         Ok(body)
     }
@@ -91,7 +91,7 @@ mod tests {
             (r#"{"\u0074ools": [ 1 ], "a": 0}"#, Some("[1]")),
             (r#"{"tools": [], "tools": null, "a": 0}"#, None),
         ] {
-            let Body(fields, tools) = split(body.as_bytes()).unwrap();
+            let Body { fields, tools, .. } = split(body.as_bytes()).unwrap();
             assert_eq!(tools.as_deref(), want.map(str::as_bytes), "{body}");
             assert!(fields.contains_key("a") && !fields.contains_key("tools"));
         }

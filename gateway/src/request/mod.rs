@@ -6,6 +6,7 @@ mod fields;
 mod messages;
 mod order;
 mod prompt;
+mod results;
 mod sampling;
 mod tools;
 mod toolset;
@@ -21,6 +22,7 @@ use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 pub use order::Order;
+pub use results::ToolResult;
 use toolset::Toolset;
 pub use toolset::Toolsets;
 
@@ -43,9 +45,14 @@ pub enum Api {
     Completion,
 }
 
-/// A JSON object, whose fields are taken out one by one, and the text of its `tools`.
+/// A JSON object, whose fields are taken out one by one.
 #[derive(Default)]
-pub struct Body(Map<String, Value>, Option<Vec<u8>>);
+pub struct Body {
+    fields: Map<String, Value>,
+    /// As text.
+    tools: Option<Vec<u8>>,
+    slims_schemas: bool,
+}
 
 /// A request that is ready for a worker, and what is needed to read its output.
 pub struct Job {
@@ -55,6 +62,7 @@ pub struct Job {
     pub stop: Vec<String>,
     pub drops_first_space: bool,
     pub names_tokens_by_id: bool,
+    pub has_slimmed_schemas: bool,
 }
 
 impl Job {
@@ -98,23 +106,30 @@ impl Body {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|value| !value.is_null())
+        !self.peek(name).is_null()
+    }
+
+    pub fn peek(&self, name: &str) -> &Value {
+        self.fields.get(name).unwrap_or(&Value::Null)
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
-        typed(name, self.0.swap_remove(name).unwrap_or_default())
+        typed(name, self.fields.swap_remove(name).unwrap_or_default())
     }
 
     /// The same for every turn of one conversation: a hash of who asks, and of how it began.
     pub fn conversation(&self, tenant: &str) -> blake3::Hash {
-        let first =
-            self.0.get("messages").and_then(Value::as_array).and_then(|all| all.iter().find(|it| it["role"] == "user"));
-        let opening = first.map(|message| &message["content"]).or(self.0.get("prompt")).unwrap_or(&Value::Null);
+        let first = self
+            .fields
+            .get("messages")
+            .and_then(Value::as_array)
+            .and_then(|all| all.iter().find(|it| it["role"] == "user"));
+        let opening = first.map(|message| &message["content"]).or(self.fields.get("prompt")).unwrap_or(&Value::Null);
         // Whether a text is written plainly or in parts may change from turn to turn.
         let start = || opening.as_array().map(|parts| json!(parts[..parts.len().min(OPENING_TOKENS)]).to_string());
         let text = opening.as_str().or_else(|| opening[0]["text"].as_str()).map(Cow::from);
         let text = text.or_else(|| start().map(Cow::from)).unwrap_or_default();
-        let user = self.0.get("user").and_then(Value::as_str).unwrap_or_default();
+        let user = self.fields.get("user").and_then(Value::as_str).unwrap_or_default();
         let mut hasher = blake3::Hasher::new();
         for part in [tenant, user, &text] {
             hasher.update(&part.as_bytes()[..part.len().min(OPENING_BYTES)]).update(&[0]);
@@ -146,7 +161,7 @@ impl Body {
             ("continue_final_message", json!(false), "use /v1/completions"),
             ("add_generation_prompt", json!(true), "use /v1/completions"),
         ] {
-            if self.0.get(name).is_some_and(|value| !value.is_null() && *value != harmless) {
+            if self.fields.get(name).is_some_and(|value| !value.is_null() && *value != harmless) {
                 return Err(ApiError::unsupported(name, remedy));
             }
         }
@@ -154,7 +169,7 @@ impl Body {
     }
 
     fn stop_strings(&mut self) -> Result<Vec<String>, ApiError> {
-        let mut stop = match self.0.get("stop") {
+        let mut stop = match self.fields.get("stop") {
             Some(Value::String(text)) => vec![text.clone()],
             _ => self.take::<Vec<String>>("stop")?.unwrap_or_default(),
         };
@@ -204,8 +219,8 @@ impl Body {
     /// How many choices it asks for.
     pub fn choices(&mut self) -> Result<usize, ApiError> {
         let count = self.number("n", 1..=MAX_CHOICES)?.unwrap_or(1);
-        if self.0.get("best_of").is_some_and(|best_of| *best_of == count) {
-            self.0.swap_remove("best_of");
+        if self.fields.get("best_of").is_some_and(|best_of| *best_of == count) {
+            self.fields.swap_remove("best_of");
         }
         Ok(count)
     }
@@ -244,6 +259,7 @@ impl Body {
             stop,
             drops_first_space: api == Api::Chat && !is_exact && frontend.vocabulary.pads_first_word(),
             names_tokens_by_id: self.take("return_tokens_as_token_ids")?.unwrap_or_default(),
+            has_slimmed_schemas: offered.is_slimmed,
             frontend,
         })
     }

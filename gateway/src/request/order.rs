@@ -4,7 +4,8 @@ use std::sync::{Arc, PoisonError};
 use std::task::Poll;
 
 use bytes::Bytes;
-use rouse_api::rpc::Description;
+use rouse_api::rpc::{Description, ModelEntry};
+use serde_json::Value;
 
 use super::{Api, Body, Job};
 use crate::admission::Pass;
@@ -20,14 +21,26 @@ pub struct Order {
     pub pass: Arc<Pass>,
     /// It is read again after a wait, and if the model's files change before the first token.
     content: Bytes,
+    /// Messages that follow those of `content`.
+    sequel: Vec<Value>,
+    slims_schemas: bool,
     parsed: std::sync::Mutex<Option<Body>>,
     prepared: tokio::sync::Mutex<Option<Box<Prepared>>>,
 }
 
 impl Order {
     /// `body` is what `content` was parsed to.
-    pub fn new(api: Api, pass: Pass, content: Bytes, body: Body) -> Arc<Self> {
-        Arc::new(Self { api, pass: pass.into(), content, parsed: Some(body).into(), prepared: None.into() })
+    pub fn new(api: Api, pass: Pass, content: Bytes, body: Body, model: &ModelEntry) -> Arc<Self> {
+        let slims_schemas = model.handling.as_ref().is_some_and(|handling| handling.slims_schemas);
+        let (parsed, prepared) = (Some(body).into(), None.into());
+        Arc::new(Self { api, pass: pass.into(), content, sequel: Vec::new(), slims_schemas, parsed, prepared })
+    }
+
+    /// The request that its client would send next, with these messages more.
+    pub fn followed_by(&self, messages: Vec<Value>) -> Arc<Self> {
+        let (pass, content, sequel) =
+            (self.pass.clone(), self.content.clone(), [self.sequel.clone(), messages].concat());
+        Arc::new(Self { pass, content, sequel, parsed: None.into(), prepared: None.into(), ..*self })
     }
 
     fn take_parsed(&self) -> Option<Body> {
@@ -47,7 +60,14 @@ impl Order {
     /// Its body, parsed.
     pub fn body(&self) -> impl FnOnce() -> Result<Body, ApiError> + use<> {
         let (parsed, content) = (self.take_parsed(), self.content.clone());
-        move || parsed.map_or_else(|| Body::parse(&content), Ok)
+        let (sequel, slims_schemas) = (self.sequel.clone(), self.slims_schemas);
+        move || {
+            let mut body = Body { slims_schemas, ..parsed.map_or_else(|| Body::parse(&content), Ok)? };
+            if let Some(Value::Array(messages)) = body.fields.get_mut("messages") {
+                messages.extend(sequel);
+            }
+            Ok(body)
+        }
     }
 
     pub async fn job(

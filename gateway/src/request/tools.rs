@@ -47,14 +47,14 @@ impl Body {
     pub fn modernise(&mut self) -> Result<bool, ApiError> {
         let (functions, choice) = (self.take::<Vec<Value>>("functions")?, self.take::<Value>("function_call")?);
         let Some(functions) = functions.filter(|functions| !functions.is_empty()) else { return Ok(false) };
-        if self.1.is_some() {
+        if self.tools.is_some() {
             return Err(ApiError::invalid("functions", "cannot be used together with `tools`; move them there"));
         }
         let wrap = |function: Value| json!({"type": "function", "function": function});
         let choice = choice.map(|choice| if choice.is_object() { wrap(choice) } else { choice });
-        self.1 = Some(functions.into_iter().map(wrap).collect::<Value>().to_string().into());
+        self.tools = Some(functions.into_iter().map(wrap).collect::<Value>().to_string().into());
         let fields = [("tool_choice", choice.into()), ("parallel_tool_calls", false.into())];
-        self.0.extend(fields.map(|(name, value)| (name.to_owned(), value)));
+        self.fields.extend(fields.map(|(name, value)| (name.to_owned(), value)));
         Ok(true)
     }
 
@@ -66,7 +66,8 @@ impl Body {
         known: &Toolsets,
         tenant: &str,
     ) -> Result<(Arc<Toolset>, Rules), ApiError> {
-        let offered = self.1.take().map(|text| known.get(&text, frontend, tenant)).transpose()?.unwrap_or_default();
+        let read = |text: Vec<u8>| known.get(&text, frontend, tenant, self.slims_schemas);
+        let offered = self.tools.take().map(read).transpose()?.unwrap_or_default();
         if api == Api::Completion && !offered.tools.is_empty() {
             return Err(ApiError::unsupported("tools", "use /v1/chat/completions"));
         }

@@ -27,6 +27,8 @@ pub struct Toolset {
     pub tools: Vec<Tool>,
     /// With users' strings marked.
     pub shown: Labelled,
+    /// Whether less is shown than was sent.
+    pub is_slimmed: bool,
     /// The first that was asked for, and all else that it depends on.
     grammar: OnceLock<(Choices, Option<String>)>,
 }
@@ -60,8 +62,8 @@ impl Toolsets {
     }
 
     /// `text` is the JSON of `tools`.
-    pub fn get(&self, text: &[u8], frontend: &Frontend, tenant: &str) -> Result<Arc<Toolset>, ApiError> {
-        let key = memo::key(&format!("{} {tenant}", frontend.id), text);
+    pub fn get(&self, text: &[u8], frontend: &Frontend, tenant: &str, slims: bool) -> Result<Arc<Toolset>, ApiError> {
+        let key = memo::key(&format!("{} {slims} {tenant}", frontend.id), text);
         if let Some(known) = self.kept.get(&key) {
             return Ok(known);
         }
@@ -76,11 +78,13 @@ impl Toolsets {
             format!("the tool `{name:.MAX_NAME_BYTES$}`, at which that happened")
         };
         let tools = within_limits("tools", culprit, || check_tools(&offered, &self.schemas, &reached))?;
+        let mut is_slimmed = false;
         for tool in &mut offered {
+            is_slimmed |= slims && schema::slim(&mut tool["function"]);
             tool["type"] = "function".into();
             frontend.tokenizer.mark_all(tool);
         }
-        let new = Arc::new(Toolset { tools, shown: Labelled::new(&offered), grammar: OnceLock::new() });
+        let new = Arc::new(Toolset { tools, shown: Labelled::new(&offered), is_slimmed, grammar: OnceLock::new() });
         self.kept.keep(key, new.clone(), text.len().max(ENTRY_BYTES));
         Ok(new)
     }

@@ -5,6 +5,7 @@ mod arguments;
 mod fields;
 pub mod formats;
 mod masks;
+mod slim;
 
 use std::sync::{Arc, OnceLock};
 
@@ -15,6 +16,7 @@ use crate::memo::Memo;
 use fields::Fields;
 pub use fields::{Kinds, Property};
 pub use masks::visit;
+pub use slim::slim;
 
 /// Bounds the time that one schema can take to compile. Beyond it: 400.
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;

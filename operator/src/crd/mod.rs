@@ -9,7 +9,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::CustomResourceExt;
 
 pub use model::{Model, ModelStatus};
-pub use pool::{GpuPool, GpuPoolSpec, GpuPoolStatus};
+pub use pool::{GpuPool, GpuPoolSpec, GpuPoolStatus, REGION_LABEL};
 
 /// As YAML documents.
 pub fn crds() -> String {

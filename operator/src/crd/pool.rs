@@ -11,6 +11,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub const REGION_LABEL: &str = "topology.kubernetes.io/region";
 /// The most workers that a pool may be allowed.
 const MAX_WORKERS: u32 = 10_000;
 
@@ -99,7 +100,7 @@ pub struct GpuPoolSpec {
     pub pending_timeout: Time,
     /// A busy model serves at least this long before it gives way to one that waits.
     pub min_residency: Time,
-    /// Of a worker. A model that names no pools tries the cheapest first.
+    /// Of a worker. Usage is priced by it, and a model that names no pools tries the cheapest first.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0))]
     pub price_per_hour: Option<f64>,
@@ -171,7 +172,7 @@ impl GpuPoolSpec {
     }
 
     pub fn node_labels(&self) -> BTreeMap<String, String> {
-        let region = self.region.clone().map(|region| ("topology.kubernetes.io/region".to_owned(), region));
+        let region = self.region.clone().map(|region| (REGION_LABEL.to_owned(), region));
         self.node_selector.clone().into_iter().flatten().chain(region).collect()
     }
 }

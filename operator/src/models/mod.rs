@@ -41,15 +41,16 @@ pub fn secret_of(model: &Seen) -> Option<Reference> {
 }
 
 /// The pools that it may use, in order.
-fn groups(namespace: &str, named: &[String], offers: &[Offer]) -> Result<Vec<String>, String> {
+fn groups(spec: &ModelSpec, namespace: &str, named: &[String], offers: &[Offer]) -> Result<Vec<String>, String> {
     let admits =
         |offer: &&Offer| offer.namespaces.as_ref().is_none_or(|allowed| allowed.iter().any(|it| it == namespace));
     let mut open: Vec<&Offer> = offers.iter().filter(admits).collect();
     open.sort_by(|a, b| {
         a.price.unwrap_or(f64::MAX).total_cmp(&b.price.unwrap_or(f64::MAX)).then(a.device_bytes.cmp(&b.device_bytes))
     });
-    let open: Vec<String> = open.into_iter().map(|offer| offer.name.clone()).collect();
-    let chosen = if named.is_empty() {
+    let is_elsewhere = |name: &String| open.iter().any(|it| it.name == *name && !spec.may_be_in(it.region.as_deref()));
+    let open: Vec<String> = open.iter().map(|offer| offer.name.clone()).collect();
+    let chosen: Vec<String> = if named.is_empty() {
         open.clone()
     } else {
         named.iter().filter(|name| open.contains(name)).cloned().collect()
@@ -63,8 +64,13 @@ fn groups(namespace: &str, named: &[String], offers: &[Offer]) -> Result<Vec<Str
             "`pools` names no GpuPool that is open to the namespace `{namespace}`; use any of: {}",
             open.join(", ")
         ))
+    } else if chosen.iter().all(is_elsewhere) {
+        Err(format!(
+            "none of the GpuPools that it may use ({}) has a `region` among its `regions`; add such a pool",
+            chosen.join(", ")
+        ))
     } else {
-        Ok(chosen)
+        Ok(chosen.into_iter().filter(|name| !is_elsewhere(name)).collect())
     }
 }
 
@@ -99,7 +105,7 @@ fn define(
             return (kept, Some(problem));
         }
     };
-    let groups = groups(&home, model.spec.0.pools.as_deref().unwrap_or_default(), offers);
+    let groups = groups(&spec, &home, model.spec.0.pools.as_deref().unwrap_or_default(), offers);
     let problem = groups.as_ref().err().map(|cause| ("NoPool", cause.clone()));
     let problem = problem.or_else(|| access.as_ref().err().map(|cause| ("NoSecret", cause.clone())));
     // It may date from before a limit, or have been written by somebody else.

@@ -14,6 +14,7 @@ fn check(models: Vec<Seen>, before: &[Definition]) -> (Vec<Definition>, Vec<Opti
     let offer = |name: &str, price, namespaces: Option<&str>| Offer {
         name: name.into(),
         namespaces: namespaces.map(|it| vec![it.into()]),
+        region: (name == "dear").then(|| "eu".into()),
         price,
         device_bytes: 1,
     };
@@ -34,6 +35,8 @@ fn a_model_gets_the_pools_and_secrets_that_its_namespace_may_use() {
         ("two", json!({"secretRef": {"name": "s"}}), "cheap dear", Some("NoSecret")),
         ("two", json!({"pools": ["private", "dear", "typo", "cheap"]}), "dear cheap", None),
         ("two", json!({"pools": ["private"]}), "", Some("NoPool")),
+        ("two", json!({"regions": ["us", "eu"]}), "dear", None),
+        ("two", json!({"regions": ["eu"], "pools": ["cheap"]}), "", Some("NoPool")),
     ] {
         let (definitions, reasons) = check(vec![model(namespace, "m", 0, spec)], &[]);
         assert_eq!((definitions[0].groups.join(" ").as_str(), reasons[0]), (groups, reason));

@@ -61,6 +61,7 @@ pub struct Plan {
 pub struct Offer {
     pub name: String,
     pub namespaces: Option<Vec<String>>,
+    pub region: Option<String>,
     pub price: Option<f64>,
     pub device_bytes: u64,
 }
@@ -126,14 +127,16 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
 
     let (timeout, mut conditions, mut obstacles) = (spec.pending_timeout.0, BTreeMap::new(), Vec::new());
     for (&number, pod) in &pods {
-        let retirement =
-            if pool.is_none() || pod.metadata.deletion_timestamp.is_some() || pod::device_bytes(pod) < device_bytes {
-                Some(Retirement::AtOnce)
-            } else if is_on_leaving_node(pod) {
-                Some(Retirement::OnceReplaced)
-            } else {
-                template.as_ref().is_ok_and(|template| !template.has_made(pod)).then_some(Retirement::InTurn)
-            };
+        // Models that name the pool's region must not be placed on a pod from before it had that.
+        let is_elsewhere = spec.region.as_deref().is_some_and(|region| pod::region(pod) != Some(region));
+        let is_unfit = is_elsewhere || pod::device_bytes(pod) < device_bytes;
+        let retirement = if pool.is_none() || pod.metadata.deletion_timestamp.is_some() || is_unfit {
+            Some(Retirement::AtOnce)
+        } else if is_on_leaving_node(pod) {
+            Some(Retirement::OnceReplaced)
+        } else {
+            template.as_ref().is_ok_and(|template| !template.has_made(pod)).then_some(Retirement::InTurn)
+        };
         let obstacle = pod::obstacle(pod, sight.now, timeout);
         // Nothing is placed until the workers that were found have been heard of, and this one may never be.
         let is_unable = pod::ip(pod).is_none() || pod.metadata.deletion_timestamp.is_some();
@@ -193,13 +196,23 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, name
     let offer = pool.map(|_| Offer {
         name: name.clone(),
         namespaces: spec.namespaces.clone(),
+        region: spec.region.clone(),
         price: spec.price_per_hour,
         device_bytes,
     });
     let is_hopeless = obstacle.as_ref().is_some_and(|it| it.is_hopeless(sight.now, timeout));
     let stall = obstacle.map(|it| format!("in the pool `{name}`, {}", it.cause));
     Plan {
-        group: Group { name, device, fleet, conditions, stall, is_hopeless },
+        group: Group {
+            name,
+            device,
+            region: spec.region.clone(),
+            price_per_hour: spec.price_per_hour.unwrap_or_default(),
+            fleet,
+            conditions,
+            stall,
+            is_hopeless,
+        },
         template: template.ok(),
         offer,
         status,

@@ -125,3 +125,16 @@ fn a_pod_that_does_not_start_is_waited_for_only_as_long_as_that_may_help() {
         assert!(group.stall.unwrap_or_default().contains(mention), "{mention}");
     }
 }
+
+#[test]
+fn a_pod_from_before_its_pool_had_this_region_goes_at_once_whatever_the_template_selects() {
+    let nodes = [node("a", 2, 2000, json!({}))];
+    let template = json!({"spec": {"nodeSelector": {"topology.kubernetes.io/region": "us"}}});
+    let spec = json!({"region": "eu", "deviceMemory": "4Gi", "maxWorkers": 1, "template": template});
+    for (made_for, want) in [(json!("eu"), None), (json!("us"), Some(Retirement::AtOnce))] {
+        let mut earlier = spec.clone();
+        earlier["region"] = made_for;
+        let pods = [pod(earlier, &nodes, state(json!({"running": {}})))];
+        assert_eq!(check(spec.clone(), &nodes, &pods, 0).group.conditions[&1].retirement, want);
+    }
+}

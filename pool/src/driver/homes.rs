@@ -1,7 +1,8 @@
 //! Which group serves each model.
 //!
 //! A model lives in the first of its groups that it fits and that can give it a worker. One that has
-//! replicas moves only if it must, and is served by its old group until the new one serves too.
+//! replicas moves only if it must, and is served by its old group until the new one serves too,
+//! unless the old one is outside its regions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -85,7 +86,8 @@ impl Driver {
     }
 
     fn add(&mut self, definition: Definition) {
-        let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group)).filter(|unit| *unit != NOWHERE);
+        let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group));
+        let pinned = pinned.filter(|unit| *unit != NOWHERE && self.is_in_region(&definition, *unit));
         let (name, unit) = (definition.spec.name.clone(), pinned.unwrap_or_else(|| self.best_unit(&definition, None)));
         let tracked = Tracked {
             home: Seat { unit, id: self.units[unit].machine.id_for(&name) },
@@ -137,8 +139,16 @@ impl Driver {
         (seat.unit, Event::Demand(gateway, seat.id, ModelDemand { failures_seen, ..demand.clone() }))
     }
 
+    fn is_in_region(&self, definition: &Definition, unit: usize) -> bool {
+        definition.spec.may_be_in(self.units[unit].group.region.as_deref())
+    }
+
     fn allowed(&self, definition: &Definition) -> impl Iterator<Item = usize> {
-        definition.groups.iter().filter_map(|name| self.unit_of(name))
+        definition
+            .groups
+            .iter()
+            .filter_map(|name| self.unit_of(name))
+            .filter(|unit| self.is_in_region(definition, *unit))
     }
 
     /// If it fits none, the largest, which then says by how much.
@@ -164,7 +174,8 @@ impl Driver {
         let is_rooted = model.is_busy() || unit.machine.replicas(seat.id).next().is_some();
         let is_first_reading = plans.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
         let is_unknown = is_first_reading || !unit.machine.has_taken_over();
-        if is_unknown || may_stay && is_rooted && !self.is_stranded(seat) { seat.unit } else { best }
+        let stays = is_unknown || may_stay && is_rooted && !self.is_stranded(seat);
+        if stays && self.is_in_region(definition, seat.unit) { seat.unit } else { best }
     }
 
     pub(super) fn settle_homes(&mut self) {
@@ -202,7 +213,8 @@ impl Driver {
             let next = Seat { unit: wanted, id: self.units[wanted].machine.id_for(name) };
             let is_new = self.tracked(name).next_home.replace(next).is_none();
             let is_serving = |seat: Seat| self.units[seat.unit].machine.tier(seat.id) == Tier::Serving;
-            if is_serving(next) || !is_serving(home) || wanted == NOWHERE {
+            let must_go = wanted == NOWHERE || !self.is_in_region(&self.models[name].definition, home.unit);
+            if is_serving(next) || !is_serving(home) || must_go {
                 let difference = self.model_at(home).failures.wrapping_sub(self.model_at(next).failures);
                 let tracked = self.tracked(name);
                 tracked.failure_shift = tracked.failure_shift.wrapping_add(difference);

@@ -8,6 +8,7 @@ mod snapshot;
 mod workers;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,7 @@ use tonic::transport::server::Connected;
 use crate::describe::Assets;
 use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retirement, Speeds, WorkerId};
 use crate::service::Service;
+use crate::usage::{Books, Closing};
 use crate::{Announcements, Definition, Group, Launcher, Snapshot};
 use homes::Tracked;
 use reading::Reading;
@@ -64,6 +66,8 @@ pub struct Pool {
     pub launcher: Box<dyn Launcher>,
     /// The workers' disk cache, if it is on this machine.
     pub cache: Option<Cache>,
+    /// Where usage records go, if any are kept.
+    pub usage_folder: Option<PathBuf>,
     pub snapshots: watch::Sender<Option<Arc<Snapshot>>>,
     pub announcements: Announcements,
 }
@@ -82,6 +86,7 @@ struct Driver {
     demands: BTreeMap<GatewayId, Demand>,
     events: VecDeque<(usize, Event)>,
     assets: Arc<Assets>,
+    books: Arc<Books>,
     readers: JoinSet<Reading>,
     lives: JoinSet<(WorkerKey, String)>,
     must_scan: bool,
@@ -97,6 +102,7 @@ impl Pool {
         stop: impl Future<Output = ()>,
     ) {
         let ((inbox, mut messages), assets) = (mpsc::channel(MAX_MESSAGES), Arc::new(Assets::new()));
+        let books = Arc::new(Books::new(self.usage_folder.clone()));
         let service = Service {
             inbox: inbox.clone(),
             snapshots: self.snapshots.subscribe(),
@@ -104,10 +110,14 @@ impl Pool {
             announcements: self.announcements.clone(),
             gateways_attached: 0.into(),
             tallies: Default::default(),
+            books: books.clone(),
+            captures: Default::default(),
         };
         let mut services = JoinSet::new();
         services.spawn(service.serve(connections));
-        let mut driver = Driver::new(self, assets, inbox);
+        services.spawn(books.clone().keep());
+        let _closing = Closing(books.clone());
+        let mut driver = Driver::new(self, assets, books.clone(), inbox);
         let (mut silent_until, mut readings_at) = (Some(Instant::now() + TAKE_OVER_TIMEOUT), None);
 
         tokio::pin!(stop);
@@ -156,7 +166,7 @@ impl Pool {
 }
 
 impl Driver {
-    fn new(pool: Pool, assets: Arc<Assets>, inbox: mpsc::Sender<Message>) -> Self {
+    fn new(pool: Pool, assets: Arc<Assets>, books: Arc<Books>, inbox: mpsc::Sender<Message>) -> Self {
         let mut driver = Self {
             pool,
             units: Vec::new(),
@@ -165,6 +175,7 @@ impl Driver {
             demands: BTreeMap::new(),
             events: VecDeque::new(),
             assets,
+            books,
             readers: JoinSet::new(),
             lives: JoinSet::new(),
             must_scan: false,
@@ -184,6 +195,8 @@ impl Driver {
         driver.add_unit(Group {
             name: String::new(),
             device: Device::Cpu,
+            region: None,
+            price_per_hour: 0.0,
             fleet,
             conditions: BTreeMap::new(),
             stall: None,

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rouse_api::rpc::{Catalogue, ModelEntry, Route, Stay, WorkerEntry};
+use rouse_api::ModelSpec;
+use rouse_api::rpc::{Cascade, Catalogue, Handling, ModelEntry, Route, Stay, WorkerEntry};
 
 use super::{Driver, Tracked, Unit};
 use crate::machine::{Replica, State, Worker};
@@ -27,13 +28,33 @@ impl Driver {
             self.models.values().map(|tracked| (self.entry(tracked), self.standing(tracked))).unzip();
         let workers =
             self.units.iter().enumerate().flat_map(|(unit, it)| it.machine.workers().map(move |worker| (unit, worker)));
-        let workers = workers.map(|(unit, worker)| self.worker_entry(unit, worker)).collect();
-        let latest = Arc::new(Snapshot { catalogue: Catalogue { models, workers }, standings });
+        let (workers, prices) =
+            workers.map(|(unit, worker)| (self.worker_entry(unit, worker), self.price(unit, worker))).unzip();
+        let latest = Arc::new(Snapshot { catalogue: Catalogue { models, workers }, standings, prices });
+        self.books.observe(&latest);
         self.pool.snapshots.send_if_modified(|published| {
             let before = published.replace(latest.clone());
-            before.iter().for_each(|before| log_changes(&before.catalogue, &latest.catalogue));
+            log_changes(before.as_ref().map_or(&[], |it| &it.catalogue.models), &latest.catalogue.models);
             before != *published
         });
+    }
+
+    fn price(&self, unit: usize, worker: &Worker) -> Option<f64> {
+        (!worker.waits_for_device()).then_some(self.units[unit].group.price_per_hour)
+    }
+
+    /// Why a model's requests may not go to the one that its cascade names.
+    fn check_cascade(&self, spec: &ModelSpec, Cascade { model, .. }: &Cascade) -> Result<(), String> {
+        let small = self.models.get(model.as_str()).map(|tracked| &tracked.definition.spec);
+        let Some(small) = small.filter(|small| small.namespace == spec.namespace) else {
+            return Err(format!("its cascade is off, since its namespace has no model `{model}`; define that"));
+        };
+        let stays_within = !small.regions.is_empty() && small.regions.iter().all(|it| spec.may_be_in(Some(it)));
+        (spec.regions.is_empty() || stays_within).then_some(()).ok_or_else(|| {
+            format!(
+                "its cascade is off, since `{model}` may be served outside its regions; give that the same `regions`"
+            )
+        })
     }
 
     fn entry(&self, tracked: &Tracked) -> ModelEntry {
@@ -52,7 +73,12 @@ impl Driver {
             Some(seat) => self.model_at(seat).failure.clone().or_else(|| self.units[seat.unit].group.stall.clone()),
             None => model.update.failure.clone(),
         };
+        let mut handling = Handling::clone(&model.spec.handling);
+        let warning = handling.cascade.as_ref().and_then(|cascade| self.check_cascade(&model.spec, cascade).err());
+        handling.cascade.take_if(|_| warning.is_some());
         ModelEntry {
+            handling: Some(handling),
+            warning,
             name: model.spec.name.to_string(),
             aliases: model.spec.aliases.clone(),
             tier: machine.tier(id).into(),
@@ -118,10 +144,14 @@ impl Driver {
     }
 }
 
-fn log_changes(before: &Catalogue, after: &Catalogue) {
-    let before: BTreeMap<&str, &ModelEntry> = before.models.iter().map(|entry| (entry.name.as_str(), entry)).collect();
-    for new in &after.models {
-        let Some(old) = before.get(new.name.as_str()) else { continue };
+fn log_changes(before: &[ModelEntry], after: &[ModelEntry]) {
+    let before: BTreeMap<&str, &ModelEntry> = before.iter().map(|entry| (entry.name.as_str(), entry)).collect();
+    for new in after {
+        let old = before.get(new.name.as_str());
+        if let Some(warning) = new.warning.as_ref().filter(|_| old.is_none_or(|old| old.warning != new.warning)) {
+            tracing::warn!(model = new.name, "{warning}");
+        }
+        let Some(old) = old else { continue };
         if new.load_failures > old.load_failures {
             match (&new.failure, &new.update_failure) {
                 (None, Some(cause)) if new.update_failure != old.update_failure => {

@@ -125,7 +125,7 @@ impl Machine {
     pub(super) fn loss(&self, id: ModelId, tier: Tier) -> f64 {
         let model = &self.models[id.0];
         let arrivals = model.activity(self.now).arrivals_per_second * HORIZON.as_secs_f64();
-        let chance = if model.requests > 0 { 1.0 } else { 1.0 - (-arrivals).exp() };
+        let chance = if model.expected_requests(self.now) > 0 { 1.0 } else { 1.0 - (-arrivals).exp() };
         chance * self.load_seconds(id, tier)
     }
 

@@ -389,14 +389,15 @@ impl Machine {
 
     fn record_demand(&mut self, gateway: GatewayId, id: ModelId, demand: Option<ModelDemand>) {
         let model = &mut self.models[id.0];
-        let was_busy = model.requests > 0;
+        let before = (model.requests, model.expected_requests(self.now));
         model.record_demand(self.now, gateway, demand);
         if model.calm_up_to.is_none_or(|limit| model.requests > limit.get()) {
             prefetch(model);
             self.todo.models.push(id);
         }
         let is_awaited = !self.queue.is_empty() || !self.workers.overfull.is_empty();
-        if is_awaited && was_busy && model.requests == 0 {
+        let has_paused = model.requests == 0 && (before.0 > 0 || before.1 > model.expected_requests(self.now));
+        if is_awaited && has_paused {
             let time = self.now + self.grace(id);
             no_later_than(&mut self.retry_at, time);
         }

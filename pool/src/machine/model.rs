@@ -2,18 +2,18 @@
 
 use std::mem::offset_of;
 use std::num::NonZeroU32;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rouse_api::rpc::{Allowance, ModelDemand, Rates};
 use rouse_api::{ModelName, ModelSpec};
 use smallvec::SmallVec;
 
-use super::GatewayId;
 use super::forecast::Activity;
 use super::placement::Turn;
 use super::prefetch::prefetch_start;
 use super::update::Update;
 use super::worker::At;
+use super::{GatewayId, later};
 
 /// Whether its files must be read before it can wake.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +32,7 @@ struct Asked {
     queued_total: u64,
     failures_seen: u64,
     yields: bool,
+    awaits: bool,
 }
 
 /// What a model is about to be read for. Each takes in more of its fields than the one before.
@@ -64,6 +65,8 @@ pub struct Model {
     pub(super) wake_seconds: [Option<f64>; 3],
 
     pub(super) replicas: SmallVec<[At; 2]>,
+    /// The latest that any gateway has said.
+    awaited_until: Instant,
     pub rates: Option<Rates>,
     pub spec: ModelSpec,
 
@@ -108,6 +111,7 @@ impl Model {
             failure: None,
             has_failed_to_load: false,
             update: Update::default(),
+            awaited_until: now,
             rates: None,
             reading: Reading::Due,
             failures_in_a_row: 0,
@@ -151,6 +155,16 @@ impl Model {
         self.requests > 0
     }
 
+    /// Until when a caller is expected back with the results of its tools.
+    pub(super) fn awaited_until(&self, now: Instant) -> Option<Instant> {
+        (self.demand.iter().any(|it| it.awaits) && self.awaited_until > now).then_some(self.awaited_until)
+    }
+
+    /// A caller that is expected back counts as one.
+    pub(super) fn expected_requests(&self, now: Instant) -> u32 {
+        self.requests.max(self.awaited_until(now).is_some().into())
+    }
+
     pub fn is_cached_on(&self, node: usize) -> bool {
         self.cached_on.contains(&node)
     }
@@ -171,8 +185,13 @@ impl Model {
         }
         self.activity.count_arrivals(total.saturating_sub(old_total));
         self.requests = self.requests - old_requests + requests;
-        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, yields, .. }) = demand {
-            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen, yields });
+        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, yields, awaited_ms, .. }) = demand
+        {
+            let awaits = awaited_ms > 0;
+            if awaits {
+                self.awaited_until = self.awaited_until.max(later(now, Duration::from_millis(awaited_ms)));
+            }
+            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen, yields, awaits });
         }
     }
 

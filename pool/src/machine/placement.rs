@@ -40,7 +40,7 @@ struct Offer {
     victims: Vec<At>,
     /// When the last of the victims may be evicted.
     ready_at: Instant,
-    /// Whether it takes a device from a model that has requests.
+    /// Whether it takes a device from a model that has requests, or awaits one.
     is_harsh: bool,
     is_crowded: bool,
     cost: f64,
@@ -313,12 +313,16 @@ impl Machine {
         let ready_at = match replica.state {
             _ if self.workers[at.slot].is_making_room && replica.growth() > 0 => now + self.residency(id).max(SOON),
             State::Serving if model.requests > 0 => replica.since + self.residency(id),
-            State::Serving => (model.last_active + self.grace(id)).min(replica.since + self.residency(id)),
+            State::Serving => {
+                let idle_at = (model.last_active + self.grace(id)).max(model.awaited_until(now).unwrap_or(now));
+                idle_at.min(replica.since + self.residency(id))
+            }
             // It must first serve. Its report brings the line here again, so this need only lie ahead.
             _ => now + seconds(self.load_seconds(id, self.tier(id).min(Tier::Parked))) + self.residency(id).max(SOON),
         };
-        let is_harsh = model.requests > 0 || replica.state != State::Serving;
-        let draining = if is_harsh { self.request_seconds(id, model.requests, model.serving) } else { 0.0 };
+        let requests = model.expected_requests(now);
+        let is_harsh = requests > 0 || replica.state != State::Serving;
+        let draining = if is_harsh { self.request_seconds(id, requests, model.serving) } else { 0.0 };
         // The last replica of a busy model must then find room itself, and its requests wait for that.
         let loss = if model.serving > 1 { 0.0 } else { self.loss(id, self.fallback(id)) + draining };
         Victim { at, bytes: replica.bytes, ready_at: ready_at.max(now), is_harsh, cost: draining + loss }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use rouse_api::rpc::{Allowance, Tier, Usage, Wake};
 
 use super::prefetch::prefetch_start;
-use super::{Action, Condition, Machine, ModelId, Order, WorkerId};
+use super::{Action, Condition, Machine, ModelId, Order, Stall, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -135,6 +135,10 @@ impl Worker {
             has_turn: false,
             wanted_at: now,
         }
+    }
+
+    pub fn waits_for_device(&self) -> bool {
+        self.life != Life::Ready && self.condition.stall == Some(Stall::NoRoom)
     }
 
     pub fn held_bytes(&self) -> u64 {

@@ -23,6 +23,7 @@ async fn many_models_are_read_with_few_catalogues() {
         found: Vec::new(),
         launcher: Box::new(launcher),
         cache: Some(Cache { folder: folder.path().into(), max_bytes: 0 }),
+        usage_folder: None,
         snapshots,
         announcements: watch::Sender::default(),
     };

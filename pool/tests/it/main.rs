@@ -190,6 +190,12 @@ impl Pool {
         self.tell(Event::Demand(GatewayId(0), model, demand));
     }
 
+    /// Its requests end, and a caller is expected back for that long.
+    fn call_tools(&mut self, model: ModelId, seconds: u64) {
+        self.demands[model.0].awaited_ms = 1000 * seconds;
+        self.ask(model, 0);
+    }
+
     /// Requests that are answered at once, followed by a second of quiet.
     fn visit(&mut self, model: ModelId, requests: u32) {
         self.ask(model, requests);

@@ -47,6 +47,35 @@ fn a_pause_between_two_requests_does_not_lose_a_model_its_turn() {
 }
 
 #[test]
+fn a_model_that_awaits_the_results_of_tools_is_evicted_after_one_that_is_asked_for_more_often() {
+    for (awaited_seconds, layout) in [(0, "[A C b]"), (5, "[A C b]"), (30, "[B C a]")] {
+        let mut pool = Pool::new(fleet(1, 2, 1));
+        pool.visit(A, 9);
+        pool.visit(B, 1);
+        pool.call_tools(B, awaited_seconds);
+        pool.until(10.0);
+        pool.ask(C, 1);
+        pool.is(layout);
+    }
+}
+
+#[test]
+fn it_keeps_its_turn_until_the_caller_is_done_or_late_but_no_longer_than_a_busy_one() {
+    for (awaited_seconds, is_done_early, second) in [(30, false, 5.0), (3, false, 3.0), (30, true, 1.1)] {
+        let mut pool = Pool::new(fleet(1, 1, 2));
+        pool.ask(A, 1);
+        pool.ask(B, 1);
+        pool.call_tools(A, awaited_seconds);
+        pool.at(1.0, "[A]");
+        if is_done_early {
+            pool.call_tools(A, 0);
+        }
+        pool.at(second - 0.05, "[A]");
+        pool.at(second + 0.05, "[B a]");
+    }
+}
+
+#[test]
 fn small_models_do_not_keep_a_large_one_out() {
     let mut pool = Pool::new(fleet(1, 2, 8));
     pool.resize(C, 2);

@@ -2,25 +2,43 @@
 //!
 //! A full block is published under a hash of its tenant and every token up to its end. It stays
 //! findable after its last holder leaves, until its place is needed. A prompt that shares only the start
-//! of a block gets a copy of it.
+//! of a block gets a copy of it. The blocks of a conversation that is awaited go last, and then to host memory.
 
 mod prefixes;
 mod siblings;
+mod spill;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
-use rouse_backend::BLOCK_TOKENS;
+use rouse_backend::{BLOCK_TOKENS, Bytes};
 
 pub use prefixes::Prefixes;
 use siblings::{Place, Siblings};
+pub use spill::Spill;
 
 pub type Key = blake3::Hash;
 
-/// Where a block's first content comes from.
+/// What must be copied into a block, or out of it.
 #[derive(Debug, PartialEq)]
 pub enum Fill {
-    FromHost(Key),
+    FromHost(Bytes),
     FromBlock(u32),
+    ToHost(Key, Rank),
+}
+
+/// The lowest is evicted first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    awaited_until: Option<Instant>,
+    release: u64,
+}
+
+/// The blocks that host memory has.
+#[derive(Default)]
+pub struct InHost {
+    pub prefixes: Prefixes,
+    pub spill: Spill,
 }
 
 /// A sequence's blocks, in order. It cannot be cloned, so it cannot be released twice.
@@ -30,6 +48,8 @@ pub struct Lease {
     published: usize,
     /// The key of the last published block, or of the tenant if there is none.
     chain: Key,
+    /// Of its blocks that another sequence has published first.
+    outdone: Vec<Key>,
 }
 
 impl Lease {
@@ -44,7 +64,13 @@ struct Block {
     key: Option<Key>,
     place: Option<Place>,
     /// Its place in `cached`, while nobody holds it.
-    released_at: u64,
+    rank: Rank,
+}
+
+impl Block {
+    fn key_if_full(&self) -> Option<Key> {
+        self.key.filter(|_| self.place.as_ref().is_none_or(|(_, tokens)| tokens.len() == BLOCK_TOKENS))
+    }
 }
 
 pub struct KvCache {
@@ -52,13 +78,12 @@ pub struct KvCache {
     /// Grows on demand, so that memory which is never needed is never touched.
     blocks: Vec<Block>,
     empty: Vec<u32>,
-    /// Published blocks that nobody holds, stalest first.
-    cached: BTreeMap<u64, u32>,
+    /// Published blocks that nobody holds.
+    cached: BTreeMap<Rank, u32>,
     index: HashMap<Key, u32>,
     releases: u64,
     siblings: Siblings,
-    /// Blocks that host memory has.
-    in_host: HashSet<Key>,
+    pub in_host: InHost,
     fills: Vec<(u32, Fill)>,
 }
 
@@ -69,7 +94,7 @@ fn next_key(chain: &Key, tokens: &[u32]) -> Key {
 }
 
 impl KvCache {
-    pub fn new(capacity: usize, in_host: HashSet<Key>) -> Self {
+    pub fn new(capacity: usize, in_host: InHost) -> Self {
         Self {
             capacity,
             blocks: Vec::new(),
@@ -91,14 +116,12 @@ impl KvCache {
         self.cached.len()
     }
 
-    /// The full cached blocks, most recently used first, and each prefix from its start.
+    /// The full cached blocks, the last to be evicted first, and so each prefix from its start.
     pub fn hottest(&self) -> impl Iterator<Item = (Key, u32)> {
-        let is_full = |block: &&Block| block.place.as_ref().is_none_or(|(_, tokens)| tokens.len() == BLOCK_TOKENS);
-        let key = move |number: u32| Some(&self.blocks[number as usize]).filter(is_full)?.key;
-        self.cached.values().rev().filter_map(move |number| Some((key(*number)?, *number)))
+        self.cached.values().rev().filter_map(|number| Some((self.blocks[*number as usize].key_if_full()?, *number)))
     }
 
-    /// The blocks that must be filled, in this order, before anything else happens to the KV.
+    /// The copies that must be made, in this order, before anything else happens to the KV.
     pub fn take_fills(&mut self) -> Vec<(u32, Fill)> {
         std::mem::take(&mut self.fills)
     }
@@ -115,17 +138,15 @@ impl KvCache {
     /// computed. The last one never is, since its logits are needed.
     pub fn acquire(&mut self, tenant: &str, tokens: &[u32]) -> Option<(Lease, usize)> {
         let mut chain = blake3::hash(tenant.as_bytes());
-        let mut found: Vec<(Key, Option<u32>)> = Vec::new();
+        let mut found: Vec<(Key, Result<u32, Bytes>)> = Vec::new();
         for block_tokens in tokens[..tokens.len() - 1].chunks_exact(BLOCK_TOKENS) {
             let key = next_key(&chain, block_tokens);
-            let number = self.index.get(&key).copied();
-            if number.is_none() && !self.in_host.contains(&key) {
-                break;
-            }
-            found.push((key, number));
+            let in_host = || self.in_host.prefixes.get(&key).or_else(|| self.in_host.spill.get(&key)).map(Err);
+            let Some(place) = self.index.get(&key).copied().map(Ok).or_else(in_host) else { break };
+            found.push((key, place));
             chain = key;
         }
-        let on_device = || found.iter().filter_map(|(_, number)| *number).map(|number| number as usize);
+        let on_device = || found.iter().filter_map(|(_, place)| Some(*place.as_ref().ok()? as usize));
         let shared = on_device().filter(|number| self.blocks[*number].holders > 0).count();
         if !self.has_room(tokens.len().div_ceil(BLOCK_TOKENS) - shared) {
             return None;
@@ -133,12 +154,13 @@ impl KvCache {
         for number in on_device() {
             let block = &mut self.blocks[number];
             if block.holders == 0 {
-                self.cached.remove(&block.released_at);
+                self.cached.remove(&block.rank);
             }
             block.holders += 1;
         }
-        let blocks: Vec<u32> = found.iter().map(|(key, number)| number.unwrap_or_else(|| self.restore(*key))).collect();
-        let mut lease = Lease { published: blocks.len(), blocks, chain };
+        let blocks: Vec<u32> =
+            found.into_iter().map(|(key, place)| place.unwrap_or_else(|content| self.restore(key, content))).collect();
+        let mut lease = Lease { published: blocks.len(), blocks, chain, outdone: Vec::new() };
         let whole = lease.published * BLOCK_TOKENS;
         // Growing may evict that block, but nothing is written to it before the copy.
         let next = &tokens[whole..(whole + BLOCK_TOKENS).min(tokens.len() - 1)];
@@ -150,11 +172,11 @@ impl KvCache {
         Some((lease, whole + shared.unwrap_or_default()))
     }
 
-    fn restore(&mut self, key: Key) -> u32 {
+    fn restore(&mut self, key: Key, content: Bytes) -> u32 {
         let number = self.take();
         self.blocks[number as usize].key = Some(key);
         self.index.insert(key, number);
-        self.fills.push((number, Fill::FromHost(key)));
+        self.fills.push((number, Fill::FromHost(content)));
         number
     }
 
@@ -172,7 +194,7 @@ impl KvCache {
             if block.holders > 0 || block.key.is_some() {
                 let to = self.empty.pop().expect("what is held or cached fits");
                 self.index.extend(block.key.map(|key| (key, to)));
-                self.cached.extend((block.holders == 0).then_some((block.released_at, to)));
+                self.cached.extend((block.holders == 0).then_some((block.rank, to)));
                 self.blocks[to as usize] = block;
                 moves.insert(from, to);
             }
@@ -181,12 +203,52 @@ impl KvCache {
         moves
     }
 
-    /// Empties the stalest cached blocks, until `count` are left.
-    pub fn keep_cached(&mut self, count: usize) {
-        while self.cached.len() > count
-            && let Some((_, number)) = self.cached.pop_first()
+    /// Drops every cached block, and keeps no copy of any.
+    pub fn forget(&mut self) {
+        self.keep_cached(0);
+        self.fills.clear();
+    }
+
+    /// Has every cached block that is awaited copied to host memory.
+    pub fn spill_awaited(&mut self) {
+        let awaited = self.cached.iter().rev().take_while(|(rank, _)| rank.awaited_until.is_some());
+        let key = |number: u32| self.blocks[number as usize].key_if_full();
+        self.fills.extend(awaited.filter_map(|(rank, number)| Some((*number, Fill::ToHost(key(*number)?, *rank)))));
+    }
+
+    /// The blocks that the lease has published are awaited until then, also those that another had published first.
+    pub fn await_sequel(&mut self, lease: &Lease, until: Instant) {
+        let firsts = lease.outdone.iter().filter_map(|key| self.index.get(key));
+        for &number in lease.blocks[..lease.published].iter().chain(firsts) {
+            let Block { rank, holders, .. } = &mut self.blocks[number as usize];
+            let was_cached = *holders == 0 && self.cached.remove(rank).is_some();
+            rank.awaited_until = rank.awaited_until.max(Some(until));
+            self.cached.extend(was_cached.then_some((*rank, number)));
+        }
+    }
+
+    /// Blocks that have been awaited in vain become like any others.
+    pub fn lapse(&mut self, now: Instant) {
+        let last_plain = Rank { awaited_until: None, release: u64::MAX };
+        while let Some((&rank, &number)) = self.cached.range(last_plain..).next()
+            && rank.awaited_until <= Some(now)
         {
-            let Block { key, place, .. } = std::mem::take(&mut self.blocks[number as usize]);
+            let plain = Rank { awaited_until: None, ..rank };
+            self.cached.remove(&rank);
+            self.cached.insert(plain, number);
+            self.blocks[number as usize].rank = plain;
+        }
+    }
+
+    /// Empties the lowest cached blocks, until `count` are left.
+    fn keep_cached(&mut self, count: usize) {
+        while self.cached.len() > count
+            && let Some((rank, number)) = self.cached.pop_first()
+        {
+            let block = std::mem::take(&mut self.blocks[number as usize]);
+            let awaited = block.key_if_full().filter(|_| rank.awaited_until.is_some());
+            self.fills.extend(awaited.map(|key| (number, Fill::ToHost(key, rank))));
+            let Block { key, place, .. } = block;
             key.and_then(|key| self.index.remove(&key));
             place.inspect(|place| self.siblings.remove(place));
             self.empty.push(number);
@@ -236,6 +298,8 @@ impl KvCache {
         if *self.index.entry(key).or_insert(number) == number {
             let block = &mut self.blocks[number as usize];
             (block.key, block.place) = (Some(key), Some(self.siblings.insert(&lease.chain, tokens, key)));
+        } else {
+            lease.outdone.push(key);
         }
         (lease.chain, lease.published) = (key, lease.published + 1);
     }
@@ -247,9 +311,10 @@ impl KvCache {
             block.holders -= 1;
             if block.holders == 0 && block.key.is_some() {
                 self.releases += 1;
-                block.released_at = self.releases;
-                self.cached.insert(self.releases, number);
+                block.rank.release = self.releases;
+                self.cached.insert(block.rank, number);
             } else if block.holders == 0 {
+                block.rank = Rank::default();
                 self.empty.push(number);
             }
         }

@@ -1,31 +1,28 @@
 //! The hottest blocks of a model's KV, in host memory. They outlast parking, and go back onto the
 //! device one by one, when a request begins with them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+
+use rouse_backend::Bytes;
 
 use super::Key;
 
 #[derive(Default)]
 pub struct Prefixes {
     hottest_first: Vec<Key>,
-    blocks: HashMap<Key, Vec<u8>>,
+    blocks: HashMap<Key, Bytes>,
 }
 
 impl Prefixes {
-    pub fn keys(&self) -> HashSet<Key> {
-        self.hottest_first.iter().copied().collect()
-    }
-
-    /// `key` is one of [`Self::keys`].
-    pub fn content(&self, key: &Key) -> &[u8] {
-        &self.blocks[key]
+    pub fn get(&self, key: &Key) -> Option<Bytes> {
+        self.blocks.get(key).cloned()
     }
 
     /// Keeps `limit` blocks: those on the device, hottest first, and then its own.
     pub fn renew(
         mut self,
         on_device: impl Iterator<Item = (Key, u32)>,
-        mut read: impl FnMut(u32) -> Option<Vec<u8>>,
+        mut read: impl FnMut(Key, u32) -> Option<Bytes>,
         limit: usize,
     ) -> Self {
         let mut kept = Self::default();
@@ -34,7 +31,7 @@ impl Prefixes {
             if kept.blocks.len() == limit {
                 break;
             }
-            if let Some(content) = self.blocks.remove(&key).or_else(|| read(block?)) {
+            if let Some(content) = self.blocks.remove(&key).or_else(|| read(key, block?)) {
                 kept.hottest_first.push(key);
                 kept.blocks.insert(key, content);
             }

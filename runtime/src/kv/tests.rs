@@ -16,7 +16,7 @@ fn a_prefix_is_found_to_the_token_and_only_by_its_own_tenant() {
     for (tenant, tokens, want) in
         [("a", prompt.clone(), 47), ("b", prompt.clone(), 0), ("a", changed(20), 20), ("a", changed(0), 0)]
     {
-        let mut cache = KvCache::new(8, HashSet::new());
+        let mut cache = KvCache::new(8, InHost::default());
         assert_eq!(run(&mut cache, "a", &prompt), 0);
         assert_eq!(run(&mut cache, tenant, &tokens), want);
     }
@@ -24,7 +24,7 @@ fn a_prefix_is_found_to_the_token_and_only_by_its_own_tenant() {
 
 #[test]
 fn the_stalest_prefix_is_evicted_from_its_end() {
-    let mut cache = KvCache::new(7, HashSet::new());
+    let mut cache = KvCache::new(7, InHost::default());
     let (old, recent) = ([1; 49], [2; 33]);
     run(&mut cache, "", &old);
     run(&mut cache, "", &recent);
@@ -33,8 +33,24 @@ fn the_stalest_prefix_is_evicted_from_its_end() {
 }
 
 #[test]
+fn an_awaited_conversation_is_evicted_last_and_then_to_host_memory_until_its_time_is_over() {
+    let (now, second) = (Instant::now(), std::time::Duration::from_secs(1));
+    for (waited, others, cached, spilled) in [(0, 33, 32, 0), (0, 49, 16, 1), (1, 33, 0, 0)] {
+        let mut cache = KvCache::new(5, InHost::default());
+        let (mut lease, _) = cache.acquire("", &[1; 33]).unwrap();
+        cache.publish(&mut lease, &[1; 33]);
+        cache.await_sequel(&lease, now + second);
+        cache.release(lease);
+        cache.lapse(now + second * waited);
+        (2..5).for_each(|token| _ = run(&mut cache, "", &vec![token; others]));
+        let spills = cache.take_fills().iter().filter(|(_, fill)| matches!(fill, Fill::ToHost(..))).count();
+        assert_eq!((spills, run(&mut cache, "", &[1; 33])), (spilled, cached), "{waited} {others}");
+    }
+}
+
+#[test]
 fn held_blocks_are_shared_but_never_given_away() {
-    let mut cache = KvCache::new(4, HashSet::new());
+    let mut cache = KvCache::new(4, InHost::default());
     let (mut first, _) = cache.acquire("", &[1; 33]).unwrap();
     cache.publish(&mut first, &[1; 33]);
     assert!(cache.acquire("", &[2; 17]).is_none());
@@ -49,7 +65,7 @@ fn held_blocks_are_shared_but_never_given_away() {
 
 #[test]
 fn shrinking_moves_what_is_held_and_the_freshest_prefixes_down() {
-    let mut cache = KvCache::new(12, HashSet::new());
+    let mut cache = KvCache::new(12, InHost::default());
     run(&mut cache, "", &[1; 65]);
     run(&mut cache, "", &[2; 33]);
     let (mut lease, _) = cache.acquire("", &[3; 33]).unwrap();
@@ -66,7 +82,7 @@ fn shrinking_moves_what_is_held_and_the_freshest_prefixes_down() {
 fn whatever_is_found_holds_the_prompts_own_kv() {
     use rand::{Rng, SeedableRng};
     let mut rng = rand::rngs::StdRng::seed_from_u64(1);
-    let (mut cache, mut memory) = (KvCache::new(9, HashSet::new()), vec![vec![Vec::new(); BLOCK_TOKENS]; 9]);
+    let (mut cache, mut memory) = (KvCache::new(9, InHost::default()), vec![vec![Vec::new(); BLOCK_TOKENS]; 9]);
     let mut within_blocks = 0;
     for _ in 0..2000 {
         let prompts: [Vec<u32>; 3] =

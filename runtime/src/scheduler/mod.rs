@@ -145,12 +145,22 @@ impl Scheduler {
     }
 
     /// Sets the KV's capacity and the longest sequence that may start. Returns the blocks to copy.
-    pub fn resize(&mut self, capacity: usize, longest: usize) -> BTreeMap<u32, u32> {
+    pub fn resize(&mut self, capacity: usize, longest: usize, now: Instant) -> BTreeMap<u32, u32> {
+        self.kv.lapse(now);
         self.longest = longest;
         while self.kv.held_blocks() > capacity {
             self.preempt_newest();
         }
         self.kv.resize(capacity, self.running.iter_mut().map(|running| &mut running.lease))
+    }
+
+    pub fn spill_awaited(&mut self, now: Instant) {
+        self.kv.lapse(now);
+        self.kv.spill_awaited();
+    }
+
+    pub fn into_parts(self) -> (KvCache, Drafter) {
+        (self.kv, self.drafter)
     }
 
     pub fn take_fills(&mut self) -> Vec<(u32, Fill)> {
@@ -163,6 +173,7 @@ impl Scheduler {
 
     /// Chooses the next step, all but its drafts.
     pub fn plan(&mut self, budget: StepBudget, now: Instant) {
+        self.kv.lapse(now);
         self.waiting
             .retain_mut(|sequence| sequence.keeps_waiting(blocks_of(sequence) > self.longest, self.is_draining, now));
         self.retire(|running| running.sequence.has_ended());
@@ -244,7 +255,13 @@ impl Scheduler {
     }
 
     /// Ends the launched step, with its picks. Returns how many tokens they gave.
-    pub fn complete(&mut self, mut picks: Vec<Option<Sample>>, end_tokens: &[u32], meter: &mut Meter) -> usize {
+    pub fn complete(
+        &mut self,
+        mut picks: Vec<Option<Sample>>,
+        end_tokens: &[u32],
+        meter: &mut Meter,
+        now: Instant,
+    ) -> usize {
         let (mut tokens, mut ends) = (0, Vec::new());
         for Running { sequence, lease, computed, launched, .. } in &mut self.running {
             let Part { tokens: taken, pick, .. } = std::mem::take(launched);
@@ -256,6 +273,7 @@ impl Scheduler {
             self.kv.publish(lease, &sequence.tokens[..*computed]);
             if !goes_on {
                 self.kv.publish_rest(lease, &sequence.tokens[..*computed]);
+                sequence.sequel_within().into_iter().for_each(|time| self.kv.await_sequel(lease, now + time));
             }
             tokens += gained;
             ends.push(!goes_on);
@@ -269,7 +287,7 @@ impl Scheduler {
     pub fn fail_running(&mut self, status: &Status) {
         self.running.iter().for_each(|running| running.sequence.fail(status.clone()));
         self.retire(|_| true);
-        self.kv.keep_cached(0);
+        self.kv.forget();
     }
 
     fn retire(&mut self, is_done: impl FnMut(&mut Running) -> bool) {

@@ -14,6 +14,8 @@ use tonic::Status;
 use super::*;
 
 pub const PLACEMENT: u64 = 7;
+/// What a worker's host memory holds beside one parked model.
+const SPILL_TOKENS: u64 = 256;
 
 pub fn fixture(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name)
@@ -83,8 +85,13 @@ impl<B: Tested> Hosted<B> {
         let allowance = Some(plan.fit(&recipe.id(), memory(&plan)).unwrap());
         let order =
             Order { placement: PLACEMENT, tier: Tier::Serving.into(), model: name.into(), allowance, ..recipe.order() };
-        let (memory, folder) =
-            (Memory { device_bytes: memory(&plan), host_bytes: plan.parked_bytes() }, cache.path().into());
+        let (memory, folder) = (
+            Memory {
+                device_bytes: memory(&plan),
+                host_bytes: plan.parked_bytes() + SPILL_TOKENS * plan.kv_bytes_per_token,
+            },
+            cache.path().into(),
+        );
         let worker = Worker::new(bed.backend.clone(), memory, Cache { folder, max_bytes: u64::MAX }).unwrap();
         Self { worker, bed, name, order, sequence: AtomicU64::new(1), source, cache }
     }

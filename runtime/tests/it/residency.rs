@@ -6,6 +6,7 @@ on_every_back_end!(
     a_dropped_stream_stops_its_generation_and_frees_its_kv,
     every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk,
     a_parked_model_keeps_only_its_hottest_prefixes,
+    an_awaited_conversation_outlasts_eviction_and_parking_in_what_host_memory_is_left,
     a_model_is_fetched_straight_into_host_memory_and_parks_without_a_cache,
     a_drain_is_called_off_without_waiting_for_its_requests,
     late_orders_and_those_of_an_earlier_pool_are_ignored,
@@ -117,4 +118,24 @@ async fn late_orders_and_those_of_an_earlier_pool_are_ignored<B: Tested>() {
     assert_eq!(hosted.generate(request(&[1], 1)).await.unwrap().len(), 1);
     hosted.worker.place(Request::new(Orders { epoch: 1, sequence: 1, orders: Vec::new() })).await.unwrap();
     hosted.until(|resident| resident.is_none()).await;
+}
+
+async fn an_awaited_conversation_outlasts_eviction_and_parking_in_what_host_memory_is_left<B: Tested>() {
+    let hosted = Hosted::<B>::granite(96).await;
+    let turn = |first: u32, sign: &str| GenerateRequest {
+        sequel: Some(Sequel { signs: vec![sign.into()], within_ms: 600_000 }),
+        ..request(&Vec::from_iter(first..first + 70), 8)
+    };
+    // Every output has the empty text, and each turn needs nearly all of the KV.
+    let (turns, mut firsts) = ([turn(0, ""), turn(100, "no output has this"), turn(200, "")], Vec::new());
+    for turn in &turns {
+        firsts.push(hosted.generate(turn.clone()).await.unwrap());
+    }
+    hosted.bring(&[(PLACEMENT, Tier::Parked)]).await;
+    hosted.bring(&[(PLACEMENT, Tier::Serving)]).await;
+    for (index, cached_tokens) in [(1, 0), (0, 64), (2, 64)] {
+        let again = hosted.generate(turns[index].clone()).await.unwrap();
+        assert_eq!(again[0].cached_tokens, cached_tokens, "turn {index}");
+        hosted.assert_same(&turns[index], &again, &firsts[index]).await;
+    }
 }

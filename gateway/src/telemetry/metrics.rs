@@ -1,7 +1,6 @@
 //! What `/metrics` reports. Counters follow requests; gauges are read from the queues on each scrape.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
@@ -9,11 +8,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
-use rouse_api::rpc::{GrammarCost, Tier, WorkerEntry};
+use rouse_api::rpc::{GrammarCost, Spent, WorkerEntry};
 
-use crate::State;
-use crate::error::ApiError;
-use crate::output::Delta;
 use crate::queue::{ModelStatus, Queues};
 
 type Labels = Vec<(&'static str, String)>;
@@ -21,15 +17,17 @@ type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 pub struct Metrics {
     registry: Registry,
-    requests: Family<Labels, Counter>,
-    prompt_tokens: Family<Labels, Counter>,
-    cached_tokens: Family<Labels, Counter>,
-    completion_tokens: Family<Labels, Counter>,
-    drafted_tokens: Family<Labels, Counter>,
-    accepted_tokens: Family<Labels, Counter>,
-    structured_outputs: Family<Labels, Counter>,
-    first_token: Histograms,
-    duration: Histograms,
+    pub(super) requests: Family<Labels, Counter>,
+    pub(super) prompt_tokens: Family<Labels, Counter>,
+    pub(super) cached_tokens: Family<Labels, Counter>,
+    pub(super) completion_tokens: Family<Labels, Counter>,
+    pub(super) drafted_tokens: Family<Labels, Counter>,
+    pub(super) accepted_tokens: Family<Labels, Counter>,
+    pub(super) structured_outputs: Family<Labels, Counter>,
+    pub(super) applied: Family<Labels, Counter>,
+    pub(super) first_token: Histograms,
+    pub(super) duration: Histograms,
+    pub(super) phases: Histograms,
     grammar_compile: Histograms,
     grammar_mask: Histograms,
 }
@@ -39,8 +37,25 @@ fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, 
     metric
 }
 
-fn model_label(model: &str) -> Labels {
+pub(super) fn model_label(model: &str) -> Labels {
     vec![("model", model.to_owned())]
+}
+
+/// The whole pool's, and so the same at every gateway.
+fn register_spending(registry: &mut Registry, rows: &[Spent]) {
+    let mut counter = |name: &str, help: &str, read: fn(&Spent) -> f64| {
+        let family = register(registry, name, help, Family::<Labels, Counter<f64, AtomicU64>>::default());
+        for row in rows {
+            let labels = vec![("model", row.model.clone()), ("key", row.key.clone()), ("pool", row.pool.clone())];
+            family.get_or_create(&labels).inc_by(read(row));
+        }
+    };
+    counter("usage_device_seconds", "Of workers' lives", |row| row.device_seconds);
+    counter("usage_cost", "Those at their pool's price", |row| row.cost);
+    counter("usage_requests", "That got a token", |row| row.counts.unwrap_or_default().requests as f64);
+    counter("usage_prompt_tokens", "Cached or not", |row| row.counts.unwrap_or_default().prompt_tokens as f64);
+    counter("usage_cached_tokens", "Of prompts", |row| row.counts.unwrap_or_default().cached_tokens as f64);
+    counter("usage_completion_tokens", "Of output", |row| row.counts.unwrap_or_default().completion_tokens as f64);
 }
 
 impl Metrics {
@@ -48,6 +63,8 @@ impl Metrics {
         let mut registry = Registry::with_prefix("rouse");
         // From 5 ms to 11 minutes.
         let seconds = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.005, 2.0, 18)));
+        // From a millisecond to 9 minutes.
+        let wide = Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 3.0, 13)));
         // From 25 microseconds to 7 seconds.
         let short = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(25e-6, 4.0, 10)));
         Self {
@@ -95,6 +112,18 @@ impl Metrics {
                 seconds(),
             ),
             duration: register(&mut registry, "request_duration_seconds", "From arrival to the last token", seconds()),
+            phases: register(
+                &mut registry,
+                "phase_seconds",
+                "Of each request, and of its caller's tools before it",
+                wide,
+            ),
+            applied: register(
+                &mut registry,
+                "applied",
+                "What was done to requests as their Model asks",
+                Family::default(),
+            ),
             grammar_compile: register(&mut registry, "grammar_compile_seconds", "Of a request's grammar", short()),
             grammar_mask: register(&mut registry, "grammar_mask_seconds", "Of one token's mask", short()),
             registry,
@@ -111,7 +140,7 @@ impl Metrics {
         }
     }
 
-    pub fn render(&self, queues: &Queues, queue_bytes: usize) -> Result<String, std::fmt::Error> {
+    pub fn render(&self, queues: &Queues, queue_bytes: usize, spending: &[Spent]) -> Result<String, std::fmt::Error> {
         let (models, workers) = queues.status();
         let mut now = Registry::with_prefix("rouse");
         register(&mut now, "workers", "Worker processes", Gauge::<i64>::default()).set(workers.len() as i64);
@@ -152,70 +181,11 @@ impl Metrics {
         counter("load_failures", "Times that the checkpoint could not be read or loaded", &|model| {
             model.entry.load_failures
         });
+        register_spending(&mut now, spending);
 
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;
         encode_registry(&mut text, &now)?;
         encode_eof(&mut text).map(|()| text)
-    }
-}
-
-/// Counts one request, exactly once, when it is dropped.
-pub struct Record {
-    state: Arc<State>,
-    model: Labels,
-    /// Taken by the first token.
-    tier: Option<Tier>,
-    arrived: Instant,
-    outcome: &'static str,
-}
-
-impl Record {
-    pub fn new(state: Arc<State>, model: &str, tier: Tier) -> Self {
-        Self { state, model: model_label(model), tier: Some(tier), arrived: Instant::now(), outcome: "cancelled" }
-    }
-
-    pub fn observe(&mut self, item: Result<&Delta, &ApiError>) {
-        let (metrics, seconds) = (&self.state.metrics, self.arrived.elapsed().as_secs_f64());
-        let count = |valid: &str| {
-            metrics
-                .structured_outputs
-                .get_or_create(&[self.model.clone(), vec![("valid", valid.to_owned())]].concat())
-                .inc()
-        };
-        let delta = match item {
-            Ok(delta) => delta,
-            Err(error) => {
-                if error.code == "invalid_model_output" {
-                    count("never");
-                }
-                return self.outcome = error.code;
-            }
-        };
-        for is_first in &delta.validated {
-            count(if *is_first { "first" } else { "later" });
-        }
-        if let Some(tier) = self.tier.take() {
-            metrics
-                .first_token
-                .get_or_create(&[self.model.clone(), vec![("tier", tier.label().to_owned())]].concat())
-                .observe(seconds);
-        }
-        if let Some(end) = delta.end {
-            self.outcome = "ok";
-            metrics.duration.get_or_create(&self.model).observe(seconds);
-            metrics.prompt_tokens.get_or_create(&self.model).inc_by(end.prompt_tokens as u64);
-            metrics.cached_tokens.get_or_create(&self.model).inc_by(end.cached_tokens as u64);
-            metrics.completion_tokens.get_or_create(&self.model).inc_by(end.completion_tokens as u64);
-            metrics.drafted_tokens.get_or_create(&self.model).inc_by(end.drafted_tokens as u64);
-            metrics.accepted_tokens.get_or_create(&self.model).inc_by(end.accepted_tokens as u64);
-        }
-    }
-}
-
-impl Drop for Record {
-    fn drop(&mut self) {
-        self.model.push(("outcome", self.outcome.to_owned()));
-        self.state.metrics.requests.get_or_create(&self.model).inc();
     }
 }

@@ -1,0 +1,38 @@
+//! The results of tools that a request brings.
+
+use serde_json::Value;
+
+use super::Body;
+
+/// Of one turn. Further ones are passed over.
+const MAX_RESULTS: usize = 64;
+
+pub struct ToolResult<'a> {
+    pub call_id: &'a str,
+    /// The call's name and arguments.
+    pub function: &'a Value,
+    pub content: &'a Value,
+}
+
+impl Body {
+    /// Only those at the end of its messages, which are new.
+    pub fn results(&self) -> Vec<ToolResult<'_>> {
+        let messages = self.peek("messages").as_array().map_or(&[][..], Vec::as_slice);
+        let Some(last) = messages.iter().rposition(|message| message["role"] != "tool") else { return Vec::new() };
+        let calls = messages[last]["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
+        let results = messages[last + 1..].iter().take(MAX_RESULTS).filter_map(|message| {
+            let call_id = message["tool_call_id"].as_str()?;
+            let mut own = calls.iter().take(MAX_RESULTS).filter(|call| call["id"] == call_id);
+            // Of calls that share an id, none can be told from the others.
+            let call = own.next().filter(|_| own.next().is_none())?;
+            Some(ToolResult { call_id, function: &call["function"], content: &message["content"] })
+        });
+        results.collect()
+    }
+
+    /// Whether a reply may hold calls, and need show no more than them.
+    pub fn may_only_call(&self) -> bool {
+        let has_tools = self.tools.as_ref().is_some_and(|text| text.contains(&b'{'));
+        has_tools && self.peek("tool_choice") != "none" && self.peek("logprobs") != true
+    }
+}
