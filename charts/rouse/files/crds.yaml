@@ -77,6 +77,12 @@ spec:
                 maxItems: 32
                 nullable: true
                 type: array
+              capture:
+                description: >-
+                  Keeps the prompt and raw output of its latest requests in memory, for the API
+                  key that sent them to read.
+                nullable: true
+                type: boolean
               chatTemplate:
                 description: A Jinja chat template, to use instead of the checkpoint's.
                 maxLength: 131072
@@ -139,6 +145,16 @@ spec:
                 - null
                 nullable: true
                 type: string
+              regions:
+                description: >-
+                  It is placed and cached only in GpuPools whose `region` is one of these. Left
+                  out, in any.
+                items:
+                  type: string
+                maxItems: 32
+                minItems: 1
+                nullable: true
+                type: array
               scaling:
                 default: {}
                 description: How many replicas it has, and when they sleep.
@@ -196,6 +212,17 @@ spec:
                     minimum: 1.0
                     nullable: true
                     type: integer
+                  toolWait:
+                    default: 30s
+                    description: >-
+                      After a reply with tool calls, the model and that conversation's KV are the
+                      last to be evicted for this long. 0s turns that off.
+                    maxLength: 32
+                    nullable: true
+                    type: string
+                    x-kubernetes-validations:
+                    - message: is not a time; write it with units, as in 90s, 10m or 1h30m
+                      rule: self.matches('^([0-9]{1,9}(ms|s|m|h|d) ?)+$')
                 type: object
                 x-kubernetes-validations:
                 - message: minReplicas is above maxReplicas; raise maxReplicas, or leave it out
@@ -268,6 +295,90 @@ spec:
                 - null
                 nullable: true
                 type: string
+              tools:
+                description: >-
+                  Ways to make tool calls cheaper. Each is off unless it is set, and a reply says
+                  when one was applied.
+                nullable: true
+                properties:
+                  cascade:
+                    description: >-
+                      A smaller model that is asked first. This one is asked only if that writes no
+                      call, or is unsure.
+                    nullable: true
+                    properties:
+                      minConfidence:
+                        default: 0.8
+                        description: Its calls are taken if it gave each of their tokens at least this probability.
+                        format: double
+                        maximum: 1.0
+                        minimum: 0.0
+                        nullable: true
+                        type: number
+                      model:
+                        description: The name of a Model in this namespace.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - model
+                    type: object
+                  resultCache:
+                    description: >-
+                      The tools whose results are remembered. When the model makes the same call
+                      again for the same API key, it is given that result, and the caller is not asked.
+                    items:
+                      properties:
+                        lifetime:
+                          description: How long a result is used, from when it arrives.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: is not a time; write it with units, as in 90s, 10m or 1h30m
+                            rule: self.matches('^([0-9]{1,9}(ms|s|m|h|d) ?)+$')
+                        name:
+                          description: The tool's name.
+                          maxLength: 256
+                          minLength: 1
+                          type: string
+                      required:
+                      - lifetime
+                      - name
+                      type: object
+                    maxItems: 128
+                    nullable: true
+                    type: array
+                  routing:
+                    description: >-
+                      Of a request with many tools, shows the model only those that its user's
+                      messages are about.
+                    nullable: true
+                    properties:
+                      model:
+                        description: The name of a Model in this namespace that makes embeddings.
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      topTools:
+                        default: 8
+                        description: >-
+                          How many tools a message brings in. A request with no more than these is left
+                          as it is.
+                        format: int32
+                        maximum: 512.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    required:
+                    - model
+                    type: object
+                  slimSchemas:
+                    description: >-
+                      Shows the model its tools' schemas without what tells it nothing. Calls are
+                      still held to the whole schemas.
+                    nullable: true
+                    type: boolean
+                type: object
             required:
             - source
             type: object
@@ -564,7 +675,9 @@ spec:
                 - message: is not a time; write it with units, as in 90s, 10m or 1h30m
                   rule: self.matches('^([0-9]{1,9}(ms|s|m|h|d) ?)+$')
               pricePerHour:
-                description: Of a worker. A model that names no pools tries the cheapest first.
+                description: >-
+                  Of a worker. Usage is priced by it, and a model that names no pools tries the
+                  cheapest first.
                 format: double
                 minimum: 0.0
                 nullable: true

@@ -91,6 +91,7 @@ impl Ledger {
         if std::mem::replace(last, sequence.max(*last)) >= sequence {
             return;
         }
+        self.accrue(now);
         for KeyReport { model, key, counts, request_seconds } in keys {
             let key = if key.is_empty() { NONE.into() } else { key };
             *open(&mut self.open, &model, now).request_seconds.entry(key.clone()).or_default() += request_seconds;
