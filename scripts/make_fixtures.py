@@ -1,4 +1,4 @@
-"""Writes the tiny seeded checkpoints in tests/fixtures, each with the logits that transformers gives.
+"""Writes the tiny seeded checkpoints in tests/fixtures, each with the logits or embeddings that transformers gives.
 
 Run it with the packages of scripts/requirements.txt. Every weight is exact in BF16, F16 and F32
 alike, so a checkpoint's type changes only how it is read.
@@ -6,13 +6,14 @@ alike, so a checkpoint's type changes only how it is read.
 
 import json
 import shutil
+import string
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors.torch import save_file
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
 # Not a multiple of any vector width, and larger than the tokenizers, as real vocabularies are.
@@ -139,6 +140,38 @@ def write_family(seed: int, name: str) -> None:
     save_file({"tokens": tokens[0].int(), "logits": logits.contiguous()}, folder / "expected.bin")
 
 
+def write_bert() -> None:
+    torch.manual_seed(len(FAMILIES))
+    letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    pieces = ["[UNK]", "[CLS]", "[SEP]", *letters, *":?.", "the", "weather", "what", "is"]
+    tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
+    tokenizer.decoder = decoders.WordPiece()
+    tokenizer.add_special_tokens(pieces[:3])
+    shape = {name: SHAPE[name] for name in ("hidden_size", "intermediate_size", "num_hidden_layers")}
+    config = transformers.BertConfig(vocab_size=len(pieces), num_attention_heads=4, max_position_embeddings=90, **shape)
+    model = transformers.BertModel(config, add_pooling_layer=False).eval()
+    expected = []
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.copy_((torch.randn_like(parameter) * 0.17 + name.endswith("Norm.weight")).bfloat16())
+        for text in ["", "What is the weather?", "Ring the bell twice", TEXT]:
+            tokens = tokenizer.encode(text).ids
+            states = model(torch.tensor([tokens])).last_hidden_state[0]
+            pooled = {"mean": states.mean(0), "first": states[0]}
+            rounded = {how: [round(value, 6) for value in (it / it.norm()).tolist()] for how, it in pooled.items()}
+            expected.append({"text": text, "tokens": tokens} | rounded)
+
+    folder = FIXTURES / "bert"
+    shutil.rmtree(folder, ignore_errors=True)
+    model.save_pretrained(folder)
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 if __name__ == "__main__":
     for seed, name in enumerate(FAMILIES):
         write_family(seed, name)
+    write_bert()

@@ -1,7 +1,8 @@
 """Writes tests/e2e/reference.json: what transformers, in float32, makes of the real model.
 
 Each case is a conversation, its prompt's tokens, a continuation sampled at temperature 1, and the
-likeliest next token at every position. Run it with the packages of scripts/requirements.txt.
+likeliest next token at every position. embeddings.json has the first values of some embeddings.
+Run it with the packages of scripts/requirements.txt.
 """
 
 import json
@@ -15,6 +16,8 @@ from huggingface_hub import model_info
 MODEL = "ibm-granite/granite-4.0-350m"
 OUTPUT = Path(__file__).parent.parent / "tests" / "e2e" / "reference.json"
 NEW_TOKENS = 120
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["When can I sail from Tromsø?", "hello", "A hash table maps keys to buckets, and grows when it fills. " * 15]
 
 TIDES = {
     "type": "function",
@@ -71,5 +74,16 @@ def main() -> None:
     OUTPUT.write_text(json.dumps(reference, ensure_ascii=False) + "\n")
 
 
+def write_embeddings() -> None:
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(EMBEDDER)
+    model: Any = transformers.AutoModel.from_pretrained(EMBEDDER)
+    expected = {}
+    for text in TEXTS:
+        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
+        expected[text] = [round(value, 5) for value in (mean / mean.norm()).tolist()[:32]]
+    OUTPUT.with_name("embeddings.json").write_text(json.dumps(expected, ensure_ascii=False) + "\n")
+
+
 if __name__ == "__main__":
     main()
+    write_embeddings()

@@ -13,18 +13,14 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
 
-import pydantic
 from bfcl import cases
-from servers import Json, Server, download, manifests, running, until
+from servers import Json, Server, download, serving, until
 
 TURNS = 10
-PLAIN_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "object": dict}
 
 
 @dataclass
@@ -32,17 +28,6 @@ class Turn:
     usage: Json
     headers: Mapping[str, str]
     seconds: float
-
-
-@contextmanager
-def serving(options: argparse.Namespace, specs: Mapping[str, Json], *flags: str) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as home:
-        source = {"source": str(download(options.model))}
-        file = manifests(Path(home) / "models.json", {name: source | spec for name, spec in specs.items()})
-        with running(
-            [options.rouse, "serve", file, "--listen", "127.0.0.1:PORT", *flags], Path(home) / "log"
-        ) as server:
-            yield server
 
 
 def loop(server: Server, model: str, chats: list[Json]) -> Iterator[Turn]:
@@ -77,7 +62,7 @@ def cached(options: argparse.Namespace) -> None:
         "parked between turns": ["--park-after=1ms"],
         "parked, with --tool-wait 0s": ["--park-after=1ms", "--tool-wait=0s"],
     }.items():
-        with serving(options, {"model": {}}, *flags) as server:
+        with serving(options.rouse, options.model, {"model": {}}, *flags) as server:
             turns: list[Turn] = []
             for pair in zip(*(loop(server, "model", chats) for chats in groups(options.seed, 2, 8)), strict=True):
                 turns += pair
@@ -114,7 +99,10 @@ def wakes(options: argparse.Namespace) -> None:
 
     for wait in ["0s", "30s"]:
         flags = [*room, f"--tool-wait={wait}", f"--min-residency={options.min_residency}"]
-        with serving(options, {name: {} for name in names}, *flags) as server, ThreadPoolExecutor(6) as pool:
+        with (
+            serving(options.rouse, options.model, {name: {} for name in names}, *flags) as server,
+            ThreadPoolExecutor(6) as pool,
+        ):
             starts = [index * options.stagger for index in range(6)]
             counts, seconds = zip(
                 *pool.map(agent, [server] * 6, names, groups(options.seed, 6, 2), starts), strict=True
@@ -127,7 +115,9 @@ def metered(options: argparse.Namespace) -> None:
     """A worker's life is watched in /proc, from outside."""
     with tempfile.TemporaryDirectory() as folder:
         lived = 0.0
-        with serving(options, {"model": {}}, "--release-after=8s", f"--usage-dir={folder}") as server:
+        with serving(
+            options.rouse, options.model, {"model": {}}, "--release-after=8s", f"--usage-dir={folder}"
+        ) as server:
             for _ in range(3):
                 server.complete(prompt="The weather", max_tokens=40)
                 stat = Path(f"/proc/{server.status()['workers'][0]['pid']}/stat")
@@ -139,46 +129,32 @@ def metered(options: argparse.Namespace) -> None:
     print(f"three workers lived {lived:.2f} s, and {total['device_seconds']:.2f} s were metered")
 
 
-def annotation(name: str, schema: Json) -> Any:
-    if "enum" in schema and all(isinstance(value, str | int) for value in schema["enum"]):
-        return Literal[tuple(schema["enum"])]
-    if schema.get("properties"):
-        return as_class(name, schema)
-    if schema.get("type") == "array":
-        return list[annotation(name, schema.get("items", {}))]  # type: ignore[misc]
-    return PLAIN_TYPES.get(schema.get("type", ""), Any)
+def remembered(options: argparse.Namespace) -> None:
+    """Questions are drawn with replacement. A round trip should be saved if its call has had a result before."""
+    chats = [chat for chat in itertools.islice(cases(options.seed), 40) if len(chat["tools"]) == 1][:12]
+    listed = [{"name": chat["tools"][0]["function"]["name"], "lifetime": "1h"} for chat in chats]
+    drawn, seen = random.Random(options.seed).choices(range(len(chats)), k=30), set()
+    due = saved = trips = 0
+    with serving(options.rouse, options.model, {"model": {"tools": {"resultCache": listed}}}) as server:
+        for index in drawn:
+            request = chats[index] | {"model": "model", "temperature": 0, "max_tokens": 100}
+            reply, _ = server.post("/v1/chat/completions", request)
+            due += index in seen
+            saved += "remembered_calls" in reply.get("applied", {})
+            if reply["choices"][0]["finish_reason"] == "tool_calls":
+                said = reply["choices"][0]["message"]
+                results = [{"role": "tool", "tool_call_id": it["id"], "content": "17"} for it in said["tool_calls"]]
+                messages = [*chats[index]["messages"], said, *results]
+                server.post("/v1/chat/completions", request | {"messages": messages, "max_tokens": 1})
+                seen.add(index)
+                trips += 1
+    print(f"{len(drawn) - len(set(drawn))} of {len(drawn)} questions were repeats, and {due} repeated a call;", end=" ")
+    print(f"{saved} round trips were saved, and {trips} were made")
 
 
-def as_class(name: str, schema: Json) -> type[pydantic.BaseModel]:
-    """As a programmer would write it: a property that has neither to be given nor a default is `X | None = None`."""
-    fields: Json = {}
-    for index, (key, own) in enumerate(schema.get("properties", {}).items()):
-        kind, default = annotation(key, own), ... if key in schema.get("required", []) else own.get("default")
-        field = pydantic.Field(default, alias=key, description=own.get("description"))
-        fields[f"field_{index}"] = (kind | None if default is None else kind, field)
-    return pydantic.create_model(re.sub(r"[^A-Za-z0-9]", "", name.title()), **fields)
-
-
-def slim(options: argparse.Namespace) -> None:
-    """BFCL's tools as pydantic writes them, ten to a request and then as they come."""
-    with serving(options, {"whole": {}, "slim": {"tools": {"slimSchemas": True}}}) as server:
-        for size in [10, 1]:
-            counts = {"whole": 0, "slim": 0}
-            for chats in groups(options.seed, 200 // size, size):
-                offered = [tool["function"] for chat in chats for tool in chat["tools"]][:10]
-                made = [
-                    it | {"parameters": as_class(it["name"], it["parameters"]).model_json_schema()} for it in offered
-                ]
-                request = {
-                    "messages": chats[0]["messages"],
-                    "tools": [{"type": "function", "function": it} for it in made],
-                }
-                for model in counts:
-                    counts[model] += server.post("/tokenize", request | {"model": model})[0]["count"]
-            print(f"{200 // size} requests: {counts}, {1 - counts['slim'] / counts['whole']:.1%} fewer prompt tokens")
-
-
-PARTS: dict[str, Callable[[argparse.Namespace], None]] = {it.__name__: it for it in [cached, wakes, metered, slim]}
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    it.__name__: it for it in [cached, wakes, metered, remembered]
+}
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping
@@ -124,6 +125,16 @@ def download(model: str) -> Path:
     # A mirror's API may name a newer commit than the one whose files it has.
     commit = Path(hf_hub_download(model, "config.json")).parent.name
     return Path(snapshot_download(model, revision=commit, ignore_patterns=["*/*", "*.bin"]))
+
+
+@contextmanager
+def serving(rouse: str, model: str, specs: Mapping[str, Json], *flags: str) -> Iterator[Server]:
+    """Rouse with a `Model` for each spec. Those that name no source have the hub's `model`."""
+    with tempfile.TemporaryDirectory() as home:
+        source = {"source": str(download(model))}
+        file = manifests(Path(home) / "models.json", {name: source | spec for name, spec in specs.items()})
+        with running([rouse, "serve", file, "--listen", "127.0.0.1:PORT", *flags], Path(home) / "log") as server:
+            yield server
 
 
 def gguf(llama: Path, model: str, precision: str = "bf16") -> Path:

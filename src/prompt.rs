@@ -36,6 +36,7 @@ impl Prompt {
         let checkpoint = Checkpoint::resolve(&self.source, &Access::default()).await?;
         let (config, tokenizer, settings) =
             tokio::try_join!(checkpoint.config(), checkpoint.tokenizer(), Settings::read(&checkpoint))?;
+        ensure!(!config.is_encoder(), "an embedding model has no prompts; name one that generates");
         let settings = settings.with_template(template);
         let format = self.tool_format.unwrap_or_else(|| settings.tool_format());
         let preview = Preview::new(&tokenizer, config.vocab_size, settings, format).map_err(|cause| anyhow!(cause))?;

@@ -123,7 +123,7 @@ mod tests {
 
     use super::*;
     use crate::Scaling;
-    use crate::rpc::{Alias, Cascade, Handling, Quantization};
+    use crate::rpc::{Alias, Cascade, Handling, Quantization, Routing};
 
     fn manifest(spec: &str) -> String {
         format!(
@@ -140,7 +140,8 @@ mod tests {
         let text = manifest(
             "aliases: [{name: org/M, weight: 3}]\n  pools: [l4]\n  priority: -2 # low\n  exclusive: true\n  maxContext: 99\n  maxBatch: 512\n  \
              maxPrefillChunk: 12\n  quantization: int8\n  speculation: {enabled: true, draftSource: org/d}\n  scaling: {minReplicas: 6, targetConcurrency: 3, parkAfter: 1m30s, releaseAfter: 2h, maxWait: 500ms, toolWait: 2s}\n  \
-             regions: [eu]\n  capture: true\n  tools: {slimSchemas: true, resultCache: [{name: f, lifetime: 1m}], cascade: {model: s, minConfidence: 1}}",
+             regions: [eu]\n  capture: true\n  tools: {slimSchemas: true, resultCache: [{name: f, lifetime: 1m}], cascade: {model: s, minConfidence: 1},\
+             routing: {model: e}}",
         );
         let positive = |number| NonZeroU32::new(number).unwrap();
         let want = ModelSpec {
@@ -173,6 +174,7 @@ mod tests {
                 result_lifetimes_ms: [("f".into(), 60_000)].into(),
                 cascade: Some(Cascade { model: "s".into(), min_confidence: 1.0 }),
                 captures: true,
+                routing: Some(Routing { model: "e".into(), top_tools: 8 }),
             }),
         };
         let pool = "apiVersion: rouse.dev/v1alpha1\nkind: GpuPool\nmetadata: {name: l4}\nspec: {maxWorkers: 2}\n---\n";
@@ -203,6 +205,8 @@ mod tests {
             (manifest("tools: {cascade: {model: m}}"), &["the model itself"]),
             (manifest("tools: {cascade: {model: org/S}}"), &["`cascade.model`", "not a valid model name"]),
             (manifest("tools: {cascade: {model: s, minConfidence: 80}}"), &["from 0 to 1"]),
+            (manifest("tools: {routing: {model: m}}"), &["`routing.model` is the model itself"]),
+            (manifest("tools: {routing: {model: e, topTools: 0}}"), &["from 1 to 512"]),
             (manifest("maxBatch: 0"), &["`maxBatch` is 0"]),
             (manifest("quantization: fp8"), &["fp8", "int8"]),
             (manifest("maxPrefillChunk: 0"), &["`maxPrefillChunk` is 0"]),

@@ -6,12 +6,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::fields::Time;
-use crate::rpc::{Cascade, Handling};
+use crate::rpc::{Cascade, Handling, Routing};
 use crate::{ModelName, milliseconds};
 
 /// Every gateway is sent them with each catalogue.
 const MAX_CACHED_TOOLS: usize = 128;
 const MIN_CONFIDENCE: f64 = 0.8;
+const TOP_TOOLS: u32 = 8;
+const MAX_TOP_TOOLS: u32 = 512;
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
@@ -23,6 +25,19 @@ pub struct ToolFields {
     result_cache: Option<Vec<CachedTool>>,
     /// A smaller model that is asked first. This one is asked only if that writes no call, or is unsure.
     cascade: Option<CascadeFields>,
+    /// Of a request with many tools, shows the model only those that its user's messages are about.
+    routing: Option<RoutingFields>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct RoutingFields {
+    /// The name of a Model in this namespace that makes embeddings.
+    #[schemars(length(min = 1, max = 253))]
+    model: String,
+    /// How many tools a message brings in. A request with no more than these is left as it is.
+    #[schemars(range(min = 1, max = MAX_TOP_TOOLS), extend("default" = TOP_TOOLS))]
+    top_tools: Option<u32>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -46,16 +61,31 @@ struct CascadeFields {
     min_confidence: Option<f64>,
 }
 
+/// `field` names a model that works for `owner`.
+fn helper(field: &str, name: &str, owner: &ModelName, remedy: &str) -> Result<String, String> {
+    match name.parse::<ModelName>() {
+        Ok(model) if model == *owner => Err(format!("`{field}` is the model itself; name {remedy}")),
+        Ok(model) => Ok(model.to_string()),
+        Err(error) => Err(format!("in `{field}`, {error}")),
+    }
+}
+
 impl CascadeFields {
     fn to_cascade(&self, owner: &ModelName) -> Result<Cascade, String> {
-        let model: ModelName = self.model.parse().map_err(|error| format!("in `cascade.model`, {error}"))?;
-        let min_confidence = self.min_confidence.unwrap_or(MIN_CONFIDENCE);
-        if model == *owner {
-            Err("`cascade.model` is the model itself; name a smaller one".into())
-        } else if !(0.0..=1.0).contains(&min_confidence) {
-            Err(format!("`minConfidence` is {min_confidence}; use a number from 0 to 1"))
-        } else {
-            Ok(Cascade { model: model.to_string(), min_confidence: min_confidence as f32 })
+        let model = helper("cascade.model", &self.model, owner, "a smaller one")?;
+        match self.min_confidence.unwrap_or(MIN_CONFIDENCE) {
+            least @ 0.0..=1.0 => Ok(Cascade { model, min_confidence: least as f32 }),
+            other => Err(format!("`minConfidence` is {other}; use a number from 0 to 1")),
+        }
+    }
+}
+
+impl RoutingFields {
+    fn to_routing(&self, owner: &ModelName) -> Result<Routing, String> {
+        let model = helper("routing.model", &self.model, owner, "an embedding model")?;
+        match self.top_tools.unwrap_or(TOP_TOOLS) {
+            top_tools @ 1..=MAX_TOP_TOOLS => Ok(Routing { model, top_tools }),
+            other => Err(format!("`topTools` is {other}; use a number from 1 to {MAX_TOP_TOOLS}")),
         }
     }
 }
@@ -79,6 +109,7 @@ impl ToolFields {
             slims_schemas: self.slim_schemas.unwrap_or_default(),
             result_lifetimes_ms,
             cascade: self.cascade.as_ref().map(|cascade| cascade.to_cascade(owner)).transpose()?,
+            routing: self.routing.as_ref().map(|routing| routing.to_routing(owner)).transpose()?,
             ..Handling::default()
         })
     }

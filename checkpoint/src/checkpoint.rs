@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use crate::error::parse_json;
 use crate::store::Store;
-use crate::{Config, Error, Layout, Source, TensorIndex};
+use crate::{Config, Error, Layout, Source, TensorIndex, sentences};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -17,7 +17,7 @@ const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// Files that decide how a model is served, apart from its shards.
-pub(crate) const SERVING_FILES: [&str; 10] = [
+pub(crate) const SERVING_FILES: [&str; 13] = [
     CONFIG,
     TOKENIZER,
     WEIGHTS,
@@ -28,6 +28,9 @@ pub(crate) const SERVING_FILES: [&str; 10] = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    sentences::MODULES,
+    sentences::POOLING,
+    sentences::LIMITS,
 ];
 
 /// Files that a copy should keep, for its licence or for other programs.
@@ -119,7 +122,11 @@ impl Checkpoint {
     }
 
     pub async fn config(&self) -> Result<Config, Error> {
-        Config::parse(&self.config_json().await?)
+        let mut config = Config::parse(&self.config_json().await?)?;
+        if config.is_encoder() {
+            config.max_context = config.max_context.min(self.trained_length().await?.unwrap_or(u32::MAX));
+        }
+        Ok(config)
     }
 
     pub async fn config_json(&self) -> Result<Bytes, Error> {

@@ -1,4 +1,4 @@
-//! `config.json`, parsed once into the shape of a dense decoder. Families differ only in the values here.
+//! `config.json`, parsed once into the shape of a dense decoder, or of an encoder. Families differ only in the values here.
 
 use rouse_api::rpc::Quantization;
 use serde::Deserialize;
@@ -14,7 +14,10 @@ const MAX_DIMENSION: usize = 1 << 20;
 const MAX_LAYERS: usize = 1024;
 const MAX_HEADS: usize = 1024;
 
-const FAMILIES_REMEDY: &str = "Rouse serves dense Granite, Llama, Mistral, Qwen2 and Qwen3 models";
+const FAMILIES_REMEDY: &str =
+    "Rouse serves dense Granite, Llama, Mistral, Qwen2 and Qwen3 models, and BERT for embeddings";
+/// An encoder reads a text in one step, and every device has room for this many rows.
+pub(crate) const MAX_ENCODER_CONTEXT: u32 = 512;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -36,6 +39,8 @@ pub struct Config {
     pub logit_scale: f32,
     /// Of the matrices once they are loaded. That is the user's choice, and not in the file.
     pub quantization: Quantization,
+    /// Present if it makes embeddings, and no tokens.
+    pub(crate) encoder: Option<Tables>,
     pub(crate) tied_head: bool,
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
@@ -45,8 +50,16 @@ pub struct Config {
     pub(crate) shared_mlp: bool,
 }
 
+/// The rows of what an encoder adds to its tokens' embeddings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Tables {
+    pub positions: usize,
+    pub token_types: usize,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Family {
+    Bert,
     Llama,
     Mistral,
     Qwen2,
@@ -74,6 +87,9 @@ struct Raw {
     head_dim: Option<usize>,
     hidden_act: Option<String>,
     rms_norm_eps: Option<f32>,
+    layer_norm_eps: Option<f32>,
+    type_vocab_size: Option<usize>,
+    is_decoder: Option<bool>,
     rope_theta: Option<f64>,
     rope_scaling: Option<RopeParameters>,
     rope_parameters: Option<RopeParameters>,
@@ -104,6 +120,7 @@ impl Identity {
             return Err(Error::Unsupported { what: "a quantised checkpoint".to_owned(), remedy });
         }
         match self.architectures.iter().flatten().next().map(String::as_str) {
+            Some("BertModel") => Ok(Family::Bert),
             Some("LlamaForCausalLM") => Ok(Family::Llama),
             Some("MistralForCausalLM") => Ok(Family::Mistral),
             Some("Qwen2ForCausalLM") => Ok(Family::Qwen2),
@@ -139,9 +156,14 @@ impl Raw {
 }
 
 impl Config {
-    /// Keys and values have 16 bits on every device.
+    pub fn is_encoder(&self) -> bool {
+        self.encoder.is_some()
+    }
+
+    /// Keys and values have 16 bits on every device. An encoder holds one layer's at a time.
     pub fn kv_bytes_per_token(&self) -> usize {
-        self.layers() * 2 * self.kv_heads * self.head_dim * 2
+        let layers = if self.is_encoder() { 1 } else { self.layers() };
+        layers * 2 * self.kv_heads * self.head_dim * 2
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, Error> {
@@ -150,8 +172,14 @@ impl Config {
         if raw.num_local_experts.is_some_and(|experts| experts > 0) {
             return Err(unsupported("a mixture of experts".to_owned()));
         }
-        if let Some(activation) = raw.hidden_act.as_deref().filter(|name| *name != "silu") {
+        let is_bert = family == Family::Bert;
+        let known = if is_bert { "gelu" } else { "silu" };
+        if let Some(activation) = raw.hidden_act.as_deref().filter(|name| *name != known) {
             return Err(unsupported(format!("the activation `{activation}`")));
+        }
+        let is_absolute = raw.position_embedding_type.as_deref().is_none_or(|kind| kind == "absolute");
+        if is_bert && (!is_absolute || raw.is_decoder == Some(true)) {
+            return Err(unsupported("a BERT that is causal, or has relative positions".to_owned()));
         }
         let size = |name: &str, value: usize, max: usize| match value {
             1.. if value <= max => Ok(value),
@@ -170,13 +198,16 @@ impl Config {
 
         let rope = raw.rope_parameters.take().or(raw.rope_scaling.take()).unwrap_or_default();
         let mut rope_frequencies = rope.frequencies(raw.rope_theta, head_dim)?;
-        if family == Family::Granite4 && raw.position_embedding_type.as_deref() != Some("rope") {
+        if is_bert || family == Family::Granite4 && raw.position_embedding_type.as_deref() != Some("rope") {
             rope_frequencies.fill(0.0);
         }
         let is_granite = matches!(family, Family::Granite | Family::Granite4);
         let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
         let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
+        let positions = size("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)?;
+        let token_types = size("type_vocab_size", raw.type_vocab_size.unwrap_or(2), MAX_DIMENSION)?;
         let config = Self {
+            encoder: is_bert.then_some(Tables { positions, token_types }),
             quantization: Quantization::None,
             vocab_size: size("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
             hidden,
@@ -184,9 +215,9 @@ impl Config {
             heads,
             kv_heads,
             head_dim,
-            max_context: size("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)? as u32,
+            max_context: (positions as u32).min(if is_bert { MAX_ENCODER_CONTEXT } else { u32::MAX }),
             windows: raw.windows(family)?,
-            norm_epsilon: raw.rms_norm_eps.unwrap_or(1e-6),
+            norm_epsilon: if is_bert { raw.layer_norm_eps.unwrap_or(1e-12) } else { raw.rms_norm_eps.unwrap_or(1e-6) },
             rope_frequencies,
             embedding_scale: granite_scale(raw.embedding_multiplier),
             attention_scale: if is_granite {
@@ -212,7 +243,7 @@ impl Config {
         let cause = if !self.head_dim.is_multiple_of(2) {
             "`head_dim` is odd"
         } else if !(0.0..f32::INFINITY).contains(&self.norm_epsilon) {
-            "`rms_norm_eps` is negative or too large"
+            "`rms_norm_eps` or `layer_norm_eps` is negative or too large"
         } else if !scales.iter().all(|scale| scale.is_finite()) {
             "a multiplier is too large, or `logits_scaling` is 0"
         } else if !self.rope_frequencies.iter().all(|frequency| frequency.is_finite()) {
@@ -225,6 +256,11 @@ impl Config {
 
     pub fn layers(&self) -> usize {
         self.windows.len()
+    }
+
+    /// The most columns that any matrix has.
+    pub fn widest_input(&self) -> usize {
+        self.intermediate.max(self.hidden).max(self.heads * self.head_dim)
     }
 
     /// The width of one token's queries, keys and values together.

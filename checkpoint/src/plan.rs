@@ -3,6 +3,7 @@
 use rouse_api::rpc::{Allowance, Quantization};
 use rouse_api::{Device, MAX_BATCH};
 
+use crate::config::MAX_ENCODER_CONTEXT;
 use crate::{Config, Configs, Error, Layout, Weight};
 
 /// Tokens in one block of KV, which is the unit of allocation and of prefix sharing.
@@ -16,6 +17,7 @@ const KV_FLOOR_TOKENS: u64 = 8192;
 pub const HOT_PREFIX_TOKENS: usize = 2048;
 
 const _: () = assert!(MAX_BATCH as usize <= CPU_STEP_TOKENS, "a step has room for a token of each request");
+const _: () = assert!(MAX_ENCODER_CONTEXT as usize <= CPU_STEP_TOKENS, "an encoder reads a text in one step");
 
 const BF16_BYTES: u64 = 2;
 const F32_BYTES: u64 = 4;
@@ -23,6 +25,8 @@ const MIB: u64 = 1 << 20;
 
 /// A GPU maps each of a model's 15 allocations in pages of 2 MiB, and its KV in pieces of 32 MiB.
 const CUDA_ROUNDING_BYTES: u64 = 64 * MIB;
+/// An encoder has a second step, which is five allocations more.
+const CUDA_ENCODER_BYTES: u64 = 16 * MIB;
 /// Of the memory that `nvidia-smi` shows: what the driver holds back, and a context.
 const CUDA_CONTEXT_BYTES: u64 = 1280 * MIB;
 /// cuBLASLt's code and workspace, and attention's partial results.
@@ -74,12 +78,11 @@ impl MemoryPlan {
             [config.hidden, config.intermediate, config.heads * config.head_dim, config.qkv_width(), config.vocab_size]
                 .map(|width| width as u64);
         // Besides the residual stream: its norm and a branch; QKV and attention; gate, up and their product.
-        let activations = 2 * hidden + qkv + queries + 3 * intermediate;
+        let activations = 2 * hidden + qkv + queries + if config.is_encoder() { 1 } else { 3 } * intermediate;
         let (step_tokens, per_token, per_sequence, rounding) = match device {
             Device::Cpu => {
                 // A projection copies its input into the order in which it reads it.
-                let widest_input = intermediate.max(hidden).max(queries);
-                let per_token = (hidden + activations + widest_input) * F32_BYTES;
+                let per_token = (hidden + activations + config.widest_input() as u64) * F32_BYTES;
                 (CPU_STEP_TOKENS, per_token, vocabulary * F32_BYTES, 0)
             }
             Device::Cuda => {
@@ -89,10 +92,16 @@ impl MemoryPlan {
                 (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, CUDA_ROUNDING_BYTES)
             }
         };
+        let kv_bytes = config.kv_bytes_per_token() as u64;
+        // An encoder samples nothing, and its KV does not outlast a step.
+        let (more_workspace, kv_bytes_per_token) = match config.is_encoder() {
+            true => (step_tokens as u64 * kv_bytes + rounding.min(CUDA_ENCODER_BYTES), 0),
+            false => (u64::from(max_batch) * per_sequence, kv_bytes),
+        };
         Self {
             weights_bytes: matrices.sum::<usize>() as u64 + vectors * F32_BYTES,
-            workspace_bytes: step_tokens as u64 * per_token + u64::from(max_batch) * per_sequence + rounding,
-            kv_bytes_per_token: config.kv_bytes_per_token() as u64,
+            workspace_bytes: step_tokens as u64 * per_token + more_workspace + rounding,
+            kv_bytes_per_token,
             step_tokens,
             context,
             max_batch,
@@ -131,13 +140,18 @@ impl MemoryPlan {
 
     /// The KV that it could have with a device of `available` bytes to itself.
     pub fn room_tokens(&self, available: u64) -> u64 {
-        let room = available.saturating_sub(self.weights_bytes + self.workspace_bytes) / self.kv_bytes_per_token;
+        let Some(spare) = available.checked_sub(self.weights_bytes + self.workspace_bytes) else { return 0 };
+        let room = spare.checked_div(self.kv_bytes_per_token).unwrap_or_else(|| self.batch_tokens());
         room - room % BLOCK_TOKENS as u64
     }
 
     /// The most of that which a full batch could use.
     pub fn usable_tokens(&self, available: u64) -> u64 {
-        self.room_tokens(available).min(whole_blocks(self.context.into()) * u64::from(self.max_batch))
+        self.room_tokens(available).min(self.batch_tokens())
+    }
+
+    fn batch_tokens(&self) -> u64 {
+        whole_blocks(self.context.into()) * u64::from(self.max_batch)
     }
 
     /// What the model is granted on devices of `available` bytes. Its context never exceeds the KV

@@ -48,6 +48,10 @@ impl Configs {
             let what = format!("a draft model with {vocab_size} tokens for a model with {}", target.vocab_size);
             return Err(Error::Unsupported { what, remedy: DRAFT_REMEDY });
         }
+        if draft.as_ref().is_some_and(|draft| draft.is_encoder() || target.is_encoder()) {
+            let what = "drafting for or by an embedding model".to_owned();
+            return Err(Error::Unsupported { what, remedy: DRAFT_REMEDY });
+        }
         let draft = draft.map(|draft| Config { quantization, max_context: target.max_context, ..draft });
         Ok(Self { target: Config { quantization, ..target }, draft })
     }

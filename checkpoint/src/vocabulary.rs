@@ -42,6 +42,8 @@ const MARKERS: [&str; 23] = [
 /// Markers only beside `<|channel|>`. Other families end a turn with these.
 const HARMONY_MARKERS: [&str; 2] = ["<|start|>", "<|end|>"];
 
+/// That of an encoder is empty, since it writes nothing.
+#[derive(Default)]
 pub struct Vocabulary {
     special_markers: Vec<u32>,
     tokens: Vec<Vec<u8>>,

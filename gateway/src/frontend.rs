@@ -9,7 +9,7 @@ use bytes::Bytes;
 use lru::LruCache;
 use rouse_api::ToolFormat;
 use rouse_api::rpc::pool_client::PoolClient;
-use rouse_api::rpc::{AssetRequest, Description};
+use rouse_api::rpc::{AssetRequest, Description, Pooling};
 use rouse_checkpoint::Vocabulary;
 use tokio::sync::OnceCell;
 use tonic::transport::Channel;
@@ -26,7 +26,11 @@ const MAX_FRONTENDS: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 const MAX_EAGER_MODELS: usize = 8;
 
 /// All that a frontend is made from. Fine-tunes of one base usually share it.
-type Key = ([Option<String>; 4], BTreeMap<String, String>, u32);
+type Key = ([Option<String>; 4], BTreeMap<String, String>, Option<usize>);
+
+fn output_size(description: &Description) -> Option<usize> {
+    (description.pooling() == Pooling::None).then_some(description.vocab_size as usize)
+}
 
 pub struct Frontend {
     /// No other has it.
@@ -37,9 +41,10 @@ pub struct Frontend {
 }
 
 impl Frontend {
-    /// The error says what is wrong with the tokenizer.
-    pub fn new(tokenizer: &[u8], vocab_size: usize, template: Template) -> Result<Self, String> {
-        let vocabulary = Vocabulary::parse(tokenizer, vocab_size).map_err(|error| error.to_string())?;
+    /// The error says what is wrong with the tokenizer. `vocab_size` is that of the model's output, if it has one.
+    pub fn new(tokenizer: &[u8], vocab_size: Option<usize>, template: Template) -> Result<Self, String> {
+        let vocabulary = vocab_size.map(|size| Vocabulary::parse(tokenizer, size)).transpose();
+        let vocabulary = vocabulary.map_err(|error| error.to_string())?.unwrap_or_default();
         let damaged = |error| format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse");
         Ok(Self { id: crate::new_id(""), tokenizer: Tokenizer::new(tokenizer).map_err(damaged)?, vocabulary, template })
     }
@@ -60,12 +65,15 @@ impl Frontends {
     pub async fn get(&self, model: &str, description: &Description) -> Result<Option<Arc<Frontend>>, ApiError> {
         let cell = {
             let mut cache = self.built.lock().unwrap_or_else(PoisonError::into_inner);
-            let Description {
-                tokenizer, chat_template, tool_template, special_tokens, vocab_size, tool_format, ..
-            } = description.clone();
+            let Description { tokenizer, chat_template, tool_template, special_tokens, tool_format, .. } =
+                description.clone();
             cache
                 .get_or_insert(
-                    ([Some(tokenizer), chat_template, tool_template, Some(tool_format)], special_tokens, vocab_size),
+                    (
+                        [Some(tokenizer), chat_template, tool_template, Some(tool_format)],
+                        special_tokens,
+                        output_size(description),
+                    ),
                     Arc::default,
                 )
                 .clone()
@@ -106,9 +114,10 @@ impl Frontends {
         blocking(move || {
             // A newer operator may name a format that this gateway lacks.
             let format = description.tool_format.parse().unwrap_or(ToolFormat::Generic);
+            let vocab_size = output_size(&description);
             let template =
                 Template::new(Recipe { chat, tool, special_tokens: description.special_tokens, format }, runners);
-            let frontend = Frontend::new(&tokenizer, description.vocab_size as usize, template);
+            let frontend = Frontend::new(&tokenizer, vocab_size, template);
             frontend.map(Arc::new).map_err(|cause| ApiError::unavailable(&model, cause))
         })
         .await

@@ -79,7 +79,9 @@ pub fn requests(input: &[u8]) -> bool {
         let runners = Arc::new(Mutex::new(Runner::new()));
         let frontend = |(format, chat): (_, &str)| {
             let recipe = Recipe { chat: Some(chat.into()), tool: None, special_tokens: [].into(), format };
-            Arc::new(Frontend::new(TOKENIZER, VOCABULARY as usize, Template::new(recipe, runners.clone())).unwrap())
+            Arc::new(
+                Frontend::new(TOKENIZER, Some(VOCABULARY as usize), Template::new(recipe, runners.clone())).unwrap(),
+            )
         };
         FORMATS.into_iter().flat_map(|format| TEMPLATES.map(|chat| (format, chat))).map(frontend).collect()
     });
@@ -96,8 +98,8 @@ pub fn requests(input: &[u8]) -> bool {
         Ok(request) => {
             assert!((1..CONTEXT as usize).contains(&request.prompt.len()) && request.max_tokens > 0);
             assert!(request.prompt.iter().all(|token| *token < VOCABULARY));
-            if let Some(grammar) = request.grammar
-                && let Ok(Err(error)) = rouse_grammar::limited(|| rouse_grammar::check(&grammar))
+            if let Some(grammar) = &request.grammar
+                && let Ok(Err(error)) = rouse_grammar::limited(|| rouse_grammar::check(grammar))
             {
                 panic!("a model would be woken for a grammar that it cannot compile: {error}");
             }

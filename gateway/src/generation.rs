@@ -49,9 +49,10 @@ pub fn generate(
         'prepare: loop {
             ticket.timing.enter(Stage::Prepare);
             let order_now = order.as_ref().ok_or_else(|| ApiError::internal("the request has been lost"))?;
+            let chosen = turn.chosen_tools(order_now).await;
             let (description, frontend) = Box::pin(order_now.meanwhile(frontend_for(state, &ticket))).await?;
             let (revision, context) = (description.revision.clone(), description.max_context);
-            let job = Box::pin(order_now.job(state, description, frontend)).await?;
+            let job = Box::pin(order_now.job(state, description, frontend, chosen)).await?;
             let (mut request, entry) = (job.choice(choice), state.queues.find(&ticket.model, &Key::default()).unwrap_or_default());
             (request.speculates, request.max_prefill_chunk) = (entry.speculates, entry.max_prefill_chunk);
             drop(entry);
@@ -67,7 +68,7 @@ pub fn generate(
             let (room, another_ticket) = (request.max_tokens.min(context) as usize + 1, ticket.issuer());
             let start = |ticket, request| {
                 let pass = pass.clone();
-                let tokens = relay::tokens(state.queues.clone(), ticket, revision.clone(), job.clone(), request);
+                let tokens = relay::tokens(state.queues.clone(), ticket, revision.clone(), job.request.clone(), request);
                 read_ahead(tokens.inspect(move |_| pass.spend(1)), room)
             };
             let mut tokens = start(ticket, request.clone());

@@ -8,6 +8,7 @@ mod admission;
 mod agent;
 mod ahead;
 mod dialect;
+mod embedding;
 mod error;
 mod frontend;
 #[cfg(feature = "fuzz")]
@@ -56,6 +57,7 @@ struct State {
     frontends: frontend::Frontends,
     toolsets: request::Toolsets,
     results: agent::Results,
+    embeddings: agent::Embeddings,
     metrics: telemetry::Metrics,
     meter: Arc<telemetry::Meter>,
     captures: telemetry::Captures,
@@ -84,6 +86,7 @@ impl Gateway {
             frontends: frontend::Frontends::new(pool.clone()),
             toolsets: request::Toolsets::new(),
             results: agent::Results::new(),
+            embeddings: agent::Embeddings::new(),
             metrics: telemetry::Metrics::new(),
             meter: telemetry::Meter::new(pool.clone()),
             captures: telemetry::Captures::new(pool.clone()),

@@ -17,7 +17,7 @@ impl Preview {
     pub fn new(tokenizer: &[u8], vocab_size: usize, settings: Settings, format: ToolFormat) -> Result<Self, String> {
         let Settings { chat_template: chat, tool_template: tool, special_tokens, .. } = settings;
         let template = Template::new(Recipe { chat, tool, special_tokens, format }, Sandbox::new());
-        Ok(Self { frontend: Frontend::new(tokenizer, vocab_size, template)?, toolsets: Toolsets::new() })
+        Ok(Self { frontend: Frontend::new(tokenizer, Some(vocab_size), template)?, toolsets: Toolsets::new() })
     }
 
     /// A chat request's prompt, and all that the template was given for it.

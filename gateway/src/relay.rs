@@ -14,7 +14,6 @@ use tonic::{Code, Status};
 
 use crate::error::ApiError;
 use crate::queue::{Queues, Ticket};
-use crate::request::Job;
 use crate::telemetry::Stage;
 
 /// A request that has been on this many workers as they ended could be the cause, and runs alone.
@@ -49,6 +48,10 @@ fn affinity(request: &GenerateRequest) -> u64 {
     hasher.finish()
 }
 
+fn whole(GenerateRequest { tenant, prompt, grammar, .. }: &GenerateRequest, own: &GenerateRequest) -> GenerateRequest {
+    GenerateRequest { tenant: tenant.clone(), prompt: prompt.clone(), grammar: grammar.clone(), ..own.clone() }
+}
+
 /// A status that stands for a broken connection has that fault as its source.
 fn is_from_worker(status: &Status) -> bool {
     std::error::Error::source(status).is_none()
@@ -71,19 +74,19 @@ fn verdict(status: &Status, ticket: &Ticket) -> Option<ApiError> {
     }
 }
 
-/// `own` has the fields in which this attempt differs from the job: all but the tenant, the prompt and the grammar, of which
+/// `own` has the fields in which this attempt differs from `shared`: all but the tenant, the prompt and the grammar, of which
 /// a request that waits thus holds no copy.
 pub fn tokens(
     queues: Arc<Queues>,
     mut ticket: Ticket,
     revision: String,
-    job: Arc<Job>,
+    shared: Arc<GenerateRequest>,
     mut own: GenerateRequest,
 ) -> impl Stream<Item = Result<Progress, ApiError>> {
     try_stream! {
         let mut suspicion = Suspicion::default();
         own.max_wait_ms = (ticket.max_wait.as_millis() as u64).max(1);
-        while let Some(route) = ticket.route(&revision, affinity(&job.request)).await? {
+        while let Some(route) = ticket.route(&revision, affinity(&shared)).await? {
             let (mut catalogue, had) = (queues.catalogue_changes(), own.generated.len());
             ticket.timing.enter(Stage::Prefill);
             (own.placement, own.waited_ms) = (route.placement, ticket.waited().as_millis() as u64);
@@ -92,7 +95,7 @@ pub fn tokens(
                 tokio::time::sleep(HEAD_START).await;
             }
             let mut worker = WorkerClient::new(queues.channel(&route.address)?);
-            let response = Box::pin(worker.generate(job.whole(&own))).await.map(Box::new);
+            let response = Box::pin(worker.generate(whole(&shared, &own))).await.map(Box::new);
             let was_tried = own.runs_alone && response.is_ok();
             let status = match response {
                 Ok(mut replies) => loop {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use bytes::Bytes;
 use futures::future::OptionFuture;
 use rouse_api::ModelSpec;
-use rouse_api::rpc::{Access, Description};
+use rouse_api::rpc::{Access, Description, Pooling};
 use rouse_checkpoint::{Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, Vocabulary};
 use tokio::sync::{OnceCell, Semaphore};
 
@@ -81,8 +81,11 @@ impl Assets {
     }
 
     /// Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
-    async fn read_tokenizer(&self, checkpoint: &Checkpoint, vocab_size: usize) -> Result<Asset, Error> {
-        let content = checkpoint.tokenizer().await?;
+    async fn read_tokenizer(&self, checkpoint: &Checkpoint, config: &Config) -> Result<Asset, Error> {
+        let (content, vocab_size) = (checkpoint.tokenizer().await?, config.vocab_size);
+        if config.is_encoder() {
+            return Ok(self.keep(content));
+        }
         let (_turn, copy) = (self.tokenizer_readings.acquire().await, content.clone());
         let check = tokio::task::spawn_blocking(move || Vocabulary::parse(&copy, vocab_size).map(drop));
         check.await.expect("parsing does not panic")?;
@@ -115,11 +118,13 @@ impl Assets {
         let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
         let config = checkpoint.config().await?;
 
-        let identity = format!("{} {}", config.vocab_size, checkpoint.tokenizer_identity()?);
+        let identity = format!("{} {} {}", config.vocab_size, config.is_encoder(), checkpoint.tokenizer_identity()?);
         let shared = self.tokenizers.get_or_insert(identity, OnceCell::new());
-        let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, config.vocab_size));
+        let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, &config));
         let ((tokenizer, content), settings, ()) =
             tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
+
+        let pooling = if config.is_encoder() { checkpoint.pooling().await? } else { Pooling::None };
 
         let draft = draft.map(|source| self.read_draft(source, Bytes::clone(content), access));
         let draft = OptionFuture::from(draft).await.transpose().map_err(|cause| Error::Draft(Box::new(cause)))?;
@@ -148,6 +153,7 @@ impl Assets {
             special_tokens: settings.special_tokens,
             sampling: Some(settings.sampling),
             tool_format,
+            pooling: pooling.into(),
         };
         Ok(Described { spec, description, recipe, plans, _tokenizer: shared, _templates: templates })
     }

@@ -5,14 +5,9 @@ use std::ops::RangeInclusive;
 use rouse_backend::{
     Allocation, AttentionShape, Backend, Batch, Norm, Precision, Result, Sample, SampleSpec, StepLimits,
 };
-use rouse_checkpoint::{Config, Layout, Projection, VectorId};
+use rouse_checkpoint::{Config, DecoderLayout, VectorId};
 
-/// In the order of the layout's lists.
-pub struct Weights<B: Backend> {
-    pub layout: Layout,
-    pub matrices: Vec<B::Matrix>,
-    pub vectors: Vec<B::Vector>,
-}
+use crate::weights::Weights;
 
 /// What a decoder has room for.
 #[derive(Clone)]
@@ -25,6 +20,7 @@ pub struct Sizes {
 
 pub struct Decoder<B: Backend> {
     pub config: Config,
+    layout: DecoderLayout,
     weights: Weights<B>,
     kv: B::Kv,
     step: B::Step,
@@ -38,6 +34,17 @@ pub struct Decoder<B: Backend> {
     logits: B::Buffer,
 }
 
+pub fn attention_shape(config: &Config) -> AttentionShape {
+    AttentionShape {
+        layers: config.layers(),
+        heads: config.heads,
+        kv_heads: config.kv_heads,
+        head_dim: config.head_dim,
+        scale: config.attention_scale,
+        rope_frequencies: config.rope_frequencies.clone(),
+    }
+}
+
 impl<B: Backend> Decoder<B> {
     pub fn new(
         backend: &B,
@@ -46,20 +53,12 @@ impl<B: Backend> Decoder<B> {
         weights: Weights<B>,
         Sizes { step_tokens, max_batch, max_context, blocks }: Sizes,
     ) -> Result<Self> {
-        let shape = AttentionShape {
-            layers: config.layers(),
-            heads: config.heads,
-            kv_heads: config.kv_heads,
-            head_dim: config.head_dim,
-            scale: config.attention_scale,
-            rope_frequencies: config.rope_frequencies.clone(),
-        };
-        let widest_input = weights.layout.matrices.iter().map(|matrix| matrix.columns).max().unwrap_or_default();
+        let shape = attention_shape(&config);
         let limits = StepLimits {
             rows: step_tokens,
             sequences: max_batch,
             context: max_context,
-            widest_input,
+            widest_input: config.widest_input(),
             vocabulary: config.vocab_size,
         };
         let buffer = |width| backend.buffer(addresses, [step_tokens, width], Precision::Half);
@@ -74,6 +73,7 @@ impl<B: Backend> Decoder<B> {
             gate_up: buffer(2 * config.intermediate)?,
             gated: buffer(config.intermediate)?,
             logits: backend.buffer(addresses, [max_batch, config.vocab_size], Precision::Full)?,
+            layout: DecoderLayout::of(&config).expect("an encoder is served by an embedder"),
             config,
             weights,
         })
@@ -86,30 +86,23 @@ impl<B: Backend> Decoder<B> {
     pub fn measured_bytes(&self) -> u64 {
         let Self { residual, normed, branch, qkv, attended, gate_up, gated, logits, .. } = self;
         let buffers = [residual, normed, branch, qkv, attended, gate_up, gated, logits];
-        let matrices = self.weights.matrices.iter().map(Allocation::measured_bytes);
-        let rest = [self.kv.measured_bytes(), self.step.measured_bytes()];
-        matrices.chain(buffers.map(Allocation::measured_bytes)).chain(rest).sum()
+        let rest = [self.weights.measured_bytes(), self.kv.measured_bytes(), self.step.measured_bytes()];
+        buffers.map(Allocation::measured_bytes).into_iter().chain(rest).sum()
     }
 
     /// Stores the batch's KV, and leaves on the device what [`Self::sample`] needs.
     pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
         let Self { config, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } = self;
-        let layout = &weights.layout;
-        let norm = |id: VectorId| Norm { weight: &weights.vectors[id.0], epsilon: config.norm_epsilon };
-        let project = |step: &mut B::Step, input: &B::Buffer, with: Projection, out: &mut B::Buffer| {
-            backend.project(
-                step,
-                input,
-                &weights.matrices[with.matrix.0],
-                with.bias.map(|id| &weights.vectors[id.0]),
-                out,
-            )
+        let layout = &self.layout;
+        let norm = |id: VectorId| Norm { weight: &weights[id], epsilon: config.norm_epsilon };
+        let project = |step: &mut B::Step, input: &B::Buffer, with, out: &mut B::Buffer| {
+            weights.project(backend, step, input, with, out)
         };
         let scale = config.residual_scale;
 
         backend.stage(step, batch)?;
         backend.pass(step, |step| {
-            backend.embed(step, &weights.matrices[layout.embedding.0], config.embedding_scale, residual)?;
+            backend.embed(step, &weights[layout.embedding], config.embedding_scale, residual)?;
             for (index, layer) in layout.layers.iter().enumerate() {
                 backend.add_norm(
                     residual,
@@ -139,7 +132,7 @@ impl<B: Backend> Decoder<B> {
 
     pub fn sample(&mut self, backend: &B, specs: &[SampleSpec<'_>]) -> Result<()> {
         if B::LOGITS_FOLLOW_MASKS {
-            let head = &self.weights.matrices[self.weights.layout.head.matrix.0];
+            let head = &self.weights[self.layout.head.matrix];
             backend.project_allowed(&mut self.step, &self.normed, head, specs, &mut self.logits)?;
         }
         backend.sample(&mut self.step, &mut self.logits, self.config.logit_scale, specs)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rouse_api::rpc::{Allowance, GenerateRequest};
+use rouse_api::rpc::{Allowance, GenerateRequest, Pooling};
 use rouse_backend::MAX_ALTERNATIVES;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
@@ -21,6 +21,7 @@ pub struct Door {
     spellings: Arc<Spellings>,
     vocab_size: usize,
     max_context: usize,
+    embeds: bool,
 }
 
 impl Door {
@@ -29,7 +30,8 @@ impl Door {
         let permits = 2 * allowance.max_batch;
         let admissions = Arc::new(Semaphore::new(permits as usize));
         let (spellings, vocab_size) = (Spellings::new(model.notes.clone()), model.configs.target.vocab_size);
-        Self { admissions, permits, grammars, spellings, vocab_size, max_context: allowance.max_context as usize }
+        let (max_context, embeds) = (allowance.max_context as usize, model.configs.target.is_encoder());
+        Self { admissions, permits, grammars, spellings, vocab_size, max_context, embeds }
     }
 
     pub fn admit(
@@ -58,7 +60,9 @@ impl Door {
         let biased = request.sampling.iter().flat_map(|sampling| sampling.logit_bias.keys());
         let cause = if request.prompt.is_empty() || request.generated.len() >= request.max_tokens as usize {
             "the request has no prompt, or nothing left to generate"
-        } else if request.prompt.len() + request.generated.len() >= self.max_context {
+        } else if self.embeds != (request.pooling() != Pooling::None) || self.embeds && request.grammar.is_some() {
+            "a model either embeds or generates, and this one is asked for the other"
+        } else if request.prompt.len() + request.generated.len() + usize::from(!self.embeds) > self.max_context {
             "the prompt fills the model's context"
         } else if request
             .prompt

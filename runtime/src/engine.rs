@@ -11,8 +11,9 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::guide::Nudge;
-use crate::replica::{Keepsake, Replica};
+use crate::replica::Keepsake;
 use crate::sequence::Sequence;
+use crate::serving::Serving;
 use crate::share::share;
 
 /// With nothing to compute, how soon it looks again at requests that wait for memory, or measures.
@@ -26,7 +27,7 @@ const IDLE: u64 = 0;
 
 enum Command<B: Backend> {
     Reserve(u64, oneshot::Sender<()>),
-    Install(Box<Replica<B>>, watch::Sender<Usage>),
+    Install(Box<dyn Serving<B>>, watch::Sender<Usage>),
     Submit(Box<Sequence>),
     Nudge,
     Drain(bool),
@@ -99,13 +100,12 @@ impl<B: Backend> Engine<B> {
 }
 
 impl<B: Backend> Room<B> {
-    pub fn install(&self, replica: Replica<B>) -> watch::Receiver<Usage> {
+    pub fn install(&self, replica: Box<dyn Serving<B>>) -> watch::Receiver<Usage> {
         let (sender, usage) = watch::channel(replica.usage());
-        self.engine.send(self.placement, Command::Install(Box::new(replica), sender));
+        self.engine.send(self.placement, Command::Install(replica, sender));
         usage
     }
 
-    /// While a replica drains, it hands back the requests that wait for memory.
     pub fn set_draining(&self, is_draining: bool) {
         self.engine.send(self.placement, Command::Drain(is_draining));
     }
@@ -130,7 +130,7 @@ struct Tenant<B: Backend> {
     bytes: u64,
     /// Until it has its room.
     grant: Option<oneshot::Sender<()>>,
-    serving: Option<(Box<Replica<B>>, watch::Sender<Usage>)>,
+    serving: Option<(Box<dyn Serving<B>>, watch::Sender<Usage>)>,
 }
 
 struct Device<'a, B: Backend> {
@@ -156,13 +156,13 @@ impl<B: Backend> Device<'_, B> {
 
             let measures = is_quiet || patience.is_zero() && measured_at.elapsed() > MEASURE_PERIOD;
             let (mut has_stepped, mut has_requests) = (false, false);
-            let has_trial = self.tenants.iter().flat_map(|it| &it.serving).any(|(it, _)| it.scheduler.has_trial());
+            let has_trial = self.tenants.iter().flat_map(|it| &it.serving).any(|(it, _)| it.has_trial());
             for (replica, usage) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
                 if self.backend.fault().is_some() {
                     break;
                 }
-                has_stepped |= (!has_trial || replica.scheduler.has_trial()) && replica.step(self.backend);
-                has_requests |= replica.scheduler.requests() > 0;
+                has_stepped |= (!has_trial || replica.has_trial()) && replica.step(self.backend);
+                has_requests |= replica.requests() > 0;
                 if measures {
                     replica.measure();
                 }
@@ -192,11 +192,9 @@ impl<B: Backend> Device<'_, B> {
             (Command::Nudge, _) => {}
             (Command::Release, _) => self.tenants.retain(|tenant| tenant.placement != placement),
             (Command::Install(replica, usage), Some(tenant)) => tenant.serving = Some((replica, usage)),
-            (Command::Submit(sequence), Some(Tenant { serving: Some((replica, _)), .. })) => {
-                replica.scheduler.submit(*sequence)
-            }
+            (Command::Submit(sequence), Some(Tenant { serving: Some((replica, _)), .. })) => replica.submit(*sequence),
             (Command::Drain(is_draining), Some(Tenant { serving: Some((replica, _)), .. })) => {
-                replica.scheduler.is_draining = is_draining
+                replica.set_draining(is_draining)
             }
             (Command::Remove(keep, _removed), Some(tenant)) => {
                 if let (Some((replica, _)), Some(keep)) = (tenant.serving.take(), keep) {
@@ -216,7 +214,7 @@ impl<B: Backend> Device<'_, B> {
         let shares = share(self.bytes - planned, &claims, &arrivals);
         let mut changes: Vec<_> = replicas.iter_mut().zip(shares.blocks).collect();
         // Memory must have been given back before it is taken.
-        changes.sort_by_key(|(replica, blocks)| *blocks > replica.scheduler.kv().capacity());
+        changes.sort_by_cached_key(|(replica, blocks)| *blocks > replica.claim().current);
         for (replica, blocks) in changes {
             replica.resize(self.backend, blocks, shares.arrived < arrivals.len());
         }

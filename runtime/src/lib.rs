@@ -1,4 +1,4 @@
-//! The worker: it holds models on one device and turns tokens into more tokens. It knows no chat
+//! The worker: it holds models on one device and turns tokens into more tokens, or into embeddings. It knows no chat
 //! format.
 //!
 //! One thread, the engine, owns every scheduler and all KV. Models are loaded and grammars
@@ -9,6 +9,8 @@ mod decoder;
 mod decoders;
 mod door;
 mod draft;
+mod embedder;
+mod encoder;
 mod engine;
 mod grammars;
 mod guide;
@@ -25,8 +27,10 @@ mod scheduler;
 mod sequel;
 mod sequence;
 mod service;
+mod serving;
 mod share;
 mod stay;
+mod weights;
 
 pub use heap::limit_arenas;
 pub use service::{Memory, Timeouts, Worker};

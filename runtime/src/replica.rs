@@ -1,11 +1,10 @@
-//! One serving model on the engine's thread: its decoders and the scheduler that feeds them.
+//! One generating model on the engine's thread: its decoders and the scheduler that feeds them.
 
 use std::time::{Duration, Instant};
 
-use rouse_api::rpc::{Allowance, Usage};
+use rouse_api::rpc::Usage;
 use rouse_backend::{BLOCK_TOKENS, Backend, Batch, Bytes, DeviceError, Result, SampleSpec};
 use rouse_checkpoint::{HOT_PREFIX_TOKENS, MemoryPlan};
-use tonic::Status;
 
 use crate::decoder::Sizes;
 use crate::decoders::Decoders;
@@ -14,6 +13,8 @@ use crate::kv::{Fill, InHost, KvCache, Prefixes, Spill};
 use crate::load::{Packed, Uploaded};
 use crate::meter::Meter;
 use crate::scheduler::Scheduler;
+use crate::sequence::Sequence;
+use crate::serving::{Grant, Serving, failure};
 use crate::share::Claim;
 
 /// After the device has refused it more KV, a replica makes do with what it has for this long.
@@ -36,7 +37,7 @@ struct Started {
 }
 
 pub struct Replica<B: Backend> {
-    pub scheduler: Scheduler,
+    scheduler: Scheduler,
     decoders: Decoders<B>,
     meter: Meter,
     spill: Spill,
@@ -51,27 +52,19 @@ pub struct Replica<B: Backend> {
 }
 
 impl<B: Backend> Replica<B> {
-    /// `device_bytes` is all that the worker may use.
     pub fn new(
         backend: &B,
         model: &Packed,
-        uploaded: Uploaded<B>,
-        allowance: &Allowance,
-        device_bytes: u64,
-        kept: Keepsake,
-        spill: Spill,
+        uploaded: &Uploaded<B>,
+        plan: &MemoryPlan,
+        Grant { allowance, device_bytes, kept, spill }: Grant,
     ) -> Result<Self> {
-        let plan = MemoryPlan::new(&model.configs, B::DEVICE, Some(allowance.max_context), allowance.max_batch);
         let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS;
         let (floor, limit) = (blocks(plan.floor_tokens()), blocks(plan.usable_tokens(device_bytes)));
-        if plan.total_bytes() > allowance.device_bytes || limit * BLOCK_TOKENS < allowance.max_context as usize {
-            return Err(DeviceError("the pool's memory plan is not this worker's; give both the same --memory".into()));
-        }
         let (step_tokens, max_batch) = (plan.step_tokens, allowance.max_batch as usize);
         let sizes =
             Sizes { step_tokens, max_batch, max_context: allowance.max_context as usize, blocks: floor..=limit };
-        let decoders = Decoders::new(backend, model, &uploaded, &sizes)?;
-        backend.await_uploads(&uploaded.store)?;
+        let decoders = Decoders::new(backend, model, uploaded, &sizes)?;
         let drafter = kept.drafter.unwrap_or_else(|| Drafter::new(model.notes.clone()));
         let in_host = InHost { prefixes: kept.prefixes, spill: spill.clone() };
         Ok(Self {
@@ -91,40 +84,6 @@ impl<B: Backend> Replica<B> {
                 ..Claim::default()
             },
         })
-    }
-
-    pub fn claim(&self) -> Claim {
-        let is_short = self.short_since.is_some_and(|since| since.elapsed() < SHORTAGE_PAUSE);
-        let limit = if is_short { self.scheduler.kv().capacity() } else { self.claim.limit };
-        self.scheduler.claim(Claim { limit, ..self.claim })
-    }
-
-    /// Gives it this many blocks of KV. While a neighbour `is_waking`, no request starts that is longer
-    /// than the floor, so that those which hold the room run out.
-    pub fn resize(&mut self, backend: &B, mut blocks: usize, is_waking: bool) {
-        let (current, decoders) = (self.scheduler.kv().capacity(), &mut self.decoders);
-        if blocks > current
-            && let Err(error) = decoders.resize_kv(backend, blocks)
-        {
-            tracing::warn!("a model's KV cannot grow, so its requests take turns: {error}");
-            decoders.resize_kv(backend, current).ok();
-            (blocks, self.short_since) = (current, Some(Instant::now()));
-        }
-        let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks }, Instant::now());
-        if blocks < current {
-            let (spilled, decoders) = (self.fill(backend), &mut self.decoders);
-            let moved = spilled
-                .and_then(|()| moves.into_iter().try_for_each(|(from, to)| decoders.copy_block(backend, from, to)));
-            if let Err(error) = moved.and_then(|()| decoders.resize_kv(backend, blocks)) {
-                self.fail(backend, &error);
-            }
-        }
-    }
-
-    /// Returns whether there was anything to compute.
-    pub fn step(&mut self, backend: &B) -> bool {
-        let had_launched = self.launched.is_some();
-        self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
     }
 
     fn fill(&mut self, backend: &B) -> Result<()> {
@@ -193,19 +152,65 @@ impl<B: Backend> Replica<B> {
         Ok(())
     }
 
-    /// A spoilt device ends the worker instead, and gateways take its requests to another.
     fn fail(&mut self, backend: &B, error: &DeviceError) {
         self.launched = None;
-        if backend.fault().is_none() {
-            self.scheduler.fail_running(&Status::internal(format!("the device failed: {error}")));
+        failure(backend, error).iter().for_each(|status| self.scheduler.fail_running(status));
+    }
+}
+
+impl<B: Backend> Serving<B> for Replica<B> {
+    fn submit(&mut self, sequence: Sequence) {
+        self.scheduler.submit(sequence);
+    }
+
+    fn set_draining(&mut self, is_draining: bool) {
+        self.scheduler.is_draining = is_draining;
+    }
+
+    fn requests(&self) -> usize {
+        self.scheduler.requests()
+    }
+
+    fn has_trial(&self) -> bool {
+        self.scheduler.has_trial()
+    }
+
+    fn claim(&self) -> Claim {
+        let is_short = self.short_since.is_some_and(|since| since.elapsed() < SHORTAGE_PAUSE);
+        let limit = if is_short { self.scheduler.kv().capacity() } else { self.claim.limit };
+        self.scheduler.claim(Claim { limit, ..self.claim })
+    }
+
+    fn resize(&mut self, backend: &B, mut blocks: usize, is_waking: bool) {
+        let (current, decoders) = (self.scheduler.kv().capacity(), &mut self.decoders);
+        if blocks > current
+            && let Err(error) = decoders.resize_kv(backend, blocks)
+        {
+            tracing::warn!("a model's KV cannot grow, so its requests take turns: {error}");
+            decoders.resize_kv(backend, current).ok();
+            (blocks, self.short_since) = (current, Some(Instant::now()));
+        }
+        let moves = self.scheduler.resize(blocks, if is_waking { self.claim.floor } else { blocks }, Instant::now());
+        if blocks < current {
+            let (spilled, decoders) = (self.fill(backend), &mut self.decoders);
+            let moved = spilled
+                .and_then(|()| moves.into_iter().try_for_each(|(from, to)| decoders.copy_block(backend, from, to)));
+            if let Err(error) = moved.and_then(|()| decoders.resize_kv(backend, blocks)) {
+                self.fail(backend, &error);
+            }
         }
     }
 
-    pub fn measure(&mut self) {
+    fn step(&mut self, backend: &B) -> bool {
+        let had_launched = self.launched.is_some();
+        self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
+    }
+
+    fn measure(&mut self) {
         self.measured_bytes = self.decoders.measured_bytes();
     }
 
-    pub fn usage(&self) -> Usage {
+    fn usage(&self) -> Usage {
         let Claim { block_bytes, floor, running, waiting, .. } = self.claim();
         Usage {
             measured_bytes: self.measured_bytes,
@@ -217,8 +222,7 @@ impl<B: Backend> Replica<B> {
         }
     }
 
-    /// It must have no requests left.
-    pub fn park(mut self, backend: &B) -> Keepsake {
+    fn park(mut self: Box<Self>, backend: &B) -> Keepsake {
         self.scheduler.spill_awaited(Instant::now());
         self.fill(backend).ok();
         let (mut kv, drafter) = self.scheduler.into_parts();

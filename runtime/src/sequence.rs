@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use rouse_api::TRIAL_TOKENS;
-use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Sampling};
+use rouse_api::rpc::{Alternative, Finish, GenerateRequest, GeneratedToken, Pooling, Sampling};
 use rouse_backend::{Sample, SampleSpec};
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, mpsc};
 use tonic::Status;
@@ -28,6 +28,7 @@ pub struct Sequence {
     guesses: Vec<Guess>,
     speculates: bool,
     pub max_prefill_chunk: Option<usize>,
+    pub pooling: Pooling,
     prompt_length: usize,
     max_length: usize,
     sampling: Sampling,
@@ -58,6 +59,7 @@ impl Sequence {
         // channel allocates only what it holds.
         let (replies, receiver) = mpsc::channel(max_length - prompt_length + 1);
         let sequence = Self {
+            pooling: request.pooling(),
             tenant: request.tenant,
             tokens: [request.prompt, request.generated].concat(),
             cached_tokens: None,
@@ -135,6 +137,11 @@ impl Sequence {
 
     pub fn fail(&self, status: Status) {
         self.replies.try_send(Err(status)).ok();
+    }
+
+    pub fn end_with(self, embedding: Result<Vec<f32>, Status>) {
+        let reply = |embedding| GeneratedToken { embedding, finish: Finish::Stop.into(), ..GeneratedToken::default() };
+        self.replies.try_send(embedding.map(reply)).ok();
     }
 
     /// Whether its draft may grow. The mask for that is then ready.
@@ -251,9 +258,8 @@ impl Sequence {
             cached_tokens: self.cached_tokens.unwrap_or_default().min(self.prompt_length) as u32,
             logprob,
             grammar_cost,
-            drafted_tokens: 0,
-            follows_draft: false,
             alternatives: top.into_iter().map(|(token, logprob)| Alternative { token, logprob }).collect(),
+            ..GeneratedToken::default()
         })
     }
 }

@@ -20,7 +20,7 @@ use crate::held::Held;
 use crate::kv::Spill;
 use crate::load::{LoadError, Packed, Upload};
 use crate::pins::Pins;
-use crate::replica::Replica;
+use crate::serving::{self, Grant};
 
 /// Usage changes with every step, and is reported no more often than this.
 const USAGE_PERIOD: Duration = Duration::from_millis(200);
@@ -184,10 +184,9 @@ impl<B: Backend> Stay<B> {
         let spill = host.spill.of(self.placement);
         let (mut held, replica) = spawn_blocking(move || {
             let uploaded = upload.finish(&held.rise())?;
-            let keepsake = std::mem::take(&mut held.keepsake);
-            let replica =
-                Replica::new(&*host.backend, &held.packed, uploaded, &allowance, host.device_bytes, keepsake, spill);
-            replica.map(|replica| (held, replica))
+            let kept = std::mem::take(&mut held.keepsake);
+            let grant = Grant { allowance, device_bytes: host.device_bytes, kept, spill };
+            serving::start(&*host.backend, &held.packed, uploaded, grant).map(|replica| (held, replica))
         })
         .await??;
         let mut usage = room.install(replica);

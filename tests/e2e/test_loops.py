@@ -13,6 +13,7 @@ import pytest
 from conftest import serve
 from support import SOURCE, eventually, process
 
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 FILES = Path(__file__).parents[2] / "charts" / "rouse" / "files"
 
 
@@ -34,8 +35,11 @@ TOOLS = [
 def agent(tmp_path_factory):
     folder = tmp_path_factory.mktemp("agent")
     tools = {"slimSchemas": True, "resultCache": [{"name": "get_weather", "lifetime": "1h"}]}
-    kind = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model", "metadata": {"name": "agent"}}
-    (folder / "models.json").write_text(json.dumps(kind | {"spec": {"source": SOURCE, "tools": tools}}))
+    tools["routing"] = {"model": "minilm", "topTools": 2}
+    specs = {"agent": {"source": SOURCE, "tools": tools}, "minilm": {"source": EMBEDDER}}
+    kind = {"apiVersion": "rouse.dev/v1alpha1", "kind": "Model"}
+    documents = [json.dumps(kind | {"metadata": {"name": name}, "spec": spec}) for name, spec in specs.items()]
+    (folder / "models.json").write_text("\n---\n".join(documents))
     with serve(folder, "-f", folder / "models.json", "--price-per-hour", "2") as server:
         yield server
 
@@ -53,6 +57,27 @@ def loop(server, city):
             break
         messages += [{"role": "tool", "tool_call_id": it.id, "content": '{"celsius": 17}'} for it in message.tool_calls]
     return replies
+
+
+def test_the_official_client_gets_the_embeddings_that_transformers_gives(agent):
+    expected = json.loads((Path(__file__).parent / "embeddings.json").read_text())
+    reply = agent.client.embeddings.create(model="minilm", input=list(expected))
+    for got, want in zip(reply.data, expected.values(), strict=True):
+        assert len(got.embedding) == 384 and got.embedding[: len(want)] == pytest.approx(want, abs=2e-3)
+
+
+def test_routing_finds_a_tool_by_its_meaning(agent):
+    others = {
+        "send_mail": "Sends an email.",
+        "add": "Sums two numbers.",
+        "play": "Plays a song.",
+        "buy": "Buys shares.",
+    }
+    tools = [{"type": "function", "function": {"name": name, "description": text}} for name, text in others.items()]
+    messages = [{"role": "user", "content": "Is it raining in Bergen right now?"}]
+    reply = agent.client.chat.completions.create(model="agent", messages=messages, tools=tools + TOOLS, temperature=0)
+    assert len(reply.applied["routing"]["shown"]) == 2
+    assert reply.choices[0].message.tool_calls[0].function.name == "get_weather"
 
 
 def test_a_remembered_result_gives_the_answer_that_the_round_trip_gave(agent):

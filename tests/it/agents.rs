@@ -17,12 +17,13 @@ pub struct Agents {
 }
 
 impl Agents {
-    /// Each model is the tiny Granite, with more of its spec.
+    /// Each model is the tiny Granite, or the tiny BERT if its name says so, with more of its spec.
     pub async fn start(models: &[(&str, &str)], flags: &[&str], variables: &Variables) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let [models_file, keys_file] =
             ["models.yaml", "keys.yaml"].map(|name| folder.path().join(name).display().to_string());
-        let manifests: String = models.iter().map(|(name, more)| manifest(name, &fixture("granite"), more)).collect();
+        let source = |name: &str| fixture(if name.contains("bert") { "bert" } else { "granite" });
+        let manifests: String = models.iter().map(|(name, more)| manifest(name, &source(name), more)).collect();
         std::fs::write(&models_file, manifests).unwrap();
         let mut keys = Vec::new();
         for terms in [&["k0"][..], &["k1", "--models", "m*"]] {
@@ -53,7 +54,7 @@ impl Agents {
         reply
     }
 
-    async fn model(&self, name: &str) -> Value {
+    pub async fn model(&self, name: &str) -> Value {
         let status = self.json(0, "/status", &Value::Null).await;
         status["models"].as_array().unwrap().iter().find(|model| model["name"] == name).unwrap().clone()
     }

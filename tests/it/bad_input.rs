@@ -63,7 +63,7 @@ async fn a_bad_request_is_refused_without_waking_anything() {
     ] {
         server.refuses(COMPLETIONS, json!({"model": "m", "prompt": prompt}), 400, mention).await;
     }
-    server.refuses("/v1/embeddings", "{}", 404, "/v1/chat/completions").await;
+    server.refuses("/v1/images", "{}", 404, "/v1/chat/completions").await;
     server.refuses("/v1/models", "{}", 405, "use GET").await;
     assert!(!server.log().contains("worker started"));
 

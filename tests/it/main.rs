@@ -5,6 +5,7 @@ mod api;
 mod bad_input;
 mod bench;
 mod cuda;
+mod embeddings;
 mod families;
 mod faults;
 mod front;

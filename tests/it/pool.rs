@@ -39,9 +39,9 @@ async fn a_model_answers_alike_from_every_tier_and_the_wait_is_explained() {
         assert_eq!((found.as_str(), &reply["choices"]), (tier, &*first.get_or_insert(reply["choices"].clone())));
         assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0), tier == "parked");
         let names: Vec<&str> = timing.iter().map(|(name, _)| name.as_str()).collect();
-        assert_eq!(names, ["prepare", "queue", "worker-start", "fetch", "load", "prefill", "decode"]);
+        assert_eq!(names, ["prepare", "router", "queue", "worker-start", "fetch", "load", "prefill", "decode"]);
         assert_eq!(
-            [2, 3, 5].map(|stage| timing[stage].1 > 0.0),
+            [3, 4, 6].map(|stage| timing[stage].1 > 0.0),
             [waits_for_worker, waits_for_worker, true],
             "{timing:?}"
         );

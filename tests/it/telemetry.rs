@@ -85,7 +85,7 @@ async fn a_turn_s_phases_are_in_its_log_line_the_metrics_and_its_caller_s_trace(
             line.split_once(&format!(" {name}="))
                 .map(|(_, rest)| rest.split(' ').next().unwrap().parse::<f64>().unwrap())
         };
-        let sum: f64 = ["prepare", "queue", "wake", "prefill", "decode"]
+        let sum: f64 = ["prepare", "router", "queue", "wake", "prefill", "decode"]
             .map(|it| field(&format!("{it}_ms")).unwrap())
             .iter()
             .sum();

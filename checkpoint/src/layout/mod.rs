@@ -1,5 +1,11 @@
-//! Which tensors a decoder loads, and how they are fused. The worker loads by this list and the
+//! Which tensors a model loads, and how they are fused. The worker loads by this list and the
 //! memory plan sums it, so the two cannot disagree.
+
+mod decoder;
+mod encoder;
+
+pub use decoder::DecoderLayout;
+pub use encoder::{EncoderLayout, LayerNormLayout};
 
 use crate::Config;
 
@@ -32,36 +38,22 @@ pub struct Projection {
     pub bias: Option<VectorId>,
 }
 
-#[derive(Debug)]
-pub struct LayerLayout {
-    pub attention_norm: VectorId,
-    pub qkv: Projection,
-    /// The norms of each query head and of each key head.
-    pub qk_norm: Option<(VectorId, VectorId)>,
-    pub output: Projection,
-    pub mlp_norm: VectorId,
-    /// Gate rows, then up rows.
-    pub gate_up: Projection,
-    pub down: Projection,
-}
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Layout {
     pub matrices: Vec<Weight>,
     pub vectors: Vec<Weight>,
-    pub embedding: MatrixId,
-    pub layers: Vec<LayerLayout>,
-    pub final_norm: VectorId,
-    pub head: Projection,
 }
 
-#[derive(Default)]
-struct Builder {
-    matrices: Vec<Weight>,
-    vectors: Vec<Weight>,
-}
+impl Layout {
+    pub fn of(config: &Config) -> Self {
+        let mut layout = Self::default();
+        match config.encoder {
+            Some(tables) => drop(layout.encoder(config, tables)),
+            None => drop(layout.decoder(config)),
+        }
+        layout
+    }
 
-impl Builder {
     fn projection(&mut self, prefix: &str, modules: &[(&str, usize)], columns: usize, bias: bool) -> Projection {
         let parts =
             |kind: &str| modules.iter().map(|(module, rows)| (format!("{prefix}{module}.{kind}"), *rows)).collect();
@@ -76,42 +68,5 @@ impl Builder {
     fn vector(&mut self, parts: Vec<(String, usize)>) -> VectorId {
         self.vectors.push(Weight { parts, columns: 1 });
         VectorId(self.vectors.len() - 1)
-    }
-
-    fn layer(&mut self, config: &Config, index: usize) -> LayerLayout {
-        let &Config { hidden, intermediate, head_dim, .. } = config;
-        let (queries, keys) = (config.heads * head_dim, config.kv_heads * head_dim);
-        let layer = &format!("model.layers.{index}.");
-        let attention = &format!("{layer}self_attn.");
-        let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
-        let (gate_up, down): (&[_], _) = if config.shared_mlp {
-            (&[("shared_mlp.input_linear", 2 * intermediate)], "shared_mlp.output_linear")
-        } else {
-            (&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], "mlp.down_proj")
-        };
-        LayerLayout {
-            attention_norm: self.norm(layer, "input_layernorm", hidden),
-            qkv: self.projection(attention, &qkv, hidden, config.qkv_bias),
-            qk_norm: config
-                .qk_norm
-                .then(|| (self.norm(attention, "q_norm", head_dim), self.norm(attention, "k_norm", head_dim))),
-            output: self.projection(attention, &[("o_proj", hidden)], queries, config.output_bias),
-            mlp_norm: self.norm(layer, "post_attention_layernorm", hidden),
-            gate_up: self.projection(layer, gate_up, hidden, config.mlp_bias),
-            down: self.projection(layer, &[(down, hidden)], intermediate, config.mlp_bias),
-        }
-    }
-}
-
-impl Layout {
-    pub fn of(config: &Config) -> Self {
-        let mut builder = Builder::default();
-        let mut table = |name| builder.projection("", &[(name, config.vocab_size)], config.hidden, false);
-        let embedding = table("model.embed_tokens");
-        let head = if config.tied_head { embedding } else { table("lm_head") };
-        let layers = (0..config.layers()).map(|index| builder.layer(config, index)).collect();
-        let final_norm = builder.norm("model.", "norm", config.hidden);
-        let Builder { matrices, vectors } = builder;
-        Self { matrices, vectors, embedding: embedding.matrix, layers, final_norm, head }
     }
 }

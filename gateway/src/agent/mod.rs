@@ -3,6 +3,7 @@
 mod cascade;
 mod recall;
 mod results;
+mod routing;
 mod stem;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -13,6 +14,7 @@ use futures::{StreamExt, TryStreamExt};
 use rouse_api::keys::Key;
 use rouse_api::rpc::{Handling, ModelEntry};
 use serde_json::{Map, Value, json};
+use tokio::sync::OnceCell;
 
 use crate::State;
 use crate::error::ApiError;
@@ -22,6 +24,7 @@ use crate::queue::Return;
 use crate::request::{Body, Order};
 use crate::telemetry::Timing;
 pub use results::Results;
+pub use routing::Embeddings;
 pub use stem::Stem;
 
 pub type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
@@ -30,6 +33,7 @@ pub type Deltas = BoxStream<'static, Result<Delta, ApiError>>;
 #[derive(Default)]
 pub struct Applied {
     pub has_slimmed_schemas: bool,
+    pub routing: Option<routing::Choice>,
     /// Of the latest round.
     pub cascade: Option<cascade::Verdict>,
     pub remembered_calls: Vec<Value>,
@@ -39,6 +43,7 @@ impl Applied {
     pub fn to_json(&self) -> Option<Value> {
         let fields = [
             ("slimmed_schemas", self.has_slimmed_schemas.then_some(true.into())),
+            ("routing", self.routing.as_ref().map(|choice| json!(choice))),
             ("cascade", self.cascade.as_ref().map(|verdict| json!(verdict))),
             ("remembered_calls", (!self.remembered_calls.is_empty()).then(|| json!(self.remembered_calls))),
         ];
@@ -60,6 +65,7 @@ pub struct Turn {
     /// Whose results it may be given, if any.
     scope: Option<blake3::Hash>,
     applied: Mutex<Applied>,
+    chosen: OnceCell<Option<Arc<[String]>>>,
 }
 
 impl Turn {
@@ -81,13 +87,15 @@ impl Turn {
         scope.iter().for_each(|scope| state.results.learn(scope, &handling, &results));
 
         let may_only_call = is_single && body.may_only_call();
+        handling.routing.take_if(|_| !body.has_tools());
         handling.cascade.take_if(|_| !may_only_call);
         // Going on would force a further call, which nobody has asked for.
         let choice = body.peek("tool_choice");
         let is_free = choice.is_null() || choice == "auto" || choice["allowed_tools"]["mode"] == "auto";
         let scope = scope.filter(|_| may_only_call && is_free);
         let (id, model, stem) = (id.to_owned(), model.name.clone(), Stem::random());
-        Arc::new(Self { state, id, key, model, handling, timing, stem, back, scope, applied: Mutex::default() })
+        let (applied, chosen) = Default::default();
+        Arc::new(Self { state, id, key, model, handling, timing, stem, back, scope, applied, chosen })
     }
 
     pub fn applied(&self) -> MutexGuard<'_, Applied> {
@@ -107,6 +115,12 @@ impl Turn {
     /// The time that the caller's tools took, if it got their calls from this gateway.
     pub fn tool_time(&self) -> Option<Duration> {
         self.back.as_ref().map(|back| back.away)
+    }
+
+    /// The names of the tools to show, unless all are. Every choice, round and model of the turn has the same.
+    pub async fn chosen_tools(&self, order: &Order) -> Option<Arc<[String]>> {
+        let routing = self.handling.routing.as_ref()?;
+        Box::pin(self.chosen.get_or_init(|| routing::choose(self, routing, order))).await.clone()
     }
 
     /// Only the first choice is timed.

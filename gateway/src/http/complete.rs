@@ -14,7 +14,7 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::arrival::Arrival;
-use super::{Response, error_response, json_response, response};
+use super::{Response, explained, json_response, response};
 use crate::State;
 use crate::agent::Turn;
 use crate::error::ApiError;
@@ -61,13 +61,7 @@ pub async fn complete(
     let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
     let outcome =
         if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
-    let mut response = outcome.unwrap_or_else(|error| error_response(&error));
-    response.headers_mut().insert("x-rouse-model", turn.author().try_into().expect("a name is plain text"));
-    response.headers_mut().insert("x-rouse-tier", HeaderValue::from_static(tier.label()));
-    response
-        .headers_mut()
-        .insert("server-timing", timing.header(!streams).try_into().expect("it is letters and digits"));
-    Ok(response)
+    Ok(explained(outcome, &turn, tier, timing.header(!streams)))
 }
 
 async fn collect(mut deltas: Deltas, mut reply: Reply) -> Result<Response, ApiError> {

@@ -3,6 +3,7 @@
 mod arrival;
 mod complete;
 mod connections;
+mod embed;
 mod info;
 mod tls;
 mod tokenize;
@@ -18,11 +19,13 @@ use hyper::body::Incoming;
 use hyper::header::{ALLOW, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{Method, Request, StatusCode, Version};
 use rouse_api::keys::{Key, Keys};
+use rouse_api::rpc::Tier;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::agent::Turn;
 use crate::error::ApiError;
 use crate::request::Api;
 use crate::telemetry::Record;
@@ -147,7 +150,7 @@ impl Site {
         };
         let no_route = || {
             let routes = if self.has_api {
-                "/v1/chat/completions, /v1/completions or /v1/models"
+                "/v1/chat/completions, /v1/completions, /v1/embeddings or /v1/models"
             } else {
                 "/status or /metrics"
             };
@@ -172,6 +175,7 @@ impl Site {
             _ if !self.has_api => return Err(no_route()),
             "/v1/chat/completions" => Some(Api::Chat),
             "/v1/completions" => Some(Api::Completion),
+            "/v1/embeddings" => Some(Api::Embedding),
             "/tokenize" => None,
             "/v1/models" => {
                 let only = endpoint.map(|name| state.queues.find(&name, &key)).transpose()?;
@@ -193,6 +197,7 @@ impl Site {
         }
         let arrival = Box::pin(arrival::receive(state, key, endpoint, request.into_body())).await?;
         match api {
+            Some(Api::Embedding) => Box::pin(embed::embed(state.clone(), arrival, record)).await,
             Some(api) => complete::complete(state.clone(), api, arrival, record).await,
             None => Box::pin(tokenize::tokenize(state.clone(), arrival)).await,
         }
@@ -210,6 +215,16 @@ fn response(
 
 fn json_response(value: &Value) -> Response {
     response("application/json", Full::from(value.to_string()))
+}
+
+/// With the headers that say who has answered, from which tier, and where the time went.
+fn explained(outcome: Result<Response, ApiError>, turn: &Turn, tier: Tier, timing: String) -> Response {
+    let mut response = outcome.unwrap_or_else(|error| error_response(&error));
+    let headers = response.headers_mut();
+    headers.insert("x-rouse-model", turn.author().try_into().expect("a name is plain text"));
+    headers.insert("x-rouse-tier", HeaderValue::from_static(tier.label()));
+    headers.insert("server-timing", timing.try_into().expect("it is letters and digits"));
+    response
 }
 
 fn error_response(error: &ApiError) -> Response {

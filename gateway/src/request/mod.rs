@@ -2,7 +2,9 @@
 //! expect; a known field that would change the answer and is not supported is refused by name.
 
 mod answer;
+mod catalogue;
 mod fields;
+mod inputs;
 mod messages;
 mod order;
 mod prompt;
@@ -14,13 +16,15 @@ mod toolset;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use rouse_api::rpc::{Description, GenerateRequest};
+use rouse_api::rpc::{Description, GenerateRequest, Pooling};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
+pub use catalogue::{Catalogue, Tool};
+pub use inputs::{Inputs, Text};
 pub use order::Order;
 pub use results::ToolResult;
 use toolset::Toolset;
@@ -43,6 +47,7 @@ const COMPLETION_TOKENS: u32 = 16;
 pub enum Api {
     Chat,
     Completion,
+    Embedding,
 }
 
 /// A JSON object, whose fields are taken out one by one.
@@ -56,7 +61,7 @@ pub struct Body {
 
 /// A request that is ready for a worker, and what is needed to read its output.
 pub struct Job {
-    pub request: GenerateRequest,
+    pub request: Arc<GenerateRequest>,
     pub frontend: Arc<Frontend>,
     pub syntax: Arc<Syntax>,
     pub stop: Vec<String>,
@@ -66,17 +71,12 @@ pub struct Job {
 }
 
 impl Job {
-    /// One choice's request, without what [`Self::whole`] adds. Seeds count up, so that the choices differ.
+    /// One choice's request, without the tenant, the prompt and the grammar. Seeds count up, so that the choices differ.
     pub fn choice(&self, index: usize) -> GenerateRequest {
-        let GenerateRequest { max_tokens, logprobs, ignore_eos, .. } = self.request;
+        let GenerateRequest { max_tokens, logprobs, ignore_eos, .. } = *self.request;
         let mut sampling = self.request.sampling.clone();
         sampling.iter_mut().for_each(|sampling| sampling.seed = sampling.seed.wrapping_add(index as u64));
         GenerateRequest { max_tokens, logprobs, ignore_eos, sampling, ..GenerateRequest::default() }
-    }
-
-    pub fn whole(&self, choice: &GenerateRequest) -> GenerateRequest {
-        let GenerateRequest { tenant, prompt, grammar, .. } = &self.request;
-        GenerateRequest { tenant: tenant.clone(), prompt: prompt.clone(), grammar: grammar.clone(), ..choice.clone() }
     }
 }
 
@@ -187,7 +187,7 @@ impl Body {
         let name = if api == Api::Chat { "top_logprobs" } else { "logprobs" };
         let count = self.number(name, 0..=MAX_ALTERNATIVES)?;
         match api {
-            Api::Completion => Ok(count),
+            Api::Completion | Api::Embedding => Ok(count),
             Api::Chat if self.take("logprobs")? == Some(true) => Ok(count.or(Some(0))),
             Api::Chat if count > Some(0) => Err(ApiError::invalid(name, "needs `logprobs` to be true")),
             Api::Chat => Ok(None),
@@ -233,6 +233,10 @@ impl Body {
         known: &Toolsets,
         tenant: String,
     ) -> Result<Job, ApiError> {
+        if model.pooling() != Pooling::None {
+            let message = "this model makes embeddings, and no text; use /v1/embeddings, or another model";
+            return Err(ApiError::bad_request("wrong_kind_of_model", message).at("model"));
+        }
         let (prompt, syntax, offered) = self.read(api, &frontend, known, model.max_context as usize, &tenant)?;
         let (param, default_tokens) =
             if api == Api::Chat { ("messages", u32::MAX) } else { ("prompt", COMPLETION_TOKENS) };
@@ -254,7 +258,7 @@ impl Body {
         // A pattern or a choice may itself begin with a space.
         let is_exact = syntax.rules.answer.as_ref().is_some_and(|answer| answer.schema.is_none());
         Ok(Job {
-            request,
+            request: request.into(),
             syntax: Arc::new(syntax),
             stop,
             drops_first_space: api == Api::Chat && !is_exact && frontend.vocabulary.pads_first_word(),
@@ -274,7 +278,11 @@ fn check_prompt(param: &str, prompt: &[u32], model: &Description) -> Result<(), 
         );
         return Err(ApiError::bad_request("context_length_exceeded", message).at(param));
     }
-    match prompt.iter().max() {
+    check_tokens(param, prompt, vocab_size)
+}
+
+fn check_tokens(param: &str, tokens: &[u32], vocab_size: u32) -> Result<(), ApiError> {
+    match tokens.iter().max() {
         None => Err(ApiError::invalid(param, "must not be empty")),
         Some(token) if *token >= vocab_size => {
             Err(ApiError::invalid(param, format!("holds the token {token}; use ids below {vocab_size}")))

@@ -70,23 +70,37 @@ impl Order {
         }
     }
 
+    /// Waits for its turn, and then works on its body off the threads that do I/O.
+    pub async fn with_body<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Body) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (turn, body) = (self.meanwhile(self.pass.turn(self.content.len())).await, self.body());
+        blocking(move || {
+            let _turn = turn;
+            work(body()?)
+        })
+        .await
+    }
+
+    /// With only the tools that are `chosen`, if there has been a choice.
     pub async fn job(
         &self,
         state: &Arc<State>,
         model: Description,
         frontend: Arc<Frontend>,
+        chosen: Option<Arc<[String]>>,
     ) -> Result<Arc<Job>, ApiError> {
         let mut prepared = self.prepared.lock().await;
         if let Some((_, job)) = prepared.as_deref().filter(|(earlier, _)| *earlier == model) {
             return Ok(job.clone());
         }
-        let turn = self.meanwhile(self.pass.turn(self.content.len())).await;
-        let (api, tenant, body, state) = (self.api, self.pass.key.scope(), self.body(), state.clone());
-        let prepare = move || {
-            let _turn = turn;
-            body()?.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, Arc::new(job))))
+        let (api, tenant, state) = (self.api, self.pass.key.scope(), state.clone());
+        let prepare = move |mut body: Body| {
+            chosen.iter().for_each(|names| body.keep_tools(names));
+            body.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, Arc::new(job))))
         };
-        let job = prepared.insert(blocking(prepare).await?).1.clone();
+        let job = prepared.insert(self.with_body(prepare).await?).1.clone();
         self.pass.spend(job.request.prompt.len());
         Ok(job)
     }

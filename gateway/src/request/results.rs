@@ -30,9 +30,12 @@ impl Body {
         results.collect()
     }
 
+    pub fn has_tools(&self) -> bool {
+        self.tools.as_ref().is_some_and(|text| text.contains(&b'{'))
+    }
+
     /// Whether a reply may hold calls, and need show no more than them.
     pub fn may_only_call(&self) -> bool {
-        let has_tools = self.tools.as_ref().is_some_and(|text| text.contains(&b'{'));
-        has_tools && self.peek("tool_choice") != "none" && self.peek("logprobs") != true
+        self.has_tools() && self.peek("tool_choice") != "none" && self.peek("logprobs") != true
     }
 }

@@ -15,7 +15,7 @@ use crate::memo::{self, Memo};
 use crate::prompt::Labelled;
 use crate::schema::{self, Schemas};
 
-const MAX_TOOLS: usize = 512;
+pub(super) const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 256;
 /// Of the text of the lists that are kept, each of which counts for at least the second. They take some tens of times as
 /// much memory.

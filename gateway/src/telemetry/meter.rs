@@ -113,7 +113,7 @@ impl Meter {
 impl Drop for Tab {
     fn drop(&mut self) {
         let End { prompt_tokens, cached_tokens, completion_tokens, .. } = self.totals;
-        let once = u64::from(self.is_first_choice && completion_tokens > 0);
+        let once = u64::from(self.is_first_choice && prompt_tokens > 0);
         if let Some(running) = self.meter.lock().get_mut(&self.account) {
             running.up_to_now().open -= 1;
             running.counts += Counts {

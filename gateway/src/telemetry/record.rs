@@ -99,6 +99,17 @@ impl Record {
         }
     }
 
+    /// The end of a request for embeddings, with its tokens.
+    pub fn observe_embeddings(&mut self, outcome: Result<usize, &ApiError>) {
+        self.outcome = outcome.map_or_else(|error| error.code, |_| "ok");
+        if let Ok(tokens) = outcome {
+            let (metrics, model) = (&self.state.metrics, self.labels(None));
+            metrics.duration.get_or_create(&model).observe(self.arrived.elapsed().as_secs_f64());
+            metrics.prompt_tokens.get_or_create(&model).inc_by(tokens as u64);
+            self.totals.prompt_tokens = tokens;
+        }
+    }
+
     fn count(&self, turn: &Turn, phases: &Phases) {
         let metrics = &self.state.metrics;
         let passed = phases.iter().copied().filter(|(_, time)| !time.is_zero());
@@ -107,7 +118,10 @@ impl Record {
         }
         let applied = turn.applied();
         let answered = applied.cascade.as_ref().map(|verdict| verdict.answered);
+        let routed = applied.routing.as_ref().map(|choice| choice.error.is_none());
         for (what, count) in [
+            ("routed_tools", (routed == Some(true)).into()),
+            ("routing_failed", (routed == Some(false)).into()),
             ("slimmed_schemas", applied.has_slimmed_schemas.into()),
             ("cascade_answered", (answered == Some(true)).into()),
             ("cascade_passed_on", (answered == Some(false)).into()),
@@ -122,7 +136,8 @@ impl Record {
 
     fn log(&self, phases: &Phases, total: Duration) {
         let turn = self.asked.as_ref().map(|(_, turn, _)| turn);
-        let [prepare_ms, queue_ms, wake_ms, prefill_ms, decode_ms] = phases.map(|(_, time)| milliseconds(time));
+        let [prepare_ms, router_ms, queue_ms, wake_ms, prefill_ms, decode_ms] =
+            phases.map(|(_, time)| milliseconds(time));
         let End { prompt_tokens, cached_tokens, completion_tokens, finish_reason, .. } = self.totals;
         tracing::info!(
             target: "rouse::access",
@@ -137,6 +152,7 @@ impl Record {
             completion_tokens,
             total_ms = milliseconds(total),
             prepare_ms,
+            router_ms,
             queue_ms,
             wake_ms,
             prefill_ms,

@@ -10,6 +10,8 @@ use tokio::time::Instant;
 pub enum Stage {
     /// Reading the body and the tokenizer, rendering, tokenizing and checking schemas.
     Prepare,
+    /// Choosing among the tools, and any wake of the embedding model.
+    Router,
     /// Waiting for room: in a replica, or on a device.
     Queue,
     WorkerStart,
@@ -20,10 +22,10 @@ pub enum Stage {
     Decode,
 }
 
-const NAMES: [&str; 7] = ["prepare", "queue", "worker-start", "fetch", "load", "prefill", "decode"];
+const NAMES: [&str; 8] = ["prepare", "router", "queue", "worker-start", "fetch", "load", "prefill", "decode"];
 
 /// The stages, with those of a wake as one.
-pub type Phases = [(&'static str, Duration); 5];
+pub type Phases = [(&'static str, Duration); 6];
 
 struct Watch {
     totals: [Duration; NAMES.len()],
@@ -72,9 +74,10 @@ impl Timing {
     }
 
     pub fn phases(&self) -> Phases {
-        let [prepare, queue, start, fetch, load, prefill, decode] = self.read().totals;
+        let [prepare, router, queue, start, fetch, load, prefill, decode] = self.read().totals;
         [
             ("prepare", prepare),
+            ("router", router),
             ("queue", queue),
             ("wake", start + fetch + load),
             ("prefill", prefill),
@@ -106,7 +109,7 @@ mod tests {
                 tokio::time::advance(Duration::from_secs(seconds)).await;
             }
             timing.explain_wait(Duration::from_secs(until_awake), &wake);
-            assert_eq!(timing.read().totals, [1, queue, start, fetch, load, 0, 3].map(Duration::from_secs));
+            assert_eq!(timing.read().totals, [1, 0, queue, start, fetch, load, 0, 3].map(Duration::from_secs));
         }
     }
 }

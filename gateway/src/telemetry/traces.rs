@@ -127,19 +127,24 @@ fn describe(record: &Record) -> (String, Vec<KeyValue>) {
     let key = record.key.as_ref().filter(|key| !key.name.is_empty());
     attributes.extend(key.map(|key| KeyValue::new("rouse.key", key.name.clone())));
     let Some((api, turn, tier)) = &record.asked else { return ("POST".into(), attributes) };
-    let operation = if *api == Api::Chat { "chat" } else { "text_completion" };
+    let operation = match api {
+        Api::Chat => "chat",
+        Api::Completion => "text_completion",
+        Api::Embedding => "embeddings",
+    };
     attributes.extend([
         KeyValue::new("gen_ai.operation.name", operation),
         KeyValue::new("gen_ai.provider.name", "rouse"),
         KeyValue::new("gen_ai.request.model", turn.model.clone()),
         KeyValue::new("rouse.tier", tier.label()),
     ]);
+    let prompt_tokens = record.totals.prompt_tokens;
+    attributes.extend((prompt_tokens > 0).then(|| KeyValue::new("gen_ai.usage.input_tokens", prompt_tokens as i64)));
     if !record.finish_reasons.is_empty() {
         let reasons = record.finish_reasons.iter().map(|reason| (*reason).into()).collect();
         attributes.extend([
             KeyValue::new("gen_ai.response.model", turn.author()),
             KeyValue::new("gen_ai.response.finish_reasons", Value::Array(Array::String(reasons))),
-            KeyValue::new("gen_ai.usage.input_tokens", record.totals.prompt_tokens as i64),
             KeyValue::new("gen_ai.usage.cache_read.input_tokens", record.totals.cached_tokens as i64),
             KeyValue::new("gen_ai.usage.output_tokens", record.totals.completion_tokens as i64),
         ]);

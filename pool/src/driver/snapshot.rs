@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rouse_api::ModelSpec;
-use rouse_api::rpc::{Cascade, Catalogue, Handling, ModelEntry, Route, Stay, WorkerEntry};
+use rouse_api::rpc::{Catalogue, Handling, ModelEntry, Route, Stay, WorkerEntry};
 
 use super::{Driver, Tracked, Unit};
 use crate::machine::{Replica, State, Worker};
@@ -43,18 +43,28 @@ impl Driver {
         (!worker.waits_for_device()).then_some(self.units[unit].group.price_per_hour)
     }
 
-    /// Why a model's requests may not go to the one that its cascade names.
-    fn check_cascade(&self, spec: &ModelSpec, Cascade { model, .. }: &Cascade) -> Result<(), String> {
-        let small = self.models.get(model.as_str()).map(|tracked| &tracked.definition.spec);
-        let Some(small) = small.filter(|small| small.namespace == spec.namespace) else {
-            return Err(format!("its cascade is off, since its namespace has no model `{model}`; define that"));
+    /// Why a model's requests may not go to the one that its `feature` names.
+    fn check_helper(&self, spec: &ModelSpec, feature: &str, name: &str) -> Option<String> {
+        let helper = self.models.get(name).map(|tracked| &tracked.definition.spec);
+        let Some(helper) = helper.filter(|helper| helper.namespace == spec.namespace) else {
+            return Some(format!("its {feature} is off, since its namespace has no model `{name}`; define that"));
         };
-        let stays_within = !small.regions.is_empty() && small.regions.iter().all(|it| spec.may_be_in(Some(it)));
-        (spec.regions.is_empty() || stays_within).then_some(()).ok_or_else(|| {
+        let stays_within = !helper.regions.is_empty() && helper.regions.iter().all(|it| spec.may_be_in(Some(it)));
+        (!spec.regions.is_empty() && !stays_within).then(|| {
             format!(
-                "its cascade is off, since `{model}` may be served outside its regions; give that the same `regions`"
+                "its {feature} is off, since `{name}` may be served outside its regions; give that the same `regions`"
             )
         })
+    }
+
+    /// What is in force of its spec, and why the rest is not.
+    fn handling(&self, spec: &ModelSpec) -> (Handling, Option<String>) {
+        let (mut handling, mut warnings) = (Handling::clone(&spec.handling), Vec::new());
+        let mut is_off =
+            |feature, name: &str| self.check_helper(spec, feature, name).map(|it| warnings.push(it)).is_some();
+        handling.cascade.take_if(|cascade| is_off("cascade", &cascade.model));
+        handling.routing.take_if(|routing| is_off("routing", &routing.model));
+        (handling, (!warnings.is_empty()).then(|| warnings.join("; ")))
     }
 
     fn entry(&self, tracked: &Tracked) -> ModelEntry {
@@ -73,9 +83,7 @@ impl Driver {
             Some(seat) => self.model_at(seat).failure.clone().or_else(|| self.units[seat.unit].group.stall.clone()),
             None => model.update.failure.clone(),
         };
-        let mut handling = Handling::clone(&model.spec.handling);
-        let warning = handling.cascade.as_ref().and_then(|cascade| self.check_cascade(&model.spec, cascade).err());
-        handling.cascade.take_if(|_| warning.is_some());
+        let (handling, warning) = self.handling(&model.spec);
         ModelEntry {
             handling: Some(handling),
             warning,

@@ -54,6 +54,16 @@ impl Batch {
         self
     }
 
+    /// Each row as if it were the last of its sequence, so that causal attention shows it all the others.
+    pub fn seeing_all(&self) -> Self {
+        let mut each = Self::default();
+        for span in &self.spans {
+            let (last, blocks) = (span.position + span.rows.len() - 1, &self.blocks[span.blocks.clone()]);
+            self.tokens[span.rows.clone()].iter().for_each(|token| each.push([*token], last, blocks, 0));
+        }
+        each
+    }
+
     pub fn tokens(&self) -> &[Token] {
         &self.tokens
     }

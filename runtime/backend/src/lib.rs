@@ -68,6 +68,13 @@ pub struct Norm<'a, B: Backend> {
     pub epsilon: f32,
 }
 
+/// A norm that takes away the mean first, and adds a bias last.
+pub struct LayerNorm<'a, B: Backend> {
+    pub weight: &'a B::Vector,
+    pub bias: &'a B::Vector,
+    pub epsilon: f32,
+}
+
 /// How many tokens the scheduler should put in a step.
 #[derive(Clone, Copy, Debug)]
 pub struct StepBudget {
@@ -196,7 +203,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn read_block(&self, kv: &Self::Kv, block: u32) -> Result<Vec<u8>>;
     fn write_block(&self, kv: &mut Self::Kv, block: u32, content: &[u8]) -> Result<()>;
 
-    /// These two are for checks: whole rows, end to end.
+    /// Whole rows, end to end. These two wait for the device.
     fn write_rows(&self, buffer: &mut Self::Buffer, values: &[f32]) -> Result<()>;
     fn read_rows(&self, buffer: &Self::Buffer) -> Result<Vec<f32>>;
 
@@ -264,6 +271,27 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
+
+    /// `out += positions[position] + token_types[0]`.
+    fn add_positions(
+        &self,
+        step: &Self::Step,
+        positions: &Self::Matrix,
+        token_types: &Self::Matrix,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// `residual = norm(residual + branch)`, and `out` is a copy of it.
+    fn add_layer_norm(
+        &self,
+        residual: &mut Self::Buffer,
+        branch: Option<&Self::Buffer>,
+        norm: LayerNorm<'_, Self>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// In place, and by the error function rather than by tanh.
+    fn gelu(&self, values: &mut Self::Buffer) -> Result<()>;
 
     /// Drops the rows that are not sampled, and closes the gaps.
     fn keep_sampled(&self, step: &Self::Step, buffer: &mut Self::Buffer) -> Result<()>;

@@ -5,8 +5,8 @@ use std::ops::{Range, RangeInclusive};
 
 use half::f16;
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, MatrixShape, Norm, Packing, Precision,
-    Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, LayerNorm, MatrixShape, Norm, Packing,
+    Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
 };
 
 use crate::attention::Attention;
@@ -255,6 +255,40 @@ impl Backend for Cpu {
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         self.threads
             .for_each(out.rows_mut(gate_up.rows()), ROW_GRAIN, |row, out| self.kernels.gate(gate_up.row(row), out));
+        Ok(())
+    }
+
+    fn add_positions(&self, step: &Step, positions: &Matrix, token_types: &Matrix, out: &mut Buffer) -> Result<()> {
+        let (mut first_type, mut own) = (vec![0.0; out.width()], vec![0.0; out.width()]);
+        token_types.read_row(0, 1.0, &mut first_type);
+        let places = step.batch.spans().iter().flat_map(|span| span.position..span.position + span.rows.len());
+        for (row, position) in out.rows_mut(step.batch.tokens().len()).zip(places) {
+            positions.read_row(position, 1.0, &mut own);
+            [&first_type, &own].into_iter().for_each(|added| self.kernels.add_scaled(row, added, 1.0));
+        }
+        Ok(())
+    }
+
+    fn add_layer_norm(
+        &self,
+        residual: &mut Buffer,
+        branch: Option<&Buffer>,
+        norm: LayerNorm<'_, Self>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let rows = residual.rows();
+        self.threads.for_each(residual.rows_mut(rows).zip(out.rows_mut(rows)), ROW_GRAIN, |row, (residual, out)| {
+            branch.iter().for_each(|branch| self.kernels.add_scaled(residual, branch.row(row), 1.0));
+            self.kernels.centre(residual);
+            self.kernels.norm(residual, norm.weight, norm.epsilon);
+            self.kernels.add_scaled(residual, norm.bias, 1.0);
+            out.copy_from_slice(residual);
+        });
+        Ok(())
+    }
+
+    fn gelu(&self, values: &mut Buffer) -> Result<()> {
+        self.threads.for_each(values.rows_mut(values.rows()), ROW_GRAIN, |_, row| self.kernels.gelu(row));
         Ok(())
     }
 

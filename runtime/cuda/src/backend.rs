@@ -4,8 +4,8 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, MatrixShape, Norm, Packing, Precision,
-    Result, Sample, SampleSpec, StepBudget, StepLimits,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, LayerNorm, MatrixShape, Norm, Packing,
+    Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
 };
 
 use crate::buffer::{Buffer, check_width};
@@ -181,6 +181,24 @@ impl Backend for Cuda {
 
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         operations::gate(self, gate_up, out)
+    }
+
+    fn add_positions(&self, step: &Step, positions: &Weights, token_types: &Weights, out: &mut Buffer) -> Result<()> {
+        operations::add_positions(self, step, [positions, token_types], out)
+    }
+
+    fn add_layer_norm(
+        &self,
+        residual: &mut Buffer,
+        branch: Option<&Buffer>,
+        norm: LayerNorm<'_, Self>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        operations::add_layer_norm(self, residual, branch, norm, out)
+    }
+
+    fn gelu(&self, values: &mut Buffer) -> Result<()> {
+        operations::gelu(self, values)
     }
 
     fn keep_sampled(&self, step: &Step, buffer: &mut Buffer) -> Result<()> {

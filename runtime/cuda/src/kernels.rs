@@ -36,6 +36,7 @@ macro_rules! kernels {
 kernels! {
     "elements.cu": receive, embed, keep_rows, add_bias, mask_logits, adjust_scores;
     "fused.cu": add_norm, gate, rope_store;
+    "encoder.cu": add_positions, add_layer_norm, gelu;
     "prefill.cu": prefill_64, prefill_128;
     "decode.cu": decode_64, decode_128, merge_attention;
     "sampling.cu": pick, logprobs;

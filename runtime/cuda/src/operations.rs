@@ -1,7 +1,7 @@
 //! The operations on rows: which kernel does each, and on what grid.
 
 use rouse_backend::Precision::{Full, Half};
-use rouse_backend::{Norm, Result};
+use rouse_backend::{LayerNorm, Norm, Result};
 use rouse_conformance::Operation;
 
 use crate::Cuda;
@@ -69,4 +69,29 @@ pub fn project(cuda: &Cuda, input: &Buffer, matrix: &Weights, bias: Option<&Weig
         Ok(()),
         |bias| launch!(cuda.kernels.add_bias, [blocks, rows], threads; out.address(Half), bias.address, outputs),
     )
+}
+
+pub fn add_positions(cuda: &Cuda, step: &Step, tables: [&Weights; 2], out: &mut Buffer) -> Result<()> {
+    let (rows, [positions, token_types], width) = (step.staged.rows, tables.map(|table| table.address), out.width);
+    let out = out.address(Full);
+    launch!(cuda.kernels.add_positions, [rows.length, 1], spread(width).1; rows.address, positions, token_types, width, out)
+}
+
+pub fn add_layer_norm(
+    cuda: &Cuda,
+    residual: &mut Buffer,
+    branch: Option<&Buffer>,
+    LayerNorm { weight, bias, epsilon }: LayerNorm<'_, Cuda>,
+    out: &mut Buffer,
+) -> Result<()> {
+    let (rows, width) = (residual.rows, residual.width);
+    let branch = branch.map(|branch| branch.address(Half)).unwrap_or_default();
+    launch!(
+        cuda.kernels.add_layer_norm, [rows, 1], spread(width).1;
+        residual.address(Full), branch, weight.address, bias.address, epsilon, width, out.fill(rows, Half),
+    )
+}
+
+pub fn gelu(cuda: &Cuda, values: &mut Buffer) -> Result<()> {
+    launch!(cuda.kernels.gelu, [values.rows, 1], spread(values.width).1; values.address(Half), values.width)
 }

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use rouse_api::Device;
 use rouse_api::rpc::Tier;
 use rouse_backend::Ceilings;
-use rouse_checkpoint::{BLOCK_TOKENS, Config, Layout, MatrixId, MemoryPlan, reserved_bytes};
+use rouse_checkpoint::{BLOCK_TOKENS, Config, DecoderLayout, Layout, MatrixId, MemoryPlan, reserved_bytes};
 
 use crate::gauged::Gauged;
 use crate::hosted::{Hosted, request};
@@ -139,6 +139,7 @@ pub async fn bench<B: Gauged>(
     scratch: &Path,
 ) -> anyhow::Result<Figures> {
     let (config, reserved) = (Config::parse(&config_json)?, reserved_bytes(B::DEVICE));
+    let parts = DecoderLayout::of(&config).context("an embedding model cannot be measured; name one that generates")?;
     let available = memory_bytes.saturating_sub(reserved.max(backend.device_bytes()?.unwrap_or_default()));
     let (load, plan, kv_tokens) = fit(&config, B::DEVICE, load, available)?;
     let ceilings = backend.ceilings_for(&config, plan.weights_bytes)?;
@@ -176,7 +177,7 @@ pub async fn bench<B: Gauged>(
 
     let layout = Layout::of(&config);
     let values = |MatrixId(index)| (layout.matrices[index].rows() * layout.matrices[index].columns) as u64;
-    let projections = layout.layers.iter().flat_map(|it| [it.qkv, it.output, it.gate_up, it.down]);
+    let projections = parts.layers.iter().flat_map(|it| [it.qkv, it.output, it.gate_up, it.down]);
     let sizes: Vec<u64> = projections.map(|projection| values(projection.matrix)).collect();
     // Of the last layer, a prompt's tokens need only the first.
     let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 3]].map(|sizes| sizes.iter().sum::<u64>());
@@ -184,7 +185,7 @@ pub async fn bench<B: Gauged>(
         ceilings,
         load,
         weights_bytes: plan.weights_bytes,
-        decode: (single, 2 * (in_layers + values(layout.head.matrix))),
+        decode: (single, 2 * (in_layers + values(parts.head.matrix))),
         prefill: (prefill, 2 * for_prompts),
         prompt_tokens,
         batch,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use rouse_backend::{Backend, MatrixShape, Packing, Result};
 use rouse_checkpoint::{Config, Configs, Layout};
 
-use crate::decoder::Weights;
+use crate::weights::Weights;
 
 const ALIGNMENT: usize = 64;
 const DRAFT_ALIGNMENT: usize = 4096;
@@ -51,7 +51,6 @@ impl Image {
         Ok(Weights {
             matrices: matrices.collect::<Result<_>>()?,
             vectors: self.vectors.into_iter().map(|range| backend.vector(packing, range)).collect(),
-            layout: self.layout,
         })
     }
 }

@@ -98,7 +98,7 @@ impl Packed {
             let (sources, stop) = ([target].into_iter().chain(draft).collect::<Vec<_>>(), stop.clone());
             move || pipeline::run(&sources, &images, upload.as_ref(), label, &stop).map(|it| (it, upload))
         });
-        let notes = read_notes(&checkpoint, json, draft_json, configs.target.vocab_size);
+        let notes = read_notes(&checkpoint, json, draft_json, &configs.target);
         let notes = stop.run_until_cancelled(notes).await;
         if let Some(Err(_)) = notes {
             stop.cancel();
@@ -113,8 +113,11 @@ async fn read_notes(
     checkpoint: &Checkpoint,
     config_json: Bytes,
     draft_config_json: Option<Bytes>,
-    vocab_size: usize,
+    config @ &Config { vocab_size, .. }: &Config,
 ) -> Result<Notes, LoadError> {
+    if config.is_encoder() {
+        return Ok(Notes { config_json, ..Notes::default() });
+    }
     let (tokenizer, settings) = tokio::try_join!(checkpoint.tokenizer(), Settings::read(checkpoint))?;
     spawn_blocking(move || {
         let vocabulary = Vocabulary::parse(&tokenizer, vocab_size)?;

@@ -22,6 +22,7 @@ macro_rules! on_every_back_end {
 
 mod batching;
 mod devices;
+mod embeddings;
 mod families;
 mod gpu;
 mod grammars;

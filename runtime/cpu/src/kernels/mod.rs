@@ -35,6 +35,8 @@ struct Table {
     norm: unsafe fn(&mut [f32], &[f32], f32),
     rotate: unsafe fn(&mut [f32], &[f32]),
     gate: unsafe fn(&[f32], &mut [f32]),
+    centre: unsafe fn(&mut [f32]),
+    gelu: unsafe fn(&mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
     exponentiate: unsafe fn(&mut [f32], f32, f32) -> f32,
     churn: unsafe fn(usize) -> usize,
@@ -66,6 +68,8 @@ macro_rules! table {
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
             rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
             gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
+            centre: entry!(rows::centre, [(values: &mut [f32]) -> ()]),
+            gelu: entry!(rows::gelu, [(values: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
             exponentiate: entry!(rows::exponentiate, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
             churn: entry!(ceilings::churn::<$simd>, [(rounds: usize) -> usize]),
@@ -149,6 +153,8 @@ safe_entries! {
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);
     rotate(head: &mut [f32], rotation: &[f32]);
     gate(gate_up: &[f32], out: &mut [f32]);
+    centre(values: &mut [f32]);
+    gelu(values: &mut [f32]);
     max(values: &[f32]) -> f32;
     exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32;
     churn(rounds: usize) -> usize;

@@ -72,6 +72,30 @@ pub fn gate(gate_up: &[f32], out: &mut [f32]) {
     }
 }
 
+/// Takes away the mean.
+#[inline(always)]
+pub fn centre(values: &mut [f32]) {
+    let mean = fold_lanes(values, 0.0, |sum, value| sum + value).iter().sum::<f32>() / values.len() as f32;
+    for value in values {
+        *value -= mean;
+    }
+}
+
+/// The normal distribution's tail is by formula 26.2.17 of Abramowitz and Stegun, which is off by less than 1e-7.
+#[inline(always)]
+pub fn gelu(values: &mut [f32]) {
+    const DENSITY_AT_0: f32 = 0.398_942_3;
+    for value in values {
+        let t = (1.0 + 0.231_641_9 * value.abs()).recip();
+        let mut series = 0.0;
+        for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
+            series = (series + coefficient) * t;
+        }
+        let tail = DENSITY_AT_0 * exp(-0.5 * *value * *value) * series;
+        *value *= if *value < 0.0 { tail } else { 1.0 - tail };
+    }
+}
+
 /// The largest value, passing over NaN.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
@@ -90,7 +114,15 @@ pub fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use super::exp;
+    use super::{exp, gelu};
+
+    #[test]
+    fn gelu_weighs_a_value_by_the_normal_distribution() {
+        let mut values = [-30.0, -2.0, -0.5, 0.0, 1.0, 3.0, 30.0];
+        gelu(&mut values);
+        let wanted = [0.0, -0.045_500_26, -0.154_268_77, 0.0, 0.841_344_8, 2.995_950_2, 30.0];
+        assert!(values.iter().zip(wanted).all(|(got, want)| (got - want).abs() < 1e-6), "{values:?}");
+    }
 
     #[test]
     fn exp_is_accurate_over_its_range_and_zero_below_it() {

@@ -65,6 +65,7 @@ __forceinline__ float fmaxf(float a, float b) { return a > b || b != b ? a : b; 
 __forceinline__ float fminf(float a, float b) { return a < b || b != b ? a : b; }
 __forceinline__ float fabsf(float x) { return __builtin_fabsf(x); }
 __forceinline__ float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+__forceinline__ float erff(float x) { return __builtin_erff(x); }
 __forceinline__ float expf(float x) { return __builtin_expf(x); }
 __forceinline__ float exp2f(float x) { return __builtin_exp2f(x); }
 __forceinline__ float logf(float x) { return __builtin_logf(x); }

@@ -1,0 +1,67 @@
+//! The part that each weight plays in a decoder.
+
+use super::{Layout, MatrixId, Projection, VectorId};
+use crate::Config;
+
+#[derive(Debug)]
+pub struct LayerLayout {
+    pub attention_norm: VectorId,
+    pub qkv: Projection,
+    /// The norms of each query head and of each key head.
+    pub qk_norm: Option<(VectorId, VectorId)>,
+    pub output: Projection,
+    pub mlp_norm: VectorId,
+    /// Gate rows, then up rows.
+    pub gate_up: Projection,
+    pub down: Projection,
+}
+
+#[derive(Debug)]
+pub struct DecoderLayout {
+    pub embedding: MatrixId,
+    pub layers: Vec<LayerLayout>,
+    pub final_norm: VectorId,
+    pub head: Projection,
+}
+
+impl DecoderLayout {
+    /// `None` for an encoder.
+    pub fn of(config: &Config) -> Option<Self> {
+        (!config.is_encoder()).then(|| Layout::default().decoder(config))
+    }
+}
+
+impl Layout {
+    pub(super) fn decoder(&mut self, config: &Config) -> DecoderLayout {
+        let mut table = |name| self.projection("", &[(name, config.vocab_size)], config.hidden, false);
+        let embedding = table("model.embed_tokens");
+        let head = if config.tied_head { embedding } else { table("lm_head") };
+        let layers = (0..config.layers()).map(|index| self.layer(config, index)).collect();
+        let final_norm = self.norm("model.", "norm", config.hidden);
+        DecoderLayout { embedding: embedding.matrix, layers, final_norm, head }
+    }
+
+    fn layer(&mut self, config: &Config, index: usize) -> LayerLayout {
+        let &Config { hidden, intermediate, head_dim, .. } = config;
+        let (queries, keys) = (config.heads * head_dim, config.kv_heads * head_dim);
+        let layer = &format!("model.layers.{index}.");
+        let attention = &format!("{layer}self_attn.");
+        let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+        let (gate_up, down): (&[_], _) = if config.shared_mlp {
+            (&[("shared_mlp.input_linear", 2 * intermediate)], "shared_mlp.output_linear")
+        } else {
+            (&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], "mlp.down_proj")
+        };
+        LayerLayout {
+            attention_norm: self.norm(layer, "input_layernorm", hidden),
+            qkv: self.projection(attention, &qkv, hidden, config.qkv_bias),
+            qk_norm: config
+                .qk_norm
+                .then(|| (self.norm(attention, "q_norm", head_dim), self.norm(attention, "k_norm", head_dim))),
+            output: self.projection(attention, &[("o_proj", hidden)], queries, config.output_bias),
+            mlp_norm: self.norm(layer, "post_attention_layernorm", hidden),
+            gate_up: self.projection(layer, gate_up, hidden, config.mlp_bias),
+            down: self.projection(layer, &[(down, hidden)], intermediate, config.mlp_bias),
+        }
+    }
+}
