@@ -4,13 +4,13 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use crate::Error;
 use crate::checkpoint::TOKENIZER;
 use crate::error::parse_json;
+use crate::{Config, Error};
 
 /// What models write around tool calls and reasoning. These keep their bytes where a tokenizer calls them special, or
 /// no mask could ask for them and no parser could see them. Cache entries hold the bytes, so a change needs a new format.
@@ -95,6 +95,14 @@ fn pieces<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<(Piece<'a>, u3
 }
 
 impl Vocabulary {
+    /// Whether that model can use it. An encoder's may be of any kind.
+    pub fn check(tokenizer_json: &[u8], config: &Config) -> Result<(), Error> {
+        match config.is_encoder() {
+            true => parse_json::<IgnoredAny>(TOKENIZER, tokenizer_json).map(drop),
+            false => Self::parse(tokenizer_json, config.vocab_size).map(drop),
+        }
+    }
+
     /// `size` is the model's vocabulary, which is often padded beyond the tokenizer's.
     pub fn parse(tokenizer_json: &[u8], size: usize) -> Result<Self, Error> {
         let file: TokenizerFile<'_> = parse_json(TOKENIZER, tokenizer_json)?;

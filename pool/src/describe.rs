@@ -82,12 +82,9 @@ impl Assets {
 
     /// Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
     async fn read_tokenizer(&self, checkpoint: &Checkpoint, config: &Config) -> Result<Asset, Error> {
-        let (content, vocab_size) = (checkpoint.tokenizer().await?, config.vocab_size);
-        if config.is_encoder() {
-            return Ok(self.keep(content));
-        }
+        let (content, config) = (checkpoint.tokenizer().await?, config.clone());
         let (_turn, copy) = (self.tokenizer_readings.acquire().await, content.clone());
-        let check = tokio::task::spawn_blocking(move || Vocabulary::parse(&copy, vocab_size).map(drop));
+        let check = tokio::task::spawn_blocking(move || Vocabulary::check(&copy, &config));
         check.await.expect("parsing does not panic")?;
         Ok(self.keep(content))
     }

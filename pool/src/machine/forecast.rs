@@ -17,6 +17,8 @@ const HORIZON: Duration = Duration::from_secs(120);
 const MIN_GRACE: Duration = Duration::from_millis(100);
 /// A busy replica serves this many times as long as its wake took, so swapping takes little of a device.
 const RESIDENCY_PER_WAKE: f64 = 4.0;
+/// One whose callers run tools stays this many times as long, so that several of their turns fit.
+const LOOP_RESIDENCIES: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Speeds {
@@ -144,6 +146,14 @@ impl Machine {
     /// How long a busy one is.
     pub(super) fn residency(&self, id: ModelId) -> Duration {
         seconds(RESIDENCY_PER_WAKE * self.load_seconds(id, self.fallback(id))).max(self.fleet.min_residency)
+    }
+
+    /// When one that has served from `since` on must give way at the latest.
+    pub(super) fn turn_end(&self, id: ModelId, since: Instant) -> Instant {
+        let (model, usual) = (&self.models[id.0], self.residency(id));
+        let tool_wait = Duration::from_millis(model.spec.handling.tool_wait_ms);
+        let in_loop = model.was_awaited_after(since).then(|| (LOOP_RESIDENCIES * usual).min(tool_wait));
+        since + usual.max(in_loop.unwrap_or_default())
     }
 
     /// The tier to which the model is evicted.

@@ -160,6 +160,10 @@ impl Model {
         (self.demand.iter().any(|it| it.awaits) && self.awaited_until > now).then_some(self.awaited_until)
     }
 
+    pub(super) fn was_awaited_after(&self, time: Instant) -> bool {
+        self.awaited_until > time
+    }
+
     /// A caller that is expected back counts as one.
     pub(super) fn expected_requests(&self, now: Instant) -> u32 {
         self.requests.max(self.awaited_until(now).is_some().into())

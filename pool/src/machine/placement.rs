@@ -312,10 +312,10 @@ impl Machine {
         let model = &self.models[id.0];
         let ready_at = match replica.state {
             _ if self.workers[at.slot].is_making_room && replica.growth() > 0 => now + self.residency(id).max(SOON),
-            State::Serving if model.requests > 0 => replica.since + self.residency(id),
+            State::Serving if model.requests > 0 => self.turn_end(id, replica.since),
             State::Serving => {
                 let idle_at = (model.last_active + self.grace(id)).max(model.awaited_until(now).unwrap_or(now));
-                idle_at.min(replica.since + self.residency(id))
+                idle_at.min(self.turn_end(id, replica.since))
             }
             // It must first serve. Its report brings the line here again, so this need only lie ahead.
             _ => now + seconds(self.load_seconds(id, self.tier(id).min(Tier::Parked))) + self.residency(id).max(SOON),

@@ -60,8 +60,8 @@ fn a_model_that_awaits_the_results_of_tools_is_evicted_after_one_that_is_asked_f
 }
 
 #[test]
-fn it_keeps_its_turn_until_the_caller_is_done_or_late_but_no_longer_than_a_busy_one() {
-    for (awaited_seconds, is_done_early, second) in [(30, false, 5.0), (3, false, 3.0), (30, true, 1.1)] {
+fn it_keeps_its_turn_until_the_caller_is_done_or_late_but_only_for_three_residencies() {
+    for (awaited_seconds, is_done_early, second) in [(30, false, 15.0), (3, false, 3.0), (30, true, 1.1)] {
         let mut pool = Pool::new(fleet(1, 1, 2));
         pool.ask(A, 1);
         pool.ask(B, 1);
