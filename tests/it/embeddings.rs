@@ -30,6 +30,7 @@ async fn embeddings_are_those_of_transformers_in_order_and_bad_input_wakes_nothi
         (json!({"input": ["a", []]}), "`input[1]` must not be empty"),
         (json!({"input": [1, 9999]}), "the token 9999"),
         (json!({"input": ["a", "the ".repeat(89)]}), "`input[1]` has at least 91 tokens"),
+        (json!({"input": "a".repeat(70_000)}), "more than 65536 bytes"),
         (json!({"dimensions": 8}), "`dimensions` is not supported"),
         (json!({"encoding_format": "hex"}), "`encoding_format`"),
         (json!({"truncate_prompt_tokens": 0}), "1 or more"),
@@ -52,7 +53,8 @@ async fn embeddings_are_those_of_transformers_in_order_and_bad_input_wakes_nothi
         }
     }
     server.until_metric(&format!("rouse_prompt_tokens_total{{model=\"bert\"}} {}", 2 * tokens)).await;
-    let cut = ask(json!({"input": "the ".repeat(5000), "truncate_prompt_tokens": -1}));
+    assert_eq!(server.answer(EMBEDDINGS, &ask(json!({"input": "[SEP]"}))).await["usage"]["prompt_tokens"], 7);
+    let cut = ask(json!({"input": "the ".repeat(50_000), "truncate_prompt_tokens": -1}));
     let whole = ask(json!({"input": "the ".repeat(88)}));
     assert_eq!(server.answer(EMBEDDINGS, &cut).await, server.answer("/models/bert/v1/embeddings", &whole).await);
 }
@@ -87,6 +89,19 @@ fn with_catalogue(model: &str, tool: &str) -> Value {
     with(ring(model), json!({"tools": tools, "messages": [about(tool)]}))
 }
 
+/// The requests to `bert`, once that many to `m` have been metered.
+async fn times_embedded(agents: &Agents, answered: u8) -> f64 {
+    let embedded = async || {
+        let metrics = agents.text(0, "/metrics", &Value::Null).await;
+        let requests = |model: &str| {
+            let own = metrics.lines().filter(|it| it.starts_with("rouse_usage_requests_total") && it.contains(model));
+            own.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
+        };
+        (requests(r#""m""#) == f64::from(answered)).then(|| requests(r#""bert""#))
+    };
+    eventually("the meter", embedded).await
+}
+
 #[tokio::test]
 async fn routing_shows_and_allows_the_nearest_tools_and_keeps_those_of_earlier_turns() {
     let models = [("m", "capture: true\n  tools: {routing: {model: bert, topTools: 1}}"), ("bert", "")];
@@ -111,16 +126,17 @@ async fn routing_shows_and_allows_the_nearest_tools_and_keeps_those_of_earlier_t
     let third = agents.answer(1, &request).await;
     assert_eq!(third["applied"]["routing"]["shown"], json!(["ring_bell", "lock_door", "find_keys"]));
     assert!(agents.answer(1, &ring("m")).await["applied"].is_null());
-    let embedded = async || {
-        let metrics = agents.text(0, "/metrics", &Value::Null).await;
-        let requests = |model: &str| {
-            let own = metrics.lines().filter(|it| it.starts_with("rouse_usage_requests_total") && it.contains(model));
-            own.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>()
-        };
-        (requests(r#""m""#) == 4.0).then(|| requests(r#""bert""#))
-    };
     // The later question was known too, as a tool's summary.
-    assert_eq!(eventually("the meter", embedded).await, 1.0);
+    assert_eq!(times_embedded(&agents, 4).await, 1.0);
+}
+
+#[tokio::test]
+async fn requests_that_bring_the_same_catalogue_together_have_it_embedded_once() {
+    let agents =
+        Agents::start(&[("m", "tools: {routing: {model: bert, topTools: 1}}"), ("bert", "")], &[], &Vec::new()).await;
+    let requests = TOOLS.map(|tool| with_catalogue("m", tool));
+    futures::future::join_all(requests.iter().map(|request| agents.answer(0, request))).await;
+    assert_eq!(times_embedded(&agents, 6).await, 1.0);
 }
 
 #[tokio::test]

@@ -62,11 +62,13 @@ async fn ask_first(turn: &Arc<Turn>, order: &Arc<Order>, max_wait_ms: u64) -> Op
 pub fn answer(turn: Arc<Turn>, order: Arc<Order>) -> Deltas {
     let deltas = try_stream! {
         let (mut large, began) = (Box::new(turn.state.queues.find(&turn.model, &turn.key)?), Instant::now());
+        // The wait for the small model begins only after this.
+        turn.chosen_tools(&order).await;
         let share_ms = (large.max_wait_ms / 2).min(if large.routes.is_empty() { u64::MAX } else { MAX_DETOUR_MS });
         let mut deltas = match ask_first(&turn, &order, share_ms).await {
             Some(held) => futures::stream::iter(held).map(Ok).boxed(),
             None => {
-                large.max_wait_ms -= milliseconds(began.elapsed()).min(share_ms);
+                large.max_wait_ms -= milliseconds(began.elapsed()).min(large.max_wait_ms / 2);
                 turn.ask(&large, order, 0)
             }
         };

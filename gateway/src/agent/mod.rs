@@ -1,6 +1,7 @@
 //! A request as one turn of an agent's loop: what it brings back, which models answer it, and who is expected next.
 
 mod cascade;
+mod embeddings;
 mod recall;
 mod results;
 mod routing;
@@ -23,8 +24,8 @@ use crate::output::Delta;
 use crate::queue::Return;
 use crate::request::{Body, Order};
 use crate::telemetry::Timing;
+pub use embeddings::Embeddings;
 pub use results::Results;
-pub use routing::Embeddings;
 pub use stem::Stem;
 
 pub type Deltas = BoxStream<'static, Result<Delta, ApiError>>;

@@ -4,31 +4,18 @@
 //! one, and a conversation keeps its prefix until it turns to something new.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use rouse_api::keys::Key;
-use rouse_api::rpc::{ModelEntry, Routing};
+use rouse_api::FOREVER;
+use rouse_api::rpc::Routing;
 use serde::Serialize;
 
 use super::Turn;
+use super::embeddings::{Embedding, embed};
 use crate::blocking;
-use crate::embedding::Embedder;
 use crate::error::ApiError;
-use crate::memo::{self, Memo};
-use crate::request::{Catalogue, Inputs, Order, Text, Tool};
+use crate::request::{Catalogue, Order, Tool};
 use crate::telemetry::Stage;
-
-const MAX_KEPT_BYTES: usize = 32 << 20;
-
-type Embedding = Arc<[f32]>;
-
-/// Of tools and of messages, by tenant, the embedding model's revision, and text.
-pub struct Embeddings(Memo<Embedding>);
-
-impl Embeddings {
-    pub fn new() -> Self {
-        Self(Memo::new(MAX_KEPT_BYTES))
-    }
-}
 
 #[derive(Serialize)]
 pub struct Choice {
@@ -40,55 +27,33 @@ pub struct Choice {
     pub error: Option<&'static str>,
 }
 
-/// For each tool, whether it is shown. A question whose best match is shown already changes nothing.
-fn select(tools: &[Embedding], questions: &[Embedding], top_tools: usize) -> Vec<bool> {
-    let mut is_shown = vec![false; tools.len()];
-    for question in questions {
+/// The names of those to show. A later question whose best match is shown already changes nothing.
+fn select(tools: Vec<Tool>, of_tools: &[Embedding], questions: &[Embedding], top_tools: usize) -> Vec<String> {
+    let mut is_near = vec![false; tools.len()];
+    for (index, question) in questions.iter().enumerate() {
         let nearness = |tool: &Embedding| tool.iter().zip(question.iter()).map(|(a, b)| a * b).sum::<f32>();
-        let mut ranked: Vec<(usize, f32)> = tools.iter().map(nearness).enumerate().collect();
+        let mut ranked: Vec<(usize, f32)> = of_tools.iter().map(nearness).enumerate().collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-        if !is_shown[ranked[0].0] {
-            ranked.iter().take(top_tools).for_each(|(place, _)| is_shown[*place] = true);
+        let best = ranked[0].0;
+        if index == 0 || !is_near[best] && tools[best].mentioned_by.is_none_or(|by| by > index) {
+            ranked.iter().take(top_tools).for_each(|(place, _)| is_near[*place] = true);
         }
     }
-    is_shown
-}
-
-/// The embedding model is asked, and woken, only for those that are not known.
-async fn embed(turn: &Turn, model: &str, order: &Order, texts: &[&String]) -> Result<Vec<Embedding>, ApiError> {
-    let (state, known) = (&turn.state, &turn.state.embeddings.0);
-    // The key's right to the model that it asked for covers this one.
-    let (entry, owner) = (state.queues.find(model, &Key::default())?, state.queues.find(&turn.model, &turn.key)?);
-    let entry = ModelEntry { max_wait_ms: entry.max_wait_ms.min(owner.max_wait_ms / 2), ..entry };
-    let embedder = Embedder::new(state, state.queues.ticket(&entry, &turn.key)).await?;
-    let (frontend, description) = (embedder.frontend.clone(), embedder.description.clone());
-    let scope = format!("{} {} {}", description.revision, description.max_context, turn.key.scope());
-    let keys: Vec<_> = texts.iter().map(|text| memo::key(&scope, text.as_bytes())).collect();
-    let mut found: Vec<_> = keys.iter().map(|key| known.get(key)).collect();
-    let missing: Vec<usize> = (0..texts.len()).filter(|place| found[*place].is_none()).collect();
-    if !missing.is_empty() {
-        let texts = missing.iter().map(|place| Text::Plain(texts[*place].clone())).collect();
-        let inputs = Inputs { texts, cut_at: Some(usize::MAX), is_base64: false };
-        let (tokens, mut places) = (blocking(move || inputs.encode(&frontend, &description)).await?, missing.iter());
-        let keep = |values: Vec<f32>| {
-            let (place, embedding) = (*places.next().expect("there is one for each text"), Embedding::from(values));
-            known.keep(keys[place], embedding.clone(), size_of_val(&*embedding));
-            found[place] = Some(embedding);
-            Ok(())
-        };
-        embedder.run(state, &order.pass, tokens, keep).await?;
-    }
-    found.into_iter().collect::<Option<_>>().ok_or_else(|| ApiError::unavailable(model, "its files have changed"))
+    let name = |(tool, is_near): (Tool, bool)| (is_near || tool.mentioned_by.is_some()).then_some(tool.name);
+    tools.into_iter().zip(is_near).filter_map(name).collect()
 }
 
 async fn shown(turn: &Turn, routing: &Routing, order: &Order, catalogue: Catalogue) -> Result<Vec<String>, ApiError> {
     let Catalogue { tools, questions } = catalogue;
-    let texts: Vec<&String> = tools.iter().map(|tool| &tool.summary).chain(&questions).collect();
-    let (embeddings, top_tools) = (embed(turn, &routing.model, order, &texts).await?, routing.top_tools as usize);
+    let summaries: Vec<&String> = tools.iter().map(|tool| &tool.summary).collect();
+    let max_wait = Duration::from_millis(turn.state.queues.find(&turn.model, &turn.key)?.max_wait_ms).min(FOREVER);
+    let embeddings = embed(turn, &routing.model, &order.pass, &summaries, &questions);
+    let late = |_| ApiError::new(hyper::StatusCode::SERVICE_UNAVAILABLE, "queue_timeout", "routing takes too long");
+    let embeddings = tokio::time::timeout(max_wait / 2, embeddings).await.map_err(late)??;
+    let (own_turn, top_tools) = (order.pass.turn(tools.len() * questions.len()).await, routing.top_tools as usize);
     blocking(move || {
-        let (of_tools, of_questions) = embeddings.split_at(tools.len());
-        let name = |(tool, is_near): (Tool, bool)| (is_near || tool.is_mentioned).then_some(tool.name);
-        Ok(tools.into_iter().zip(select(of_tools, of_questions, top_tools)).filter_map(name).collect())
+        let (_turn, (of_tools, of_questions)) = (own_turn, embeddings.split_at(tools.len()));
+        Ok(select(tools, of_tools, of_questions, top_tools))
     })
     .await
 }
@@ -114,14 +79,19 @@ mod tests {
         let at = |degrees: &[f32]| -> Vec<Embedding> {
             degrees.iter().map(|it| [it.to_radians().cos(), it.to_radians().sin()].into()).collect()
         };
-        let tools = at(&[0.0, 20.0, 30.0, 100.0, 120.0]);
-        for (questions, want) in [
-            (&[5.0][..], [true, true, false, false, false]),
-            (&[5.0, 24.0], [true, true, false, false, false]),
-            (&[5.0, 26.0], [true, true, true, false, false]),
-            (&[5.0, 24.0, 150.0], [true, true, false, true, true]),
+        let tool = |(name, mentioned_by): (&str, _)| Tool { name: name.into(), summary: String::new(), mentioned_by };
+        for (questions, last_mentioned_by, want) in [
+            (&[5.0][..], None, "ab"),
+            (&[5.0, 24.0], None, "ab"),
+            (&[5.0, 26.0], None, "abc"),
+            (&[5.0, 24.0, 150.0], None, "abde"),
+            (&[5.0, 150.0], Some(0), "abe"),
+            (&[5.0, 150.0], Some(2), "abde"),
+            (&[150.0], Some(0), "de"),
         ] {
-            assert_eq!(select(&tools, &at(questions), 2), want, "{questions:?}");
+            let tools = [("a", None), ("b", None), ("c", None), ("d", None), ("e", last_mentioned_by)].map(tool).into();
+            let shown = select(tools, &at(&[0.0, 20.0, 30.0, 100.0, 120.0]), &at(questions), 2);
+            assert_eq!(shown.concat(), want, "{questions:?}");
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
 use http_body_util::Full;
 use serde::Serialize;
 use serde_json::json;
@@ -11,6 +12,7 @@ use serde_json::json;
 use super::arrival::Arrival;
 use super::{Response, explained, response};
 use crate::State;
+use crate::admission::Pass;
 use crate::agent::Turn;
 use crate::embedding::Embedder;
 use crate::error::ApiError;
@@ -30,6 +32,18 @@ struct Item {
     object: &'static str,
     index: usize,
     embedding: Embedding,
+}
+
+/// It counts as its request's until the client has taken it.
+struct Unsent {
+    text: String,
+    _pass: Arc<Pass>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
 }
 
 fn item(index: usize, values: Vec<f32>, is_base64: bool) -> Item {
@@ -82,7 +96,7 @@ pub async fn embed(
         let data = crate::blocking(move || serde_json::to_string(&items).map_err(ApiError::internal)).await?;
         let (name, usage) = (json!(shown_name), json!({"prompt_tokens": tokens, "total_tokens": tokens}));
         let text = format!(r#"{{"object":"list","model":{name},"usage":{usage},"data":{data}}}"#);
-        Ok(response("application/json", Full::from(text)))
+        Ok(response("application/json", Full::new(Bytes::from_owner(Unsent { text, _pass: order.pass.clone() }))))
     };
     Ok(explained(reply.await, &turn, model.tier(), record.timing.header(true)))
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rouse_api::rpc::Pooling;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
@@ -9,7 +10,7 @@ use super::arrival::Arrival;
 use super::{Response, json_response};
 use crate::error::ApiError;
 use crate::generation::frontend_for;
-use crate::request::{Api, Order};
+use crate::request::{Api, MAX_INPUT_BYTES, Order};
 use crate::{State, blocking};
 
 /// Clients count tokens to learn how much to cut, so this may be well past the context.
@@ -20,9 +21,12 @@ static TURNS: Semaphore = Semaphore::const_new(2);
 pub async fn tokenize(state: Arc<State>, arrival: Box<Arrival>) -> Result<Response, ApiError> {
     let Arrival { pass, content, body, model, .. } = *arrival;
     let api = if body.has("messages") { Api::Chat } else { Api::Completion };
-    let order = Order::new(api, pass, content, body, &model);
+    let (bytes, order) = (content.len(), Order::new(api, pass, content, body, &model));
     let (description, frontend) =
         order.meanwhile(frontend_for(&state, &state.queues.ticket(&model, &order.pass.key))).await?;
+    if description.pooling() != Pooling::None && bytes > MAX_INPUT_BYTES {
+        return Err(ApiError::too_large(format_args!("more than the {MAX_INPUT_BYTES} bytes of a text to embed")));
+    }
     let (turn, limit) = (order.meanwhile(TURNS.acquire()).await, MIN_TOKENS.max(description.max_context as usize));
     let (body, tenant) = (order.body(), order.pass.key.scope());
     let (tokens, ..) = blocking(move || {

@@ -167,6 +167,11 @@ impl Tokenizer {
         Ok(tokens)
     }
 
+    /// Encodes a user's text as a whole input, with the tokens that the tokenizer puts around one.
+    pub fn encode_plain(&self, text: &str, context: usize) -> Result<Vec<u32>, Error> {
+        self.encode(&self.mark(text), true, context)
+    }
+
     /// Encodes a completion's prompt, whose author writes the control tokens.
     pub fn encode_raw(&self, text: &str, add_start: bool, context: usize) -> Result<Vec<u32>, Error> {
         self.encode(&text.replace(ESCAPE, LITERAL_ESCAPE), add_start, context)

@@ -16,8 +16,8 @@ pub struct Tool {
     pub name: String,
     /// In words, for the embedding model.
     pub summary: String,
-    /// Whether the request names it, or has used it.
-    pub is_mentioned: bool,
+    /// If the request names it or has used it: the first question for which that had happened.
+    pub mentioned_by: Option<usize>,
 }
 
 pub struct Catalogue {
@@ -68,21 +68,22 @@ fn summary(name: &str, function: &Value) -> String {
     text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned()
 }
 
+/// What could be names. In some scripts they stand between other letters.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    let in_any_script = text.split(|letter: char| !letter.is_alphanumeric() && !"_-.".contains(letter));
+    let in_ascii = text.split(|letter: char| !letter.is_ascii_alphanumeric() && !"_-./:".contains(letter));
+    in_any_script.chain(in_ascii).map(|word| word.trim_end_matches(['.', ':']))
+}
+
+fn mentions(message: &Value) -> impl Iterator<Item = &str> {
+    let instructs = matches!(message["role"].as_str(), Some("system" | "developer" | "user"));
+    let called = items(&message["tool_calls"]).filter_map(name_in).chain(message["function_call"]["name"].as_str());
+    called.chain(texts(message).filter(move |_| instructs).flat_map(words))
+}
+
 impl Body {
     fn offered(&self) -> Option<Vec<Value>> {
         serde_json::from_slice(self.tools.as_ref()?).ok()
-    }
-
-    fn mentions(&self) -> impl Iterator<Item = &str> {
-        let (choice, messages) = (self.peek("tool_choice"), || items(self.peek("messages")));
-        let calls = messages().flat_map(|message| items(&message["tool_calls"]));
-        let named = [choice].into_iter().chain(items(&choice["allowed_tools"]["tools"])).chain(calls);
-        let older_calls = messages().filter_map(|message| message["function_call"]["name"].as_str());
-        let instructions = messages().filter(|it| matches!(it["role"].as_str(), Some("system" | "developer" | "user")));
-        let words = instructions
-            .flat_map(texts)
-            .flat_map(|text| text.split(|letter: char| !letter.is_alphanumeric() && !"_-.".contains(letter)));
-        named.filter_map(name_in).chain(older_calls).chain(words.map(|word| word.trim_end_matches('.')))
     }
 
     /// `None` if there is no choice to make. That is so too of tools for which the request will be refused.
@@ -91,16 +92,24 @@ impl Body {
         let offered = self.offered().filter(|all| (top_tools + 1..=MAX_TOOLS).contains(&all.len()))?;
         let tool = |offered: &Value| {
             let name = name_in(offered)?;
-            Some(Tool { name: name.to_owned(), summary: summary(name, &offered["function"]), is_mentioned: false })
+            Some(Tool { name: name.to_owned(), summary: summary(name, &offered["function"]), mentioned_by: None })
         };
         let mut tools: Vec<Tool> = offered.iter().map(tool).collect::<Option<_>>()?;
         let places: HashMap<&str, usize> = offered.iter().filter_map(name_in).zip(0..).collect();
-        self.mentions().filter_map(|word| places.get(word)).for_each(|place| tools[*place].is_mentioned = true);
+        let (mut questions, choice) = (Vec::new(), self.peek("tool_choice"));
+        let mut note = |name: &str, question: usize| {
+            places.get(name).into_iter().for_each(|place| _ = tools[*place].mentioned_by.get_or_insert(question));
+        };
+        for message in items(self.peek("messages")) {
+            mentions(message).for_each(|name| note(name, questions.len()));
+            let said = (message["role"] == "user").then(|| shortened(texts(message).collect::<Vec<_>>().join("\n")));
+            questions.extend(said.filter(|text| !text.trim().is_empty()));
+        }
+        let chosen = [choice].into_iter().chain(items(&choice["allowed_tools"]["tools"]));
+        chosen.filter_map(name_in).for_each(|name| note(name, questions.len()));
 
-        let said = items(self.peek("messages")).filter(|message| message["role"] == "user");
-        let said = said.map(|message| shortened(texts(message).collect::<Vec<_>>().join("\n")));
-        let mut questions: Vec<String> = said.filter(|text| !text.trim().is_empty()).collect();
-        questions.drain(..questions.len().saturating_sub(QUESTIONS) / QUESTIONS * QUESTIONS);
+        let passed = questions.drain(..questions.len().saturating_sub(QUESTIONS) / QUESTIONS * QUESTIONS).len();
+        tools.iter_mut().flat_map(|tool| &mut tool.mentioned_by).for_each(|by| *by = by.saturating_sub(passed));
         (places.len() == tools.len() && !questions.is_empty()).then_some(Catalogue { tools, questions })
     }
 
@@ -130,15 +139,16 @@ mod tests {
     #[test]
     fn a_tool_is_mentioned_by_its_whole_name_by_a_call_or_by_the_choice_but_not_by_a_result() {
         let messages = json!([
-            {"role": "system", "content": "Prefer `a.b`, or else c_d."},
+            {"role": "system", "content": "Prefer `a.b`, or else c_d. 请调用fs:read/all查询"},
             {"role": "user", "content": [{"type": "text", "text": "Is getTime2 late?"}]},
             {"role": "assistant", "tool_calls": [{"function": {"name": "used"}}]},
             {"role": "tool", "content": "call told"},
         ]);
         let body = json!({"messages": messages, "tool_choice": {"function": {"name": "chosen"}}});
-        let found = catalogue(&["getTime", "a.b", "a", "c_d", "used", "told", "chosen"], body).unwrap();
-        let mentioned: Vec<_> = found.tools.iter().filter(|it| it.is_mentioned).map(|it| it.name.as_str()).collect();
-        assert_eq!(mentioned, ["a.b", "c_d", "used", "chosen"]);
+        let found = catalogue(&["getTime", "a.b", "a", "c_d", "fs:read/all", "used", "told", "chosen"], body).unwrap();
+        let mentioned: Vec<_> =
+            found.tools.iter().filter_map(|it| Some((it.name.as_str(), it.mentioned_by?))).collect();
+        assert_eq!(mentioned, [("a.b", 0), ("c_d", 0), ("fs:read/all", 0), ("used", 1), ("chosen", 1)]);
         assert_eq!(found.tools[0].summary, "get Time: Does it. city Name: Where.");
         assert_eq!(found.questions, ["Is getTime2 late?"]);
     }

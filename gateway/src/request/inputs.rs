@@ -9,6 +9,8 @@ use crate::frontend::Frontend;
 
 /// As in OpenAI's API.
 const MAX_INPUTS: usize = 2048;
+/// White space has no tokens, and a word of any length may have one. So the context alone does not bound the work.
+pub const MAX_INPUT_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -60,13 +62,25 @@ impl Body {
     }
 }
 
+fn too_long(param: String, size: String) -> ApiError {
+    let message = format!("`{param}` has {size}; shorten it, or send `truncate_prompt_tokens: -1`");
+    ApiError::bad_request("context_length_exceeded", message).at(param)
+}
+
 impl Inputs {
     /// Each text's tokens. It blocks.
     pub fn encode(&self, frontend: &Frontend, model: &Description) -> Result<Vec<Vec<u32>>, ApiError> {
         let context = model.max_context as usize;
         let encode = |(index, text): (usize, &Text)| {
+            let param = format!("input[{index}]");
             let mut tokens = match text {
-                Text::Plain(text) => frontend.tokenizer.encode_raw(text, true, context).map_err(ApiError::internal)?,
+                Text::Plain(text) if text.len() > MAX_INPUT_BYTES && self.cut_at.is_none() => {
+                    return Err(too_long(param, format!("more than {MAX_INPUT_BYTES} bytes")));
+                }
+                Text::Plain(text) => {
+                    let start = &text[..text.floor_char_boundary(MAX_INPUT_BYTES)];
+                    frontend.tokenizer.encode_plain(start, context).map_err(ApiError::internal)?
+                }
                 Text::Tokens(tokens) => tokens.clone(),
             };
             if let Some(kept) = self.cut_at.map(|count| count.min(context)).filter(|kept| *kept < tokens.len()) {
@@ -75,13 +89,9 @@ impl Inputs {
                 tokens.drain(kept - marks..tokens.len() - marks);
                 tokens.shrink_to_fit();
             }
-            let param = format!("input[{index}]");
             if tokens.len() > context {
-                let message = format!(
-                    "`{param}` has at least {} tokens, but this model's maximum context length is {context} tokens; shorten it, or send `truncate_prompt_tokens: -1`",
-                    tokens.len()
-                );
-                return Err(ApiError::bad_request("context_length_exceeded", message).at(param));
+                let limit = format!("this model's maximum context length is {context} tokens");
+                return Err(too_long(param, format!("at least {} tokens, but {limit}", tokens.len())));
             }
             super::check_tokens(&param, &tokens, model.vocab_size).map(|()| tokens)
         };

@@ -24,7 +24,7 @@ use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 pub use catalogue::{Catalogue, Tool};
-pub use inputs::{Inputs, Text};
+pub use inputs::{Inputs, MAX_INPUT_BYTES, Text};
 pub use order::Order;
 pub use results::ToolResult;
 use toolset::Toolset;
