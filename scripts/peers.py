@@ -8,7 +8,7 @@ from servers import Json, download, gguf
 
 SLOTS = 8
 CONTEXT = 8192
-VLLM_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
+VLLM_SETTINGS = {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def llama_server(folder: Path, model: str, threads: int, precision: str = "bf16") -> list[str]:
