@@ -22,11 +22,15 @@ pub fn slim(function: &mut Value) -> bool {
     let description = fields.get("description").cloned();
     if let Some(parameters @ Value::Object(_)) = fields.get_mut("parameters") {
         slim_schema(parameters);
-        let says_more = |keyword: &str, value: &Value| keyword != "description" || Some(value) != description.as_ref();
-        parameters
-            .as_object_mut()
-            .into_iter()
-            .for_each(|top| top.retain(|it, value| it != "title" && says_more(it, value)));
+        let has_properties = parameters["properties"].as_object().is_some_and(|it| !it.is_empty());
+        // Arguments are always an object. Templates read the types further down, so those stay.
+        let says_more = |keyword: &str, value: &Value| match keyword {
+            "title" => false,
+            "type" => !(has_properties && *value == "object"),
+            "description" => Some(value) != description.as_ref(),
+            _ => true,
+        };
+        parameters.as_object_mut().into_iter().for_each(|top| top.retain(|keyword, value| says_more(keyword, value)));
     }
     *function != before
 }
@@ -171,6 +175,7 @@ mod tests {
             "properties": {"city_name": {"title": "City Name", "type": "string"}, "at": optional(json!({"$ref": "#/$defs/Place"}))},
             "required": ["city_name"],
             "title": "Arguments",
+            "type": "object",
             "additionalProperties": false,
         });
         let at = json!({"properties": {"unit": {"enum": ["c", "f"], "description": "Its unit."}}});
@@ -186,6 +191,8 @@ mod tests {
             (json!([{"type": "integer"}, {"type": "null"}]), |it: &str| json!({"$ref": format!("#/{it}")}));
         let deep = |inner: Value| (0..40).fold(inner, |inner, _| json!({"items": inner}));
         for schema in [
+            json!({"type": "object", "properties": {}}),
+            json!({"properties": {"a": {"type": "object", "properties": {"b": {"type": "string", "enum": ["c"]}}}}}),
             json!({"properties": {"title": {"type": "string"}, "default": {"const": {"default": null}}, "t": {"title": "In °C"}}}),
             json!({"properties": {"a": {"anyOf": nullable}}, "required": ["a"], "description": "More."}),
             json!({"properties": {"a": {"anyOf": nullable, "default": 5}}, "additionalProperties": true}),
