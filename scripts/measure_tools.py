@@ -139,18 +139,22 @@ def cascade(options: argparse.Namespace) -> None:
     least = {} if options.min_confidence is None else {"minConfidence": options.min_confidence}
     pair = {"small": {}, "pair": {"source": large, "tools": {"cascade": {"model": "small"} | least}}}
     setups: dict[str, Json] = {"small": {"small": {}}, "pair": pair, "large": {"large": {"source": large}}}
+    replies = {}
     for name, specs in setups.items():
         with serving(options.rouse, options.model, specs) as server:
             for model in specs:
                 server.complete(model=model, prompt="Hello", max_tokens=1)
             # The books are kept once a second, and packed weights are written meanwhile.
             time.sleep(10)
-            before, replies = metered_seconds(server), score(server, name, cases)
-            print(f"{name}: {right(replies)}, in {metered_seconds(server) - before:.0f} device-seconds", flush=True)
-        verdicts = [reply["applied"]["cascade"] for reply in replies if "applied" in reply]
-        if verdicts:
-            print(f"  the small one answered {sum(it['answered'] for it in verdicts)}; its confidences were", end=" ")
-            print(*sorted(f"{it['confidence'] or 0:.2f}" for it in verdicts))
+            before, replies[name] = metered_seconds(server), score(server, name, cases)
+            seconds = metered_seconds(server) - before
+            print(f"{name}: {right(replies[name])}, in {seconds:.0f} device-seconds", flush=True)
+    verdicts = [reply["applied"]["cascade"] for reply in replies["pair"]]
+    print(f"the small one answered {sum(it['answered'] for it in verdicts)}. From each model's own replies:")
+    for threshold in [0.0, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]:
+        who = ["large" if it["confidence"] is None or it["confidence"] < threshold else "small" for it in verdicts]
+        taken = [replies[name][index] for index, name in enumerate(who)]
+        print(f"  at minConfidence {threshold} it would answer {who.count('small')}, with {right(taken)}")
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {it.__name__: it for it in [recall, routing, slim, cascade]}
