@@ -48,6 +48,12 @@ MEASURES = {
         3,
         lambda it: 512 / median_seconds(it),
     ),
+    "decode": Measure(
+        "decode of one stream: tokens/s",
+        "--random 32 --max-tokens 100 --concurrency 1",
+        3,
+        lambda it: 1000 / it["tpot_ms"]["median"],
+    ),
     "long": Measure("8,000 tokens in, 32 out: s", "--random 8000 --max-tokens 32", 1, median_seconds, True),
 }
 LLAMA_NGRAMS = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "5"]
@@ -72,7 +78,8 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
         precision = "q8_0" if options.int8 else "bf16"
         flags = ["--chat-template-file", template] if template else []
         return [*llama_server(options.llama, options.model, options.threads, precision), *SETTINGS[name], *flags]
-    spec = {"source": str(download(options.model))} | ({"chatTemplate": Path(template).read_text()} if template else {})
+    spec: Json = {"source": str(download(options.model))} | ({"chatTemplate": Path(template).read_text()} if template else {})
+    spec["speculation"] = {"enabled": not options.no_drafts}
     serve = [
         options.rouse,
         "serve",
@@ -108,6 +115,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["calls", "call"])
     parser.add_argument("--int8", action="store_true", help="beside llama-server at Q8_0")
+    parser.add_argument("--no-drafts", action="store_true", help="for Rouse; choose peers that have none")
     parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     parser.add_argument("--chat-template", type=Path, help="for all servers, where the model's own shows no tools")
     parser.add_argument("--requests", type=int, help="of each measure, in place of its own count")

@@ -82,7 +82,26 @@ FAMILIES: dict[str, tuple[str, torch.dtype, dict[str, Any]]] = {
     "mistral": ("mistral", torch.bfloat16, {"sliding_window": 21, "num_key_value_heads": 1}),
     "qwen2": ("qwen2", torch.float16, {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 32, "tie_word_embeddings": True}),
+    "granite-moe": (
+        "granitemoe",
+        torch.bfloat16,
+        GRANITE_SCALES | {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 24},
+    ),
+    "qwen3-moe": (
+        "qwen3_moe",
+        torch.bfloat16,
+        {
+            "num_experts": 5,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 40,
+            "norm_topk_prob": False,
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+        },
+    ),
 }
+# Between the scores of the last expert that a token meets and of the next. Rounding may swap two that are nearer.
+ROUTER_MARGIN = 0.15
 
 
 def byte_level_tokenizer() -> Tokenizer:
@@ -120,6 +139,27 @@ def write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings) + "\n")
 
 
+def avoid_ties(model: Any, tokens: torch.Tensor, active: int) -> None:
+    """Draws each token again until no router is nearly undecided about it."""
+    margins: list[float] = []
+
+    def note(router: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        (weight,) = router.parameters()
+        scores = (weight @ inputs[0][-1]).topk(active + 1).values
+        margins.append(float(scores[-2] - scores[-1]))
+
+    for name, module in model.named_modules():
+        if name.endswith((".router", ".gate")):
+            module.register_forward_pre_hook(note)
+    for position in range(POSITIONS):
+        while True:
+            margins.clear()
+            model(tokens[:, : position + 1], use_cache=False)
+            if min(margins) > ROUTER_MARGIN:
+                break
+            tokens[0, position] = torch.randint(VOCAB_SIZE, ())
+
+
 def write_family(seed: int, name: str) -> None:
     model_type, dtype, overrides = FAMILIES[name]
     torch.manual_seed(seed)
@@ -130,6 +170,8 @@ def write_family(seed: int, name: str) -> None:
             values = torch.randn_like(parameter) * 0.17 + (1.0 if "norm" in parameter_name else 0.0)
             parameter.copy_(values.bfloat16().half().float())
         tokens = torch.randint(VOCAB_SIZE, (1, POSITIONS))
+        if active := overrides.get("num_experts_per_tok"):
+            avoid_ties(model, tokens, active)
         logits = model(tokens, use_cache=False).logits[0]
 
     folder = FIXTURES / name
@@ -141,7 +183,7 @@ def write_family(seed: int, name: str) -> None:
 
 
 def write_bert() -> None:
-    torch.manual_seed(len(FAMILIES))
+    torch.manual_seed(6)
     letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
     pieces = ["[UNK]", "[CLS]", "[SEP]", *letters, *":?.", "the", "weather", "what", "is"]
     tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))

@@ -1,4 +1,4 @@
-//! `config.json`, parsed once into the shape of a dense decoder, or of an encoder. Families differ only in the values here.
+//! `config.json`, parsed once into the shape of a decoder, or of an encoder. Families differ only in the values here.
 
 use rouse_api::rpc::Quantization;
 use serde::Deserialize;
@@ -7,15 +7,16 @@ use serde::de::IgnoredAny;
 use crate::Error;
 use crate::checkpoint::CONFIG;
 use crate::error::parse_json;
+use crate::experts::{Experts, RawExperts, Storage};
 use crate::rope::RopeParameters;
 
 /// Above any real model's sizes, and low enough that products of them fit 64 bits.
-const MAX_DIMENSION: usize = 1 << 20;
+pub(crate) const MAX_DIMENSION: usize = 1 << 20;
 const MAX_LAYERS: usize = 1024;
 const MAX_HEADS: usize = 1024;
 
 const FAMILIES_REMEDY: &str =
-    "Rouse serves dense Granite, Llama, Mistral, Qwen2 and Qwen3 models, and BERT for embeddings";
+    "Rouse serves Granite, Granite MoE, Llama, Mistral, Qwen2, Qwen3 and Qwen3 MoE, and BERT for embeddings";
 /// An encoder reads a text in one step, and every device has room for this many rows.
 pub(crate) const MAX_ENCODER_CONTEXT: u32 = 512;
 
@@ -23,7 +24,9 @@ pub(crate) const MAX_ENCODER_CONTEXT: u32 = 512;
 pub struct Config {
     pub vocab_size: usize,
     pub hidden: usize,
+    /// The inner width of an MLP that is no expert.
     pub intermediate: usize,
+    pub experts: Option<Experts>,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -101,7 +104,6 @@ struct Raw {
     sliding_window: Option<usize>,
     use_sliding_window: Option<bool>,
     max_window_layers: Option<usize>,
-    num_local_experts: Option<usize>,
     shared_intermediate_size: Option<usize>,
     embedding_multiplier: Option<f32>,
     attention_multiplier: Option<f32>,
@@ -113,20 +115,30 @@ fn unsupported(what: String) -> Error {
     Error::Unsupported { what, remedy: FAMILIES_REMEDY }
 }
 
+pub(crate) fn bounded(name: &str, value: usize, max: usize) -> Result<usize, Error> {
+    match value {
+        1.. if value <= max => Ok(value),
+        _ => Err(Error::damaged(CONFIG, format!("`{name}` is {value}, outside 1 to {max}"))),
+    }
+}
+
 impl Identity {
-    fn family(&self) -> Result<Family, Error> {
+    /// And how it stores its experts, if it has any.
+    fn family(&self) -> Result<(Family, Option<Storage>), Error> {
         if self.quantization_config.is_some() {
             let remedy = "use the model's BF16, F16 or F32 checkpoint";
             return Err(Error::Unsupported { what: "a quantised checkpoint".to_owned(), remedy });
         }
         match self.architectures.iter().flatten().next().map(String::as_str) {
-            Some("BertModel") => Ok(Family::Bert),
-            Some("LlamaForCausalLM") => Ok(Family::Llama),
-            Some("MistralForCausalLM") => Ok(Family::Mistral),
-            Some("Qwen2ForCausalLM") => Ok(Family::Qwen2),
-            Some("Qwen3ForCausalLM") => Ok(Family::Qwen3),
-            Some("GraniteForCausalLM") => Ok(Family::Granite),
-            Some("GraniteMoeHybridForCausalLM") => Ok(Family::Granite4),
+            Some("BertModel") => Ok((Family::Bert, None)),
+            Some("LlamaForCausalLM") => Ok((Family::Llama, None)),
+            Some("MistralForCausalLM") => Ok((Family::Mistral, None)),
+            Some("Qwen2ForCausalLM") => Ok((Family::Qwen2, None)),
+            Some("Qwen3ForCausalLM") => Ok((Family::Qwen3, None)),
+            Some("Qwen3MoeForCausalLM") => Ok((Family::Qwen3, Some(Storage::Apart))),
+            Some("GraniteMoeForCausalLM") => Ok((Family::Granite, Some(Storage::Stacked))),
+            Some("GraniteForCausalLM") => Ok((Family::Granite, None)),
+            Some("GraniteMoeHybridForCausalLM") => Ok((Family::Granite4, None)),
             Some(other) => Err(unsupported(format!("the architecture `{other}`"))),
             None => Err(Error::damaged(CONFIG, "it names no architecture")),
         }
@@ -134,9 +146,10 @@ impl Identity {
 }
 
 impl Raw {
-    fn windows(&self, family: Family) -> Result<Vec<Option<usize>>, Error> {
+    fn windows(&self, family: Family, has_experts: bool) -> Result<Vec<Option<usize>>, Error> {
         let first_sliding = match family {
             Family::Mistral => 0,
+            Family::Qwen3 if has_experts && self.use_sliding_window == Some(true) => 0,
             Family::Qwen2 | Family::Qwen3 if self.use_sliding_window == Some(true) => {
                 self.max_window_layers.unwrap_or(28)
             }
@@ -167,10 +180,11 @@ impl Config {
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, Error> {
-        let family = parse_json::<Identity>(CONFIG, json)?.family()?;
+        let (family, storage) = parse_json::<Identity>(CONFIG, json)?.family()?;
         let mut raw: Raw = parse_json(CONFIG, json)?;
-        if raw.num_local_experts.is_some_and(|experts| experts > 0) {
-            return Err(unsupported("a mixture of experts".to_owned()));
+        let experts: RawExperts = parse_json(CONFIG, json)?;
+        if storage.is_none() && experts.count() > 0 {
+            return Err(unsupported("a mixture of experts in this architecture".to_owned()));
         }
         let is_bert = family == Family::Bert;
         let known = if is_bert { "gelu" } else { "silu" };
@@ -181,18 +195,14 @@ impl Config {
         if is_bert && (!is_absolute || raw.is_decoder == Some(true)) {
             return Err(unsupported("a BERT that is causal, or has relative positions".to_owned()));
         }
-        let size = |name: &str, value: usize, max: usize| match value {
-            1.. if value <= max => Ok(value),
-            _ => Err(Error::damaged(CONFIG, format!("`{name}` is {value}, outside 1 to {max}"))),
-        };
-        size("num_hidden_layers", raw.num_hidden_layers, MAX_LAYERS)?;
-        let heads = size("num_attention_heads", raw.num_attention_heads, MAX_HEADS)?;
-        let kv_heads = size("num_key_value_heads", raw.num_key_value_heads.unwrap_or(heads), heads)?;
+        bounded("num_hidden_layers", raw.num_hidden_layers, MAX_LAYERS)?;
+        let heads = bounded("num_attention_heads", raw.num_attention_heads, MAX_HEADS)?;
+        let kv_heads = bounded("num_key_value_heads", raw.num_key_value_heads.unwrap_or(heads), heads)?;
         if heads % kv_heads != 0 {
             return Err(Error::damaged(CONFIG, "`num_key_value_heads` does not divide `num_attention_heads`"));
         }
-        let hidden = size("hidden_size", raw.hidden_size, MAX_DIMENSION)?;
-        let head_dim = size("head_dim", raw.head_dim.unwrap_or(hidden / heads), MAX_HEADS)?;
+        let hidden = bounded("hidden_size", raw.hidden_size, MAX_DIMENSION)?;
+        let head_dim = bounded("head_dim", raw.head_dim.unwrap_or(hidden / heads), MAX_HEADS)?;
         let shared_mlp = family == Family::Granite4;
         let intermediate = raw.shared_intermediate_size.filter(|_| shared_mlp).unwrap_or(raw.intermediate_size);
 
@@ -204,19 +214,20 @@ impl Config {
         let is_granite = matches!(family, Family::Granite | Family::Granite4);
         let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
         let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
-        let positions = size("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)?;
-        let token_types = size("type_vocab_size", raw.type_vocab_size.unwrap_or(2), MAX_DIMENSION)?;
+        let positions = bounded("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)?;
+        let token_types = bounded("type_vocab_size", raw.type_vocab_size.unwrap_or(2), MAX_DIMENSION)?;
         let config = Self {
             encoder: is_bert.then_some(Tables { positions, token_types }),
             quantization: Quantization::None,
-            vocab_size: size("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
+            vocab_size: bounded("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
             hidden,
-            intermediate: size("intermediate_size", intermediate, MAX_DIMENSION)?,
+            intermediate: bounded("intermediate_size", intermediate, MAX_DIMENSION)?,
+            experts: storage.map(|storage| experts.check(storage)).transpose()?.flatten(),
             heads,
             kv_heads,
             head_dim,
             max_context: (positions as u32).min(if is_bert { MAX_ENCODER_CONTEXT } else { u32::MAX }),
-            windows: raw.windows(family)?,
+            windows: raw.windows(family, storage.is_some())?,
             norm_epsilon: if is_bert { raw.layer_norm_eps.unwrap_or(1e-12) } else { raw.rms_norm_eps.unwrap_or(1e-6) },
             rope_frequencies,
             embedding_scale: granite_scale(raw.embedding_multiplier),
@@ -258,9 +269,16 @@ impl Config {
         self.windows.len()
     }
 
-    /// The most columns that any matrix has.
+    /// `None` if every layer has experts.
+    pub fn dense_width(&self) -> Option<usize> {
+        self.experts.as_ref().is_none_or(|it| it.layers.contains(&false)).then_some(self.intermediate)
+    }
+
+    /// The most values that a token brings to one projection. Each of its experts takes a copy, in whole vectors.
     pub fn widest_input(&self) -> usize {
-        self.intermediate.max(self.hidden).max(self.heads * self.head_dim)
+        let for_experts = |it: &Experts| it.active * self.hidden.max(it.intermediate.next_multiple_of(16));
+        let for_mlps = self.dense_width().max(self.experts.as_ref().map(for_experts)).unwrap_or_default();
+        for_mlps.max(self.hidden).max(self.heads * self.head_dim)
     }
 
     /// The width of one token's queries, keys and values together.

@@ -9,6 +9,7 @@ mod cache;
 mod checkpoint;
 mod config;
 mod error;
+mod experts;
 mod layout;
 mod plan;
 mod progress;
@@ -28,7 +29,10 @@ pub use cache::{Cache, Entry};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::Error;
-pub use layout::{DecoderLayout, EncoderLayout, LayerNormLayout, Layout, MatrixId, Projection, VectorId, Weight};
+pub use experts::Experts;
+pub use layout::{
+    DecoderLayout, EncoderLayout, LayerNormLayout, Layout, MatrixId, MlpLayout, Part, Projection, VectorId, Weight,
+};
 pub use plan::{BLOCK_TOKENS, HOT_PREFIX_TOKENS, MemoryPlan, Plans, reserved_bytes};
 pub use progress::progress_bar;
 pub use push::push;

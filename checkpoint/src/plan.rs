@@ -25,8 +25,8 @@ const MIB: u64 = 1 << 20;
 
 /// A GPU maps each of a model's 15 allocations in pages of 2 MiB, and its KV in pieces of 32 MiB.
 const CUDA_ROUNDING_BYTES: u64 = 64 * MIB;
-/// An encoder has a second step, which is five allocations more.
-const CUDA_ENCODER_BYTES: u64 = 16 * MIB;
+/// An encoder's second step is five allocations more, and so are experts.
+const CUDA_MORE_ROUNDING_BYTES: u64 = 16 * MIB;
 /// Of the memory that `nvidia-smi` shows: what the driver holds back, and a context.
 const CUDA_CONTEXT_BYTES: u64 = 1280 * MIB;
 /// cuBLASLt's code and workspace, and attention's partial results.
@@ -71,14 +71,18 @@ impl MemoryPlan {
 
     fn of_one(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
         let (layout, quantization) = (Layout::of(config), config.quantization);
-        let matrices = layout.matrices.iter().map(|it| it.rows() * quantization.row_bytes(it.columns));
+        let matrices = layout.matrices.iter().map(|it| it.rows() * quantization.row_bytes(it.columns()));
         let vectors = layout.vectors.iter().map(Weight::rows).sum::<usize>() as u64;
         let context = max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context));
-        let [hidden, intermediate, queries, qkv, vocabulary] =
-            [config.hidden, config.intermediate, config.heads * config.head_dim, config.qkv_width(), config.vocab_size]
+        let (dense, experts) = (config.dense_width().unwrap_or(0), config.experts.as_ref());
+        // Gate, up and their product; and with experts their outputs too, and their scores, which have twice the bits.
+        let mlps = if config.is_encoder() { dense } else { 3 * dense }
+            + experts.map_or(0, |it| it.active * (3 * it.intermediate + config.hidden) + 2 * it.count);
+        let [hidden, mlps, queries, qkv, vocabulary] =
+            [config.hidden, mlps, config.heads * config.head_dim, config.qkv_width(), config.vocab_size]
                 .map(|width| width as u64);
-        // Besides the residual stream: its norm and a branch; QKV and attention; gate, up and their product.
-        let activations = 2 * hidden + qkv + queries + if config.is_encoder() { 1 } else { 3 } * intermediate;
+        // Besides the residual stream: its norm and a branch; QKV and attention.
+        let activations = 2 * hidden + qkv + queries + mlps;
         let (step_tokens, per_token, per_sequence, rounding) = match device {
             Device::Cpu => {
                 // A projection copies its input into the order in which it reads it.
@@ -89,13 +93,15 @@ impl MemoryPlan {
                 // Logits and the sampler's copy of them, a mask, a block table, and the likeliest tokens.
                 let table = u64::from(context).div_ceil(BLOCK_TOKENS as u64) * 4;
                 let per_sequence = 2 * vocabulary * F32_BYTES + vocabulary / 8 + table + 4096;
-                (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, CUDA_ROUNDING_BYTES)
+                let has_more = config.is_encoder() || experts.is_some();
+                let rounding = CUDA_ROUNDING_BYTES + u64::from(has_more) * CUDA_MORE_ROUNDING_BYTES;
+                (CUDA_STEP_TOKENS, hidden * F32_BYTES + activations * BF16_BYTES, per_sequence, rounding)
             }
         };
         let kv_bytes = config.kv_bytes_per_token() as u64;
         // An encoder samples nothing, and its KV does not outlast a step.
         let (more_workspace, kv_bytes_per_token) = match config.is_encoder() {
-            true => (step_tokens as u64 * kv_bytes + rounding.min(CUDA_ENCODER_BYTES), 0),
+            true => (step_tokens as u64 * kv_bytes, 0),
             false => (u64::from(max_batch) * per_sequence, kv_bytes),
         };
         Self {

@@ -11,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::checkpoint::MAX_METADATA_BYTES;
 use crate::error::parse_json;
-use crate::{Checkpoint, Error, Layout};
+use crate::{Checkpoint, Error, Layout, Part};
 
 const LENGTH_BYTES: u64 = 8;
 /// Of all shards together, which have equal shares.
@@ -83,13 +83,10 @@ impl TensorIndex {
 
     /// Checks that every tensor of the layout is there, in its shape.
     pub(crate) fn check(&self, layout: &Layout) -> Result<(), Error> {
-        layout.matrices.iter().chain(&layout.vectors).try_for_each(|weight| {
-            weight.parts.iter().try_for_each(|(name, rows)| self.tensor(name, *rows, weight.columns).map(drop))
-        })
+        layout.parts().try_for_each(|part| self.tensor(part).map(drop))
     }
 
-    /// Finds a matrix, or a vector if `columns` is 1.
-    pub fn tensor(&self, name: &str, rows: usize, columns: usize) -> Result<Tensor, Error> {
+    pub fn tensor(&self, part @ Part { name, shape: wanted }: &Part) -> Result<Tensor, Error> {
         let found = self.shard_of.get(name).map(|index| &self.shards[*index]);
         let Some((shard, TensorInfo { dtype, shape, data_offsets })) =
             found.and_then(|shard| Some((shard, shard.metadata.info(name)?)))
@@ -99,7 +96,6 @@ impl TensorIndex {
                 format!("its config calls for the tensor {name}, which it lacks"),
             ));
         };
-        let wanted: &[usize] = if columns == 1 { &[rows] } else { &[rows, columns] };
         if shape != wanted {
             let cause = format!("{name} has the shape {shape:?}, but the config calls for {wanted:?}");
             return Err(Error::damaged(&shard.file.path, cause));
@@ -111,7 +107,7 @@ impl TensorIndex {
         Ok(Tensor {
             file: shard.file.clone(),
             start: shard.data_start + data_offsets.0 as u64,
-            row_bytes: (columns * dtype.bitsize() / 8) as u64,
+            row_bytes: (part.columns() * dtype.bitsize() / 8) as u64,
             dtype: *dtype,
         })
     }

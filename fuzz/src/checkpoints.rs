@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use rouse_api::Device;
 use rouse_api::rpc::Access;
-use rouse_checkpoint::{Cache, Checkpoint, Config, Layout, MemoryPlan, Source, TensorIndex};
+use rouse_checkpoint::{Cache, Checkpoint, Config, Layout, MemoryPlan, Part, Source, TensorIndex};
 use serde_json::{Map, Value, json};
 use tokio::runtime::{Builder, Runtime};
 
@@ -18,25 +18,40 @@ pub fn tensor_seeds() -> Vec<Vec<u8>> {
         "original_max_position_embeddings": 64,
     });
     let seed = |(family, dtype, width): (&str, &str, usize)| {
-        let config = json!({
+        let mut config = json!({
             "architectures": [format!("{family}ForCausalLM")], "vocab_size": 8, "hidden_size": 4, "head_dim": 2,
             "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
             "max_position_embeddings": 256, "rope_theta": 500, "rope_scaling": rope, "sliding_window": 8,
             "layer_types": ["sliding_attention"], "rms_norm_eps": 1e-5, "logits_scaling": 4, "attention_multiplier": 0.5,
         });
+        if family.ends_with("Moe") {
+            let more = [
+                ("hidden_size", 16),
+                ("intermediate_size", 8),
+                ("moe_intermediate_size", 8),
+                ("num_experts", 2),
+                ("num_experts_per_tok", 1),
+            ];
+            more.into_iter().for_each(|(field, value)| config[field] = value.into());
+        }
         let layout = Layout::of(&Config::parse(config.to_string().as_bytes()).expect("it is valid"));
         let (mut header, mut end) = (Map::new(), 0);
-        for weight in layout.matrices.iter().chain(&layout.vectors) {
-            for (name, rows) in &weight.parts {
-                let shape = if weight.columns == 1 { vec![*rows] } else { vec![*rows, weight.columns] };
-                let start = end;
-                end += rows * weight.columns * width;
-                header.insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
-            }
+        for Part { name, shape } in layout.parts() {
+            let start = end;
+            end += shape.iter().product::<usize>() * width;
+            header.insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
         }
         json!([config, header, end, 0]).to_string().into()
     };
-    [("Llama", "BF16", 2), ("Qwen3", "F16", 2), ("Granite", "F32", 4)].map(seed).into()
+    [
+        ("Llama", "BF16", 2),
+        ("Qwen3", "F16", 2),
+        ("Granite", "F32", 4),
+        ("GraniteMoe", "BF16", 2),
+        ("Qwen3Moe", "BF16", 2),
+    ]
+    .map(seed)
+    .into()
 }
 
 /// The input is a list of a config, a shard's header, the length of its data, and by how much it misstates the header's.
@@ -68,13 +83,11 @@ pub fn tensors(input: &[u8]) -> bool {
         assert!(plan.fit("", plan.total_bytes()).is_ok() && plan.fit("", plan.total_bytes() - 1).is_err());
     }
     let (Ok(index), layout) = (index, Layout::of(&config)) else { return false };
-    layout.matrices.iter().chain(&layout.vectors).all(|weight| {
-        weight.parts.iter().all(|(name, rows)| {
-            let Ok(tensor) = index.tensor(name, *rows, weight.columns) else { return false };
-            let stored = &shard[tensor.start as usize..][..*rows * tensor.row_bytes as usize];
-            assert_eq!(tensor.to_f32(stored).len(), rows * weight.columns);
-            true
-        })
+    layout.parts().all(|part| {
+        let Ok(tensor) = index.tensor(part) else { return false };
+        let stored = &shard[tensor.start as usize..][..part.rows() * tensor.row_bytes as usize];
+        assert_eq!(tensor.to_f32(stored).len(), part.rows() * part.columns());
+        true
     })
 }
 

@@ -1,4 +1,4 @@
-//! The dense decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
+//! The decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
 
 use std::ops::RangeInclusive;
 
@@ -7,6 +7,7 @@ use rouse_backend::{
 };
 use rouse_checkpoint::{Config, DecoderLayout, VectorId};
 
+use crate::mlp::Mlps;
 use crate::weights::Weights;
 
 /// What a decoder has room for.
@@ -29,8 +30,7 @@ pub struct Decoder<B: Backend> {
     branch: B::Buffer,
     qkv: B::Buffer,
     attended: B::Buffer,
-    gate_up: B::Buffer,
-    gated: B::Buffer,
+    mlps: Mlps<B>,
     logits: B::Buffer,
 }
 
@@ -70,8 +70,7 @@ impl<B: Backend> Decoder<B> {
             branch: buffer(config.hidden)?,
             qkv: buffer(config.qkv_width())?,
             attended: buffer(config.heads * config.head_dim)?,
-            gate_up: buffer(2 * config.intermediate)?,
-            gated: buffer(config.intermediate)?,
+            mlps: Mlps::new(backend, addresses, &config, step_tokens)?,
             logits: backend.buffer(addresses, [max_batch, config.vocab_size], Precision::Full)?,
             layout: DecoderLayout::of(&config).expect("an encoder is served by an embedder"),
             config,
@@ -84,15 +83,20 @@ impl<B: Backend> Decoder<B> {
     }
 
     pub fn measured_bytes(&self) -> u64 {
-        let Self { residual, normed, branch, qkv, attended, gate_up, gated, logits, .. } = self;
-        let buffers = [residual, normed, branch, qkv, attended, gate_up, gated, logits];
-        let rest = [self.weights.measured_bytes(), self.kv.measured_bytes(), self.step.measured_bytes()];
+        let Self { residual, normed, branch, qkv, attended, logits, .. } = self;
+        let buffers = [residual, normed, branch, qkv, attended, logits];
+        let rest = [
+            self.weights.measured_bytes(),
+            self.kv.measured_bytes(),
+            self.step.measured_bytes(),
+            self.mlps.measured_bytes(),
+        ];
         buffers.map(Allocation::measured_bytes).into_iter().chain(rest).sum()
     }
 
     /// Stores the batch's KV, and leaves on the device what [`Self::sample`] needs.
     pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
-        let Self { config, weights, kv, step, residual, normed, branch, qkv, attended, gate_up, gated, .. } = self;
+        let Self { config, weights, kv, step, residual, normed, branch, qkv, attended, mlps, .. } = self;
         let layout = &self.layout;
         let norm = |id: VectorId| Norm { weight: &weights[id], epsilon: config.norm_epsilon };
         let project = |step: &mut B::Step, input: &B::Buffer, with, out: &mut B::Buffer| {
@@ -121,9 +125,7 @@ impl<B: Backend> Decoder<B> {
                 project(step, attended, layer.output, branch)?;
 
                 backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
-                project(step, normed, layer.gate_up, gate_up)?;
-                backend.gate(gate_up, gated)?;
-                project(step, gated, layer.down, branch)?;
+                mlps.run(backend, step, weights, &layer.mlp, normed, branch)?;
             }
             backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
             if B::LOGITS_FOLLOW_MASKS { Ok(()) } else { project(step, normed, layout.head, &mut self.logits) }

@@ -20,6 +20,7 @@ mod held;
 mod kv;
 mod load;
 mod meter;
+mod mlp;
 mod pins;
 mod replica;
 mod sampling;

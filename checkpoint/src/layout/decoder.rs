@@ -11,6 +11,13 @@ pub struct LayerLayout {
     pub qk_norm: Option<(VectorId, VectorId)>,
     pub output: Projection,
     pub mlp_norm: VectorId,
+    pub mlp: MlpLayout,
+}
+
+#[derive(Debug)]
+pub struct MlpLayout {
+    /// If there is one, it scores experts, and the other two have those one after another.
+    pub router: Option<Projection>,
     /// Gate rows, then up rows.
     pub gate_up: Projection,
     pub down: Projection,
@@ -42,16 +49,11 @@ impl Layout {
     }
 
     fn layer(&mut self, config: &Config, index: usize) -> LayerLayout {
-        let &Config { hidden, intermediate, head_dim, .. } = config;
+        let &Config { hidden, head_dim, .. } = config;
         let (queries, keys) = (config.heads * head_dim, config.kv_heads * head_dim);
         let layer = &format!("model.layers.{index}.");
         let attention = &format!("{layer}self_attn.");
         let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
-        let (gate_up, down): (&[_], _) = if config.shared_mlp {
-            (&[("shared_mlp.input_linear", 2 * intermediate)], "shared_mlp.output_linear")
-        } else {
-            (&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], "mlp.down_proj")
-        };
         LayerLayout {
             attention_norm: self.norm(layer, "input_layernorm", hidden),
             qkv: self.projection(attention, &qkv, hidden, config.qkv_bias),
@@ -60,6 +62,21 @@ impl Layout {
                 .then(|| (self.norm(attention, "q_norm", head_dim), self.norm(attention, "k_norm", head_dim))),
             output: self.projection(attention, &[("o_proj", hidden)], queries, config.output_bias),
             mlp_norm: self.norm(layer, "post_attention_layernorm", hidden),
+            mlp: match config.experts.as_ref().filter(|experts| experts.layers[index]) {
+                Some(experts) => self.experts(layer, hidden, experts),
+                None => self.mlp(layer, config),
+            },
+        }
+    }
+
+    fn mlp(&mut self, layer: &str, config @ &Config { hidden, intermediate, .. }: &Config) -> MlpLayout {
+        let (gate_up, down): (&[_], _) = if config.shared_mlp {
+            (&[("shared_mlp.input_linear", 2 * intermediate)], "shared_mlp.output_linear")
+        } else {
+            (&[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)], "mlp.down_proj")
+        };
+        MlpLayout {
+            router: None,
             gate_up: self.projection(layer, gate_up, hidden, config.mlp_bias),
             down: self.projection(layer, &[(down, hidden)], intermediate, config.mlp_bias),
         }

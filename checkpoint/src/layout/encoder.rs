@@ -51,7 +51,7 @@ impl Layout {
 
     fn layer_norm(&mut self, prefix: &str, width: usize) -> LayerNormLayout {
         let weight = self.norm(prefix, "LayerNorm", width);
-        LayerNormLayout { weight, bias: self.vector(vec![(format!("{prefix}LayerNorm.bias"), width)]) }
+        LayerNormLayout { weight, bias: self.vector(format!("{prefix}LayerNorm.bias"), width) }
     }
 
     fn encoder_layer(&mut self, config: &Config, index: usize) -> EncoderLayer {

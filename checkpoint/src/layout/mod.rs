@@ -3,24 +3,45 @@
 
 mod decoder;
 mod encoder;
+mod experts;
 
-pub use decoder::DecoderLayout;
+pub use decoder::{DecoderLayout, MlpLayout};
 pub use encoder::{EncoderLayout, LayerNormLayout};
 
 use crate::Config;
 
+/// A tensor, as the checkpoint has it.
+#[derive(Debug)]
+pub struct Part {
+    pub name: String,
+    /// A vector's length, a matrix's rows and columns, or a number of matrices and then those.
+    pub shape: Vec<usize>,
+}
+
+impl Part {
+    /// 1 for a vector.
+    pub fn columns(&self) -> usize {
+        self.shape[1..].last().copied().unwrap_or(1)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.shape.iter().product::<usize>() / self.columns()
+    }
+}
+
 /// Tensors that are stacked, row after row, into one matrix or vector.
 #[derive(Debug)]
 pub struct Weight {
-    /// Each tensor's name and rows.
-    pub parts: Vec<(String, usize)>,
-    /// 1 for a vector.
-    pub columns: usize,
+    pub parts: Vec<Part>,
 }
 
 impl Weight {
     pub fn rows(&self) -> usize {
-        self.parts.iter().map(|(_, rows)| rows).sum()
+        self.parts.iter().map(Part::rows).sum()
+    }
+
+    pub fn columns(&self) -> usize {
+        self.parts[0].columns()
     }
 }
 
@@ -54,19 +75,35 @@ impl Layout {
         layout
     }
 
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.matrices.iter().chain(&self.vectors).flat_map(|weight| &weight.parts)
+    }
+
     fn projection(&mut self, prefix: &str, modules: &[(&str, usize)], columns: usize, bias: bool) -> Projection {
-        let parts =
-            |kind: &str| modules.iter().map(|(module, rows)| (format!("{prefix}{module}.{kind}"), *rows)).collect();
-        self.matrices.push(Weight { parts: parts("weight"), columns });
-        Projection { matrix: MatrixId(self.matrices.len() - 1), bias: bias.then(|| self.vector(parts("bias"))) }
+        let parts = |kind: &str, columns: &[usize]| {
+            let part = |&(module, rows): &(&str, usize)| Part {
+                name: format!("{prefix}{module}.{kind}"),
+                shape: [&[rows], columns].concat(),
+            };
+            modules.iter().map(part).collect()
+        };
+        self.matrices.push(Weight { parts: parts("weight", &[columns]) });
+        Projection {
+            matrix: MatrixId(self.matrices.len() - 1),
+            bias: bias.then(|| self.fused_vector(parts("bias", &[]))),
+        }
     }
 
     fn norm(&mut self, prefix: &str, module: &str, width: usize) -> VectorId {
-        self.vector(vec![(format!("{prefix}{module}.weight"), width)])
+        self.vector(format!("{prefix}{module}.weight"), width)
     }
 
-    fn vector(&mut self, parts: Vec<(String, usize)>) -> VectorId {
-        self.vectors.push(Weight { parts, columns: 1 });
+    fn vector(&mut self, name: String, width: usize) -> VectorId {
+        self.fused_vector(vec![Part { name, shape: vec![width] }])
+    }
+
+    fn fused_vector(&mut self, parts: Vec<Part>) -> VectorId {
+        self.vectors.push(Weight { parts });
         VectorId(self.vectors.len() - 1)
     }
 }

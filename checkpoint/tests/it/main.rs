@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use rouse_api::Device;
-use rouse_checkpoint::{Checkpoint, Config, Error, Layout, MemoryPlan, Source, TensorIndex};
+use rouse_checkpoint::{Checkpoint, Config, DecoderLayout, Error, Layout, MemoryPlan, Source, TensorIndex};
 use serde_json::{Value, json};
 
 /// The shape of granite-4.0-350m.
@@ -39,6 +39,54 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
         let error = granite(changes).unwrap_err().to_string();
         assert!(error.contains(mention), "{error}");
     }
+}
+
+/// Of Qwen3-30B-A3B.
+fn qwen3_moe(changes: Value) -> Result<Config, Error> {
+    let mut config = json!({
+        "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
+        "num_hidden_layers": 48, "num_attention_heads": 32, "head_dim": 128, "tie_word_embeddings": false,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    });
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    granite(config)
+}
+
+#[test]
+fn experts_that_cannot_be_served_are_refused_by_their_field() {
+    for (changes, mention) in [
+        (json!({"num_experts": null}), "`num_experts` is 0"),
+        (json!({"num_experts": 1366}), "outside 1 to 1365"),
+        (json!({"num_experts_per_tok": 17}), "`num_experts_per_tok` is 17, outside 1 to 16"),
+        (json!({"num_experts": 4}), "`num_experts_per_tok` is 8, outside 1 to 4"),
+        (json!({"moe_intermediate_size": null}), "`moe_intermediate_size`"),
+        (json!({"moe_intermediate_size": 100}), "2048 wide outside and 100 inside"),
+        (json!({"decoder_sparse_step": 0}), "`decoder_sparse_step`"),
+    ] {
+        let error = qwen3_moe(changes).unwrap_err().to_string();
+        assert!(error.contains(mention), "{error}");
+    }
+}
+
+#[test]
+fn only_the_layers_that_the_config_names_have_experts() {
+    for (changes, want) in [
+        (json!({"num_hidden_layers": 4}), [true; 4]),
+        (json!({"num_hidden_layers": 4, "decoder_sparse_step": 2}), [false, true, false, true]),
+        (json!({"num_hidden_layers": 4, "mlp_only_layers": [0, 3]}), [false, true, true, false]),
+        (json!({"num_hidden_layers": 4, "decoder_sparse_step": 5}), [false; 4]),
+    ] {
+        let layout = DecoderLayout::of(&qwen3_moe(changes).unwrap()).unwrap();
+        assert_eq!(layout.layers.iter().map(|it| it.mlp.router.is_some()).collect::<Vec<_>>(), want);
+    }
+}
+
+#[test]
+fn the_plan_of_experts_agrees_with_what_vllm_logs_on_a_gpu() {
+    let plan = MemoryPlan::new(&qwen3_moe(json!({})).unwrap().into(), Device::Cuda, None, 64);
+    let ratio = plan.weights_bytes as f64 / f64::from(1 << 30) / 56.88;
+    assert!((0.999..1.001).contains(&ratio), "{ratio}");
+    assert_eq!(plan.kv_bytes_per_token, 98_304);
 }
 
 #[test]
@@ -95,8 +143,8 @@ async fn read_spoilt(spoil: impl FnOnce(&Path), replace: impl FnOnce(&Path)) -> 
     replace(&shard);
     let index = TensorIndex::read(&checkpoint).await?;
     for matrix in Layout::of(&checkpoint.config().await?).matrices {
-        for (name, rows) in matrix.parts {
-            let tensor = index.tensor(&name, rows, matrix.columns)?;
+        for part in matrix.parts {
+            let tensor = index.tensor(&part)?;
             checkpoint.stream(&tensor.file, tensor.start..tensor.start + tensor.row_bytes, |_| {}).await?;
         }
     }

@@ -5,12 +5,14 @@
 //! between may merely be queued, so the host is free to fill masks and to stage the next step.
 
 mod batch;
+mod experts;
 mod sampling;
 
 use std::ops::{Range, RangeInclusive};
 
 pub use batch::{Batch, Span, Token};
 pub use bytes::Bytes;
+pub use experts::{ExpertInput, Mixture};
 pub use half::bf16;
 pub use rouse_api::Device;
 pub use rouse_api::rpc::{DeviceReport, Quantization};
@@ -107,7 +109,7 @@ pub struct StepLimits {
     pub sequences: usize,
     /// Tokens in a sequence.
     pub context: usize,
-    /// Columns of a matrix.
+    /// Values that a row brings to a projection, for all of its experts together.
     pub widest_input: usize,
     pub vocabulary: usize,
 }
@@ -148,6 +150,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     type Kv: Allocation;
     /// The staged batch, and scratch space for it.
     type Step: Allocation;
+    /// The experts that each row meets in one layer, with their weights.
+    type Routes: Allocation;
 
     /// Chooses the memory plan.
     const DEVICE: Device;
@@ -192,6 +196,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
         blocks: RangeInclusive<usize>,
     ) -> Result<Self::Kv>;
     fn step(&self, addresses: &Self::Addresses, shape: &AttentionShape, limits: StepLimits) -> Result<Self::Step>;
+    fn routes(&self, addresses: &Self::Addresses, mixture: Mixture, rows: usize) -> Result<Self::Routes>;
 
     // The rest is called by the engine's thread alone, in order.
 
@@ -271,6 +276,22 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
+
+    /// Chooses each row's experts by its scores.
+    fn route(&self, scores: &Self::Buffer, routes: &mut Self::Routes) -> Result<()>;
+
+    /// Projects each row by its expert's part of the matrix, which is whole panels. `out` is grouped.
+    fn project_experts(
+        &self,
+        step: &mut Self::Step,
+        routes: &Self::Routes,
+        input: ExpertInput<'_, Self>,
+        matrix: &Self::Matrix,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Each token's weighted sum of its grouped rows.
+    fn mix(&self, routes: &Self::Routes, grouped: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
     /// `out += positions[position] + token_types[0]`.
     fn add_positions(

@@ -4,6 +4,7 @@
 //! kernels and on its plain ones.
 
 mod attention;
+mod experts;
 mod rig;
 mod rows;
 mod sampling;
@@ -25,6 +26,7 @@ pub enum Operation {
     Decode,
     Blocks,
     Gate,
+    Experts,
     Pick,
     Logprobs,
 }
@@ -40,6 +42,7 @@ impl Operation {
             Self::Decode => "decode attention",
             Self::Blocks => "KV copies",
             Self::Gate => "gate",
+            Self::Experts => "experts",
             Self::Pick => "sampling",
             Self::Logprobs => "log probabilities",
         }
@@ -52,6 +55,7 @@ enum Case {
     Projection(rows::Projection),
     Gate(rows::Gate),
     Attention(attention::Attention),
+    Experts(experts::Experts),
     Sampling(sampling::Sampling),
 }
 
@@ -66,7 +70,10 @@ pub struct Trial {
 /// The trials of one seed. Their shapes are always the same.
 pub fn trials(seed: u64) -> Vec<Trial> {
     let rng = &mut StdRng::seed_from_u64(seed);
-    [rows::trials(rng), attention::trials(rng), sampling::trials(rng)].into_iter().flatten().collect()
+    [rows::trials(rng), attention::trials(rng), sampling::trials(rng), experts::trials(rng)]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 impl Trial {
@@ -78,6 +85,7 @@ impl Trial {
             Case::Projection(case) => case.run(rig),
             Case::Gate(case) => case.run(rig),
             Case::Attention(case) => case.run(rig),
+            Case::Experts(case) => case.run(rig),
             Case::Sampling(case) => case.run(rig),
         }
     }
@@ -89,6 +97,7 @@ impl Trial {
             Case::Projection(case) => case.expected(),
             Case::Gate(case) => case.expected(),
             Case::Attention(case) => case.expected(),
+            Case::Experts(case) => case.expected(),
             Case::Sampling(case) => case.expected(),
         };
         values.into_iter().map(|value| value as f32).collect()

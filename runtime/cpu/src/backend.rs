@@ -5,12 +5,13 @@ use std::ops::{Range, RangeInclusive};
 
 use half::f16;
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, LayerNorm, MatrixShape, Norm, Packing,
-    Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
+    Mixture, Norm, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
 };
 
 use crate::attention::Attention;
 use crate::buffer::Buffer;
+use crate::experts::Routes;
 use crate::kernels::{Kernels, LANES};
 use crate::kv::{Kv, narrow};
 use crate::matrix::{self, Matrix};
@@ -41,6 +42,7 @@ impl Backend for Cpu {
     type Buffer = Buffer;
     type Kv = Kv;
     type Step = Step;
+    type Routes = Routes;
 
     const DEVICE: Device = Device::Cpu;
     const COPIES_WEIGHTS: bool = false;
@@ -111,6 +113,10 @@ impl Backend for Cpu {
 
     fn step(&self, _: &(), shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
         Step::new(shape, limits.rows, limits.widest_input)
+    }
+
+    fn routes(&self, _: &(), mixture: Mixture, _: usize) -> Result<Routes> {
+        Ok(Routes::new(mixture))
     }
 
     fn resize_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
@@ -255,6 +261,33 @@ impl Backend for Cpu {
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         self.threads
             .for_each(out.rows_mut(gate_up.rows()), ROW_GRAIN, |row, out| self.kernels.gate(gate_up.row(row), out));
+        Ok(())
+    }
+
+    fn route(&self, scores: &Buffer, routes: &mut Routes) -> Result<()> {
+        routes.route(scores);
+        Ok(())
+    }
+
+    fn project_experts(
+        &self,
+        step: &mut Step,
+        routes: &Routes,
+        input: ExpertInput<'_, Self>,
+        matrix: &Matrix,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let (projection, rows) = (self.kernels.projection(&self.threads, matrix), routes.grouped(input));
+        projection.run_groups(routes.counts(), &rows, &mut step.packed, out.resize(rows.len()));
+        Ok(())
+    }
+
+    fn mix(&self, routes: &Routes, grouped: &Buffer, out: &mut Buffer) -> Result<()> {
+        let tokens = routes.of_tokens();
+        self.threads.for_each(out.rows_mut(tokens.len()).zip(tokens), ROW_GRAIN, |_, (out, choices)| {
+            out.fill(0.0);
+            choices.iter().for_each(|it| self.kernels.add_scaled(out, grouped.row(it.place), it.weight));
+        });
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod attention;
 mod backend;
 mod buffer;
 mod ceilings;
+mod experts;
 #[allow(unsafe_code)]
 mod kernels;
 mod kv;

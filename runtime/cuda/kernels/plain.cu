@@ -39,6 +39,20 @@ extern "C" __global__ void plain_project(const bf16* input, const bf16* matrix, 
     if (precise_out) precise_out[at] = sum;
 }
 
+// A row of the grid for each expert, and a thread for each of its outputs. `tokens` is null if the input is grouped.
+extern "C" __global__ void plain_project_experts(const bf16* input, const int* tokens, const int* starts,
+                                                 const bf16* matrix, int columns, int outputs, bf16* out) {
+    const int output = own_index();
+    if (output >= outputs) return;
+    const bf16* weights = matrix + (u64(blockIdx.y) * outputs + output) * columns;
+    for (int row = starts[blockIdx.y]; row < starts[blockIdx.y + 1]; row++) {
+        const bf16* values = input + u64(tokens ? tokens[row] : row) * columns;
+        float sum = 0.0f;
+        for (int i = 0; i < columns; i++) sum += widen(values[i]) * widen(weights[i]);
+        out[u64(row) * outputs + output] = narrow(sum);
+    }
+}
+
 // A thread for each query, key or value head.
 extern "C" __global__ void plain_rope_store(const Row* rows, bf16* qkv, int heads, int kv_heads, int head_dim,
                                             const float* frequencies, const float* query_weight,

@@ -4,12 +4,13 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, LayerNorm, MatrixShape, Norm, Packing,
-    Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
+    Mixture, Norm, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
 };
 
 use crate::buffer::{Buffer, check_width};
 use crate::driver::Addresses;
+use crate::experts::{self, Routes};
 use crate::kv::Kv;
 use crate::step::Step;
 use crate::store::{self, Store, Weights};
@@ -23,6 +24,7 @@ impl Backend for Cuda {
     type Buffer = Buffer;
     type Kv = Kv;
     type Step = Step;
+    type Routes = Routes;
 
     const DEVICE: Device = Device::Cuda;
     const COPIES_WEIGHTS: bool = true;
@@ -94,6 +96,10 @@ impl Backend for Cuda {
 
     fn step(&self, addresses: &Addresses, shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
         Step::new(&self.context, addresses, shape, limits)
+    }
+
+    fn routes(&self, addresses: &Addresses, mixture: Mixture, rows: usize) -> Result<Routes> {
+        Routes::new(&self.context, addresses, mixture, rows)
     }
 
     fn resize_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
@@ -181,6 +187,25 @@ impl Backend for Cuda {
 
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         operations::gate(self, gate_up, out)
+    }
+
+    fn route(&self, scores: &Buffer, routes: &mut Routes) -> Result<()> {
+        experts::route(self, scores, routes)
+    }
+
+    fn project_experts(
+        &self,
+        _: &mut Step,
+        routes: &Routes,
+        input: ExpertInput<'_, Self>,
+        matrix: &Weights,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        experts::project(self, routes, input, matrix, out)
+    }
+
+    fn mix(&self, routes: &Routes, grouped: &Buffer, out: &mut Buffer) -> Result<()> {
+        experts::mix(self, routes, grouped, out)
     }
 
     fn add_positions(&self, step: &Step, positions: &Weights, token_types: &Weights, out: &mut Buffer) -> Result<()> {

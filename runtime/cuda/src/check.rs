@@ -4,14 +4,14 @@
 use std::path::Path;
 
 use rouse_backend::{Backend, Result};
-use rouse_conformance::Operation::{self, Decode, Gate, Logprobs, Norm, Pick, Prefill, Projection, Rope};
+use rouse_conformance::Operation::{self, Decode, Experts, Gate, Logprobs, Norm, Pick, Prefill, Projection, Rope};
 use rouse_conformance::{Trial, trials};
 
 use crate::shelf::Shelved;
 use crate::{Cuda, Driver, blas, kernels, nvrtc};
 
 /// The operations that have a fast kernel and a plain one.
-pub const TWINNED: [Operation; 8] = [Norm, Projection, Rope, Prefill, Decode, Gate, Pick, Logprobs];
+pub const TWINNED: [Operation; 9] = [Norm, Projection, Rope, Prefill, Decode, Gate, Experts, Pick, Logprobs];
 const PASSED: &str = "passed";
 
 /// `PASSED`, or what is wrong. All other operations are plain meanwhile, so a difference is this one's fault.

@@ -37,10 +37,12 @@ kernels! {
     "elements.cu": receive, embed, keep_rows, add_bias, mask_logits, adjust_scores;
     "fused.cu": add_norm, gate, rope_store;
     "encoder.cu": add_positions, add_layer_norm, gelu;
+    "experts.cu": choose_experts, group_choices, project_experts, mix_experts;
     "prefill.cu": prefill_64, prefill_128;
     "decode.cu": decode_64, decode_128, merge_attention;
     "sampling.cu": pick, logprobs;
-    "plain.cu": plain_add_norm, plain_gate, plain_project, plain_rope_store, plain_attend, plain_pick, plain_logprobs;
+    "plain.cu": plain_add_norm, plain_gate, plain_project, plain_project_experts, plain_rope_store, plain_attend,
+        plain_pick, plain_logprobs;
 }
 
 /// Launches a kernel: its grid, the threads of a block, and then its arguments.

@@ -14,6 +14,7 @@ mod check;
 mod device;
 #[allow(unsafe_code)]
 mod driver;
+mod experts;
 mod graphs;
 mod kernels;
 mod kv;

@@ -12,7 +12,7 @@ use rand::{Rng, SeedableRng};
 use rouse_api::Device;
 use rouse_api::rpc::Tier;
 use rouse_backend::Ceilings;
-use rouse_checkpoint::{BLOCK_TOKENS, Config, DecoderLayout, Layout, MatrixId, MemoryPlan, reserved_bytes};
+use rouse_checkpoint::{BLOCK_TOKENS, Config, DecoderLayout, Layout, MatrixId, MemoryPlan, MlpLayout, reserved_bytes};
 
 use crate::gauged::Gauged;
 use crate::hosted::{Hosted, request};
@@ -176,11 +176,17 @@ pub async fn bench<B: Gauged>(
     run.hosted.bring(Tier::Remote).await?;
 
     let layout = Layout::of(&config);
-    let values = |MatrixId(index)| (layout.matrices[index].rows() * layout.matrices[index].columns) as u64;
-    let projections = parts.layers.iter().flat_map(|it| [it.qkv, it.output, it.gate_up, it.down]);
-    let sizes: Vec<u64> = projections.map(|projection| values(projection.matrix)).collect();
+    let values = |MatrixId(index)| (layout.matrices[index].rows() * layout.matrices[index].columns()) as u64;
+    let (active, all) = config.experts.as_ref().map_or((1, 1), |it| (it.active as u64, it.count as u64));
+    // The weights that one token meets.
+    let of_mlp = |MlpLayout { router, gate_up, down }: &MlpLayout| {
+        let whole = values(gate_up.matrix) + values(down.matrix);
+        router.map_or(whole, |router| values(router.matrix) + whole / all * active)
+    };
+    let sizes = parts.layers.iter().flat_map(|it| [values(it.qkv.matrix), values(it.output.matrix) + of_mlp(&it.mlp)]);
+    let sizes: Vec<u64> = sizes.collect();
     // Of the last layer, a prompt's tokens need only the first.
-    let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 3]].map(|sizes| sizes.iter().sum::<u64>());
+    let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 1]].map(|sizes| sizes.iter().sum::<u64>());
     Ok(Figures {
         ceilings,
         load,

@@ -8,7 +8,7 @@ use std::path::Path;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rouse_backend::bf16;
-use rouse_checkpoint::{Config, Layout};
+use rouse_checkpoint::{Config, Layout, Part};
 use serde_json::{Map, Value, json};
 
 /// A large tensor is made of runs from a pool of this many values, since drawing each would take minutes.
@@ -42,20 +42,17 @@ pub fn write_checkpoint(folder: &Path, config_json: &[u8]) -> anyhow::Result<()>
     let tokenizer = json!({"decoder": {"type": "ByteLevel"}, "model": {"vocab": {}}});
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;
 
-    let weights = layout.matrices.iter().chain(&layout.vectors);
-    let tensors: Vec<_> =
-        weights.flat_map(|it| it.parts.iter().map(|(name, rows)| (name, *rows, it.columns))).collect();
     let (mut entries, mut end) = (Map::new(), 0);
-    for &(name, rows, columns) in &tensors {
-        let (shape, start) = (if columns == 1 { vec![rows] } else { vec![rows, columns] }, end);
-        end += 2 * rows * columns;
+    for Part { name, shape } in layout.parts() {
+        let start = end;
+        end += 2 * shape.iter().product::<usize>();
         entries.insert(name.clone(), json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));
     }
     let (header, mut file) = (Value::Object(entries).to_string(), File::create(folder.join("model.safetensors"))?);
     file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())?;
 
     let (mut rng, mut pools, pool_values) = (StdRng::seed_from_u64(0), HashMap::new(), POOL_VALUES.min(end / 2));
-    for (_, rows, columns) in tensors {
+    for (rows, columns) in layout.parts().map(|part| (part.rows(), part.columns())) {
         let reach = (3.0 / columns as f32).sqrt();
         let range = if columns == 1 { 0.5..1.5 } else { -reach..reach };
         let value = |_| bf16::from_f32(rng.random_range(range.clone())).to_le_bytes();

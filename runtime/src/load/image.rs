@@ -40,7 +40,7 @@ impl Image {
             start..end
         };
         let shapes =
-            layout.matrices.iter().map(|it| MatrixShape { rows: it.rows(), columns: it.columns, quantization });
+            layout.matrices.iter().map(|it| MatrixShape { rows: it.rows(), columns: it.columns(), quantization });
         let matrices = shapes.map(|shape| (place(shape.packed_bytes::<B>()), shape)).collect();
         let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();
         Self { layout, matrices, vectors, end }

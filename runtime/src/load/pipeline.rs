@@ -100,9 +100,9 @@ fn divide<'a, B: Backend>(
     let mut parts = Vec::new();
     for (weight, range, matrix) in matrices.chain(vectors) {
         let (slot_rows, mut first_row) = (if matrix.is_some() { B::PANEL_ROWS } else { weight.rows() }, 0);
-        for (name, rows) in &weight.parts {
-            let tensor = index.tensor(name, *rows, weight.columns)?;
-            parts.push(Part { tensor, rows: *rows, matrix, first_slot: target.slots.len(), slot_rows, first_row });
+        for part in &weight.parts {
+            let (tensor, rows) = (index.tensor(part)?, part.rows());
+            parts.push(Part { tensor, rows, matrix, first_slot: target.slots.len(), slot_rows, first_row });
             first_row += rows;
         }
         let padding = range.start - (target.bytes - rest.len());

@@ -187,8 +187,15 @@ async fn a_stream_bounds_the_prompt_tokens_between_two_of_its_own<B: Tested>() {
 }
 
 #[tokio::test]
-async fn int8_gives_the_same_tokens_in_any_batch_and_from_its_own_cache_entry() {
-    let tiny = Tiny { quantization: Quantization::Int8, ..("granite".into()) };
+async fn int8_and_experts_give_the_same_tokens_in_any_batch_and_from_their_own_cache_entries() {
+    for (name, quantization) in
+        [("granite", Quantization::Int8), ("granite-moe", Quantization::None), ("qwen3-moe", Quantization::Int8)]
+    {
+        assert_same_in_any_batch(Tiny { quantization, ..name.into() }).await;
+    }
+}
+
+async fn assert_same_in_any_batch(tiny: Tiny) {
     let hosted = Hosted::new(tiny, Cpu::usual(), 4096).await;
     let mut alone = Vec::new();
     for request in mixed_requests() {
@@ -200,5 +207,22 @@ async fn int8_gives_the_same_tokens_in_any_batch_and_from_its_own_cache_entry() 
     let together = try_join_all(mixed_requests().into_iter().map(|it| hosted.generate(speculating(it)))).await.unwrap();
     for ((request, got), want) in mixed_requests().iter().zip(&together).zip(&alone) {
         hosted.assert_same(request, got, want).await;
+    }
+}
+
+/// With the plain kernels, since a sum in another order may tip a router, and then changes far more than its own rounding.
+#[tokio::test]
+async fn on_a_gpu_experts_give_the_same_tokens_in_a_graph_of_any_size() {
+    let hosted = Hosted::new("granite-moe", Cuda::all().pop().unwrap(), 4096).await;
+    let requests = |tenant: &'static str| {
+        mixed_requests().into_iter().zip(8..14).map(move |(it, max_tokens)| GenerateRequest {
+            max_tokens,
+            tenant: tenant.into(),
+            ..it
+        })
+    };
+    let together = try_join_all(requests("a").map(|it| hosted.generate(it))).await.unwrap();
+    for (request, got) in requests("b").zip(together) {
+        assert_eq!(bits(&got), bits(&hosted.generate(request).await.unwrap()));
     }
 }

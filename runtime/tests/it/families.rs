@@ -4,7 +4,7 @@ use super::*;
 
 on_every_back_end!(every_family_matches_transformers_with_every_kernel_set,);
 
-const FAMILIES: [&str; 6] = ["granite", "granite3", "llama", "mistral", "qwen2", "qwen3"];
+const FAMILIES: [&str; 8] = ["granite", "granite3", "granite-moe", "llama", "mistral", "qwen2", "qwen3", "qwen3-moe"];
 
 /// The largest error in any log probability at any position, with the next token forced each time.
 async fn worst_error<B: Tested>(tiny: Tiny, bed: Bed<B>) -> f32 {

@@ -173,9 +173,8 @@ fn replaced(cuda: &Cuda) -> Vec<String> {
 
 #[test]
 fn a_new_kind_of_gpu_is_checked_once_and_what_fails_there_is_replaced() {
-    let attention = [Operation::Prefill, Operation::Decode];
-    for (sabotage, failing) in [(None, &[][..]), (Some("mma"), &attention), (Some("matmul"), &[Operation::Projection])]
-    {
+    let with_mma = [Operation::Prefill, Operation::Decode, Operation::Experts];
+    for (sabotage, failing) in [(None, &[][..]), (Some("mma"), &with_mma), (Some("matmul"), &[Operation::Projection])] {
         let folder = tempfile::tempdir().unwrap();
         for is_first in [true, false] {
             let gpu = Gpu::new(Spec::default());

@@ -200,6 +200,6 @@ pub fn request(prompt: &[u32], max_tokens: u32) -> GenerateRequest {
 }
 
 /// Log probabilities too, so that a difference in the last bit shows before it flips a token.
-fn bits(tokens: &[GeneratedToken]) -> Vec<(u32, u32)> {
+pub fn bits(tokens: &[GeneratedToken]) -> Vec<(u32, u32)> {
     tokens.iter().map(|token| (token.token, token.logprob.to_bits())).collect()
 }

@@ -66,45 +66,82 @@ pub struct Projection<'a> {
     pub(super) matrix: &'a Matrix,
 }
 
+/// Rows of input that stay in the second cache together, and the first panel of their part of the matrix.
+struct Block {
+    rows: Range<usize>,
+    panel: usize,
+}
+
 impl Projection<'_> {
-    fn blocks(&self, rows: usize) -> usize {
-        rows.div_ceil(BLOCK_WORDS / (self.products.input_words)(BLOCK_PAIRS)).max(1)
+    /// The panels of each of so many equal parts of the matrix.
+    fn part_panels(&self, parts: usize) -> usize {
+        let rows = self.matrix.shape().rows;
+        assert!(parts == 1 || rows.is_multiple_of(parts * LANES));
+        rows.div_ceil(LANES) / parts
+    }
+
+    fn blocks(&self, groups: &[usize]) -> Vec<Block> {
+        let (most, panels) = (BLOCK_WORDS / (self.products.input_words)(BLOCK_PAIRS), self.part_panels(groups.len()));
+        let (mut blocks, mut end) = (Vec::new(), 0);
+        for (part, &rows) in groups.iter().enumerate().filter(|(_, rows)| **rows > 0) {
+            let (start, each) = (end, rows.div_ceil(rows.div_ceil(most)).next_multiple_of(self.products.tile_rows));
+            end += rows;
+            let block = |row: usize| Block { rows: row..end.min(row + each), panel: part * panels };
+            blocks.extend((start..end).step_by(each).map(block));
+        }
+        blocks
     }
 
     /// `out` gets a row for each of `input`, padded to whole panels. `packed` is scratch space.
     pub fn run(&self, input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
-        let (rows, panels) = (input.len(), self.matrix.shape().rows.div_ceil(LANES));
-        let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(self.blocks(rows));
+        self.run_groups(&[input.len()], input, packed, out);
+    }
+
+    /// The matrix is equal parts, one after another, and `groups` has the rows of input for each.
+    pub fn run_groups(&self, groups: &[usize], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
+        let (blocks, panels) = (self.blocks(groups), self.part_panels(groups.len()));
+        let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(blocks.len().max(1));
         let run = panels.div_ceil(tasks).next_multiple_of(GROUP_PANELS);
         let runs: Vec<_> = (0..panels).step_by(run).map(|first| first..panels.min(first + run)).collect();
-        self.run_on(&runs, input, packed, out);
+        self.compute(&blocks, &runs, panels, input, packed, out);
     }
 
     /// Computes only these runs of panels, which ascend.
     pub fn run_on(&self, runs: &[Range<usize>], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
+        self.compute(&self.blocks(&[input.len()]), runs, self.part_panels(1), input, packed, out);
+    }
+
+    /// Each block meets these runs of its part, which has `part_panels`.
+    fn compute(
+        &self,
+        blocks: &[Block],
+        runs: &[Range<usize>],
+        part_panels: usize,
+        input: &[&[f32]],
+        packed: &mut [u32],
+        out: &mut [f32],
+    ) {
         let (&Self { products, threads, matrix }, rows) = (self, input.len());
-        let (columns, out_stride) = (matrix.shape().columns, matrix.shape().rows.next_multiple_of(LANES));
+        let (columns, out_stride) = (matrix.shape().columns, part_panels * LANES);
         assert!(input.iter().all(|row| row.len() == columns) && out.len() == rows * out_stride);
-        assert!(runs.iter().flat_map(|run| [run.start, run.end]).chain([out_stride / LANES]).is_sorted());
-        if rows == 0 {
-            return;
-        }
-        let (row_words, tile_rows) = ((products.input_words)(columns / 2), products.tile_rows);
-        let tiles = input.chunks(tile_rows).zip(packed[..rows * row_words].chunks_mut(tile_rows * row_words));
+        assert!(runs.iter().flat_map(|run| [run.start, run.end]).chain([part_panels]).is_sorted());
+        assert_eq!(blocks.last().map_or(0, |block| block.rows.end), rows);
+        let (row_words, mut rest) = ((products.input_words)(columns / 2), &mut *packed);
+        let tiles = blocks.iter().flat_map(|block| input[block.rows.clone()].chunks(products.tile_rows));
+        let tiles = tiles.map(|tile| (tile, rest.split_off_mut(..tile.len() * row_words).expect("a step has room")));
         // SAFETY: the CPU has the features, and packing checks its own bounds.
         threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
 
-        let block_rows = rows.div_ceil(self.blocks(rows)).next_multiple_of(tile_rows);
         let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
-        threads.run(rows.div_ceil(block_rows) * runs.len(), &|index| {
-            let (row, panels) = (index / runs.len() * block_rows, &runs[index % runs.len()]);
+        threads.run(blocks.len() * runs.len(), &|index| {
+            let (Block { rows, panel }, panels) = (&blocks[index / runs.len()], &runs[index % runs.len()]);
             let task = Task {
-                input: packed[row * row_words..].as_ptr(),
-                rows: block_rows.min(rows - row),
+                input: packed[rows.start * row_words..].as_ptr(),
+                rows: rows.len(),
                 pairs: columns / 2,
-                weights: matrix.panels(panels.start).as_ptr(),
+                weights: matrix.panels(panel + panels.start).as_ptr(),
                 panels: panels.len(),
-                out: out.0.wrapping_add(row * out_stride + panels.start * LANES),
+                out: out.0.wrapping_add(rows.start * out_stride + panels.start * LANES),
                 out_stride,
             };
             // SAFETY: the CPU has the features. The task's rows were packed above, matrix and output are

@@ -1,0 +1,81 @@
+//! Trials of a mixture of experts: routing, both kinds of projection, and mixing.
+
+use rand::rngs::StdRng;
+use rouse_backend::Precision::{Full, Half};
+use rouse_backend::{Backend, ExpertInput, Mixture, Result, StepLimits};
+
+use crate::rig::{Rig, SMALLEST, dot, values, widened};
+use crate::{Case, Operation, Trial};
+
+/// Three roundings to BF16.
+const TOLERANCE: f32 = 0.015;
+const INNER: usize = 48;
+const OUTPUTS: usize = 80;
+
+pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
+    // Idle experts and more than a warp of them; several tiles of rows for each; one expert a token; and all of them.
+    let shapes = [(2, 40, 16, true, 136), (75, 5, 3, false, 40), (9, 3, 1, true, 8), (3, 2, 2, false, 1056)];
+    let trial = |(rows, experts, active, normalises, columns): (usize, usize, usize, bool, usize)| {
+        let case = Experts {
+            mixture: Mixture { experts, active, normalises },
+            // So few different ones that many tie.
+            scores: values(rng, rows * experts).iter().map(|score| (4.0 * score).round() / 2.0 + 0.25).collect(),
+            input: values(rng, rows * columns).iter().map(|value| value / 8.0).collect(),
+            first: values(rng, experts * INNER * columns),
+            second: values(rng, experts * OUTPUTS * INNER).iter().map(|value| value / 4.0).collect(),
+            columns,
+        };
+        let name = format!("{rows} x {columns} through {active} of {experts}");
+        Trial { operation: Operation::Experts, name, tolerance: TOLERANCE, case: Case::Experts(case) }
+    };
+    shapes.map(trial).into()
+}
+
+pub struct Experts {
+    mixture: Mixture,
+    scores: Vec<f32>,
+    input: Vec<f32>,
+    first: Vec<f32>,
+    second: Vec<f32>,
+    columns: usize,
+}
+
+impl Experts {
+    pub fn run<B: Backend>(&self, rig: &Rig<'_, B>) -> Result<Vec<f32>> {
+        let (backend, Mixture { experts, active, .. }) = (rig.backend, self.mixture);
+        let rows = self.scores.len() / experts;
+        let widest_input = active * self.columns.max(INNER).next_multiple_of(16);
+        let step = &mut rig.step(StepLimits { rows, widest_input, ..SMALLEST })?;
+        let routes = &mut backend.routes(&rig.addresses, self.mixture, rows)?;
+        let (input, mut inner) = (rig.filled(&self.input, self.columns, Half)?, rig.empty(rows * active, INNER, Half)?);
+        let (mut outputs, mut mixed) = (rig.empty(rows * active, OUTPUTS, Half)?, rig.empty(rows, OUTPUTS, Half)?);
+        let (first, second) = (rig.matrix(&self.first, self.columns)?, rig.matrix(&self.second, INNER)?);
+        let scores = rig.filled(&self.scores, experts, Full)?;
+        backend.route(&scores, routes)?;
+        backend.project_experts(step, routes, ExpertInput::Tokens(&input), &first, &mut inner)?;
+        backend.project_experts(step, routes, ExpertInput::Grouped(&inner), &second, &mut outputs)?;
+        backend.mix(routes, &outputs, &mut mixed)?;
+        backend.read_rows(&mixed)
+    }
+
+    pub fn expected(&self) -> Vec<f64> {
+        let Mixture { experts, active, normalises } = self.mixture;
+        let through = |matrix: &[f32], expert: usize, row: &[f64]| -> Vec<f64> {
+            let own = widened(matrix.chunks(matrix.len() / experts).nth(expert).expect("each has a part"));
+            own.chunks(row.len()).map(|weights| dot(row, weights)).collect()
+        };
+        let of_token = |(scores, input): (&[f32], &[f32])| {
+            let mut order: Vec<usize> = (0..experts).collect();
+            order.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
+            let share = |expert: &usize| f64::from(scores[*expert]).exp();
+            let total: f64 = order[..if normalises { active } else { experts }].iter().map(share).sum();
+            let mut sums = vec![0.0; OUTPUTS];
+            for expert in &order[..active] {
+                let outputs = through(&self.second, *expert, &through(&self.first, *expert, &widened(input)));
+                sums.iter_mut().zip(outputs).for_each(|(sum, output)| *sum += share(expert) / total * output);
+            }
+            sums
+        };
+        self.scores.chunks(experts).zip(self.input.chunks(self.columns)).flat_map(of_token).collect()
+    }
+}
