@@ -73,6 +73,9 @@ pub struct ModelFields {
     /// The checkpoint: s3://bucket/prefix, hf://org/name[@revision], a bare org/name, or the absolute path of a folder.
     #[schemars(length(max = 1024), extend("x-kubernetes-validations" = source_rules()))]
     pub source: String,
+    /// Another Model of this namespace, if `source` is a PEFT LoRA adapter of it. The adapter is served by that one's replicas, and follows its pools, priority, batch and scaling.
+    #[schemars(length(min = 1, max = 253))]
+    pub base: Option<String>,
     /// A Secret in this namespace with the settings for the source, such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION or HF_TOKEN. Left out, the pods' own identity is used.
     pub secret_ref: Option<SecretRef>,
     /// What clients may also put in `model`.
@@ -178,6 +181,27 @@ pub struct ScalingFields {
 }
 
 impl ModelFields {
+    /// Of the fields that are the base's to set, it refuses those for which Kubernetes fills in no such value.
+    fn check_base(&self, name: &ModelName, base: &str) -> Result<ModelName, String> {
+        let scaling = self.scaling.clone().unwrap_or_default();
+        let of_base = [
+            ("pools", self.pools.is_some()),
+            ("exclusive", self.exclusive == Some(true)),
+            ("quantization", self.quantization.is_some()),
+            ("draftSource", self.speculation.as_ref().is_some_and(|it| it.draft_source.is_some())),
+            ("minReplicas", scaling.min_replicas > Some(0)),
+            ("maxReplicas", scaling.max_replicas.is_some()),
+        ];
+        match (base.parse::<ModelName>(), of_base.into_iter().find(|(_, is_set)| *is_set)) {
+            (Err(error), _) => Err(format!("`base` must name a Model: {error}")),
+            (Ok(base), _) if base == *name => Err("`base` is the model itself; name the one that it adapts".into()),
+            (Ok(base), Some((field, _))) => {
+                Err(format!("an adapter has the `{field}` of its base; set it on `{base}`"))
+            }
+            (Ok(base), None) => Ok(base),
+        }
+    }
+
     /// What they leave out comes from `defaults`.
     pub fn to_spec(
         &self,
@@ -212,11 +236,13 @@ impl ModelFields {
             captures: self.capture.unwrap_or_default(),
             ..self.tools.clone().unwrap_or_default().to_handling(&name)?
         };
+        let base = self.base.as_deref().map(|base| self.check_base(&name, base)).transpose()?;
         let alias = |alias: &AliasFields| Alias { name: alias.name.clone(), weight: alias.weight };
         Ok(ModelSpec {
             name,
             namespace,
             source: self.source.clone(),
+            base,
             aliases: self.aliases.iter().flatten().map(alias).collect(),
             priority: self.priority.unwrap_or(defaults.priority),
             exclusive: self.exclusive.unwrap_or(defaults.exclusive),

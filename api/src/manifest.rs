@@ -147,6 +147,7 @@ mod tests {
         let want = ModelSpec {
             name: "m".parse().unwrap(),
             source: "org/m".into(),
+            base: None,
             namespace: None,
             aliases: vec![Alias { name: "org/M".into(), weight: Some(3) }],
             priority: -2,
@@ -207,6 +208,10 @@ mod tests {
             (manifest("tools: {cascade: {model: s, minConfidence: 80}}"), &["from 0 to 1"]),
             (manifest("tools: {routing: {model: m}}"), &["`routing.model` is the model itself"]),
             (manifest("tools: {routing: {model: e, topTools: 0}}"), &["from 1 to 512"]),
+            (manifest("base: org/B"), &["`base` must name a Model"]),
+            (manifest("base: m"), &["`base` is the model itself"]),
+            (manifest("base: b\n  scaling: {minReplicas: 1}"), &["`minReplicas`", "set it on `b`"]),
+            (manifest("base: b\n  quantization: int8"), &["`quantization`", "set it on `b`"]),
             (manifest("maxBatch: 0"), &["`maxBatch` is 0"]),
             (manifest("quantization: fp8"), &["fp8", "int8"]),
             (manifest("maxPrefillChunk: 0"), &["`maxPrefillChunk` is 0"]),

@@ -38,6 +38,17 @@ impl Sampling {
     }
 }
 
+impl Description {
+    pub fn adapted_revision(base: &str, adapter: &str) -> String {
+        format!("{base}+{adapter}")
+    }
+
+    /// The revision of the weights, and the id of the adapter, which is empty if there is none.
+    pub fn split_revision(revision: &str) -> (&str, &str) {
+        revision.split_once('+').unwrap_or((revision, ""))
+    }
+}
+
 impl Rates {
     /// For a model that has not been measured: a request takes a second.
     pub const UNMEASURED: Self =

@@ -18,6 +18,8 @@ pub struct ModelSpec {
     pub namespace: Option<String>,
     /// `s3://bucket/prefix`, `hf://org/name[@rev]` or a folder.
     pub source: String,
+    /// If `source` is an adapter, the model that it changes.
+    pub base: Option<ModelName>,
     /// What clients may also put in `model`.
     pub aliases: Vec<Alias>,
     /// A model never evicts one of higher priority.
@@ -75,6 +77,11 @@ impl ModelSpec {
         self.regions.is_empty() || self.regions.iter().any(|it| Some(it.as_str()) == region)
     }
 
+    /// Whether its requests stay within its regions if they go to the other.
+    pub fn may_use(&self, other: &Self) -> bool {
+        self.regions.is_empty() || !other.regions.is_empty() && other.regions.iter().all(|it| self.may_be_in(Some(it)))
+    }
+
     /// Whether the other is served by the same replicas, with the same description.
     pub fn loads_as(&self, other: &Self) -> bool {
         (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
@@ -90,6 +97,7 @@ impl Default for ModelSpec {
             name: "unnamed".parse().expect("it is a valid name"),
             namespace: None,
             source: String::new(),
+            base: None,
             aliases: Vec::new(),
             priority: 0,
             exclusive: false,

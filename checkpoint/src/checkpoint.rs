@@ -7,6 +7,7 @@ use bytes::Bytes;
 use rouse_api::rpc::{Access, File, Revision};
 use serde::Deserialize;
 
+use crate::adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::error::parse_json;
 use crate::store::Store;
 use crate::{Config, Error, Layout, Source, TensorIndex, sentences};
@@ -65,11 +66,41 @@ struct ShardIndex {
 impl Checkpoint {
     /// Pins the files that the source holds now.
     pub async fn resolve(source: &Source, access: &Access) -> Result<Self, Error> {
-        let mut checkpoint = Self::list(source, access).await?;
-        checkpoint.file(CONFIG)?;
-        checkpoint.file(TOKENIZER)?;
-        checkpoint.pin().await?;
-        Ok(checkpoint)
+        Self::list(source, access).await?.into_model().await
+    }
+
+    /// The same for an adapter.
+    pub async fn resolve_adapter(source: &Source, access: &Access) -> Result<Self, Error> {
+        Self::list(source, access).await?.into_adapter()
+    }
+
+    pub(crate) async fn into_model(mut self) -> Result<Self, Error> {
+        self.refuse_adapter()?;
+        self.file(CONFIG)?;
+        self.file(TOKENIZER)?;
+        self.pin().await.map(|()| self)
+    }
+
+    pub(crate) fn into_adapter(mut self) -> Result<Self, Error> {
+        let own = [ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+        if let Some(file) = own.into_iter().find(|file| self.file(file).is_err()) {
+            let remedy = "point the source at a folder that PEFT has saved as safetensors, or leave `base` out";
+            return Err(Error::Refused { place: self.revision.source, cause: format!("it has no {file}"), remedy });
+        }
+        self.keep_only(|path| own.contains(&path));
+        Ok(self)
+    }
+
+    pub(crate) fn is_adapter(&self) -> bool {
+        self.file(ADAPTER_CONFIG).is_ok() && self.file(WEIGHTS).is_err() && self.file(SHARD_INDEX).is_err()
+    }
+
+    pub(crate) fn refuse_adapter(&self) -> Result<(), Error> {
+        (!self.is_adapter()).then_some(()).ok_or_else(|| Error::Refused {
+            place: self.revision.source.clone(),
+            cause: "it is an adapter, and no whole model".into(),
+            remedy: "serve it by a manifest whose `base` names the Model that it adapts",
+        })
     }
 
     /// With every file that the source holds, and no id.
@@ -96,11 +127,13 @@ impl Checkpoint {
         for shard in &shards {
             self.file(shard)?;
         }
+        self.keep_only(|path| shards.contains(path) || SERVING_FILES.contains(&path));
+        Ok(())
+    }
 
+    fn keep_only(&mut self, is_own: impl Fn(&str) -> bool) {
         let Revision { id, source, files } = &mut self.revision;
-        files.retain(|file| {
-            shards.contains(&file.path) || SERVING_FILES.iter().chain(&COMPANION_FILES).any(|name| *name == file.path)
-        });
+        files.retain(|file| is_own(&file.path) || COMPANION_FILES.contains(&&*file.path));
         files.sort_by(|a, b| a.path.cmp(&b.path));
         let mut hasher = blake3::Hasher::new();
         // Any server can claim a name and versions, so only those from the same one stand for the same content.
@@ -109,7 +142,6 @@ impl Checkpoint {
             hasher.update(format!("\0{}\0{}\0{}", file.path, file.size, file.version).as_bytes());
         }
         *id = hasher.finalize().to_hex()[..32].to_owned();
-        Ok(())
     }
 
     /// Opens files that were pinned elsewhere.
@@ -175,7 +207,7 @@ impl Checkpoint {
         }
     }
 
-    async fn read_whole(&self, path: &str) -> Result<Bytes, Error> {
+    pub(crate) async fn read_whole(&self, path: &str) -> Result<Bytes, Error> {
         let file = self.file(path)?;
         if file.size > MAX_METADATA_BYTES {
             return Err(Error::damaged(

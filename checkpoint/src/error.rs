@@ -27,6 +27,15 @@ pub enum Error {
     #[error("{what} is not supported; {remedy}")]
     Unsupported { what: String, remedy: &'static str },
 
+    #[error("the adapter does not fit its base: {tensor} {cause}; name the model that it was trained on as its `base`")]
+    Misfit { tensor: String, cause: String },
+
+    #[error(
+        "the adapter and its base need {} but a worker has {}; raise --memory (`deviceMemory` in a GpuPool), or lower the base's `maxContext`",
+        ByteSize(*needed), ByteSize(*available),
+    )]
+    AdapterDoesNotFit { needed: u64, available: u64 },
+
     #[error("its draft model cannot be used: {0}")]
     Draft(Box<Error>),
 

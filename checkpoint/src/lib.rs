@@ -5,6 +5,7 @@
 //! A [`Checkpoint`] pins exact files. Reading one that has changed since is an error, so weights of
 //! two versions are never mixed.
 
+mod adapter;
 mod cache;
 mod checkpoint;
 mod config;
@@ -25,6 +26,7 @@ mod tensors;
 mod tool_format;
 mod vocabulary;
 
+pub use adapter::{Adapter, Change, MAX_RANK, Site, Sites};
 pub use cache::{Cache, Entry};
 pub use checkpoint::Checkpoint;
 pub use config::Config;

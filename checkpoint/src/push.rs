@@ -3,6 +3,7 @@
 use futures::StreamExt;
 use rouse_api::rpc::{Access, File};
 
+use crate::adapter::ADAPTER_CONFIG;
 use crate::checkpoint::{CONFIG, SERVING_FILES};
 use crate::store::Bucket;
 use crate::{Checkpoint, Error, Source, TensorIndex, progress_bar};
@@ -20,7 +21,8 @@ pub async fn push(source: &Source, destination: &Source) -> Result<Vec<File>, Er
     };
     let bucket = Bucket::connect(bucket, prefix, &Access::default()).await;
     let existing = bucket.list().await?;
-    let checkpoint = Checkpoint::resolve(source, &Access::default()).await?;
+    let listed = Checkpoint::list(source, &Access::default()).await?;
+    let checkpoint = if listed.is_adapter() { listed.into_adapter()? } else { listed.into_model().await? };
     let mut files = checkpoint.revision().files.clone();
 
     // Such a file would be served as part of the new checkpoint, and deleting is the user's choice.
@@ -33,7 +35,7 @@ pub async fn push(source: &Source, destination: &Source) -> Result<Vec<File>, Er
     TensorIndex::read(&checkpoint).await?;
 
     // A prefix without its config is no checkpoint, so a first push that breaks off serves nothing.
-    files.sort_by_key(|file| file.path == CONFIG);
+    files.sort_by_key(|file| [CONFIG, ADAPTER_CONFIG].contains(&&*file.path));
     let bar = progress_bar(format!("pushing to {destination}"), files.iter().map(|file| file.size).sum());
     for file in &files {
         let part_bytes = PART_BYTES.max(file.size.div_ceil(MAX_PARTS));

@@ -93,6 +93,11 @@ impl Settings {
         }
     }
 
+    /// Of a template that comes without a checkpoint.
+    pub fn format_taught_by(template: &str) -> ToolFormat {
+        tool_format::taught_by(template).unwrap_or(ToolFormat::Generic)
+    }
+
     pub fn tool_format(&self) -> ToolFormat {
         let taught =
             self.tool_template.as_ref().or(self.chat_template.as_ref()).and_then(|it| tool_format::taught_by(it));

@@ -25,6 +25,7 @@ impl Survey {
             return Ok(Self { config: Config::parse(&json)?, stored_bytes: None });
         }
         let mut checkpoint = Checkpoint::list(source, &Access::default()).await?;
+        checkpoint.refuse_adapter()?;
         let config = checkpoint.config().await?;
         if checkpoint.shards().next().is_none() {
             return Ok(Self { config, stored_bytes: None });

@@ -1,7 +1,7 @@
 //! Where each tensor lies, from the safetensors headers alone, and what its bytes mean.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use futures::{StreamExt, TryStreamExt};
 use half::{bf16, f16};
@@ -79,6 +79,20 @@ impl TensorIndex {
         let names =
             |(index, shard): (usize, &Shard)| shard.metadata.offset_keys().into_iter().map(move |name| (name, index));
         Ok(Self { shard_of: shards.iter().enumerate().flat_map(names).collect(), shards })
+    }
+
+    /// In order.
+    pub(crate) fn names(&self) -> BTreeSet<&str> {
+        self.shard_of.keys().map(String::as_str).collect()
+    }
+
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.shards[*self.shard_of.get(name)?].metadata.info(name)?.shape)
+    }
+
+    /// Each shard, and where its last tensor ends.
+    pub fn files(&self) -> impl Iterator<Item = (&File, u64)> {
+        self.shards.iter().map(|shard| (&shard.file, shard.data_start + shard.metadata.data_len() as u64))
     }
 
     /// Checks that every tensor of the layout is there, in its shape.

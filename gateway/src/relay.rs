@@ -9,7 +9,7 @@ use async_stream::try_stream;
 use futures::Stream;
 use rouse_api::TRIAL_TOKENS;
 use rouse_api::rpc::worker_client::WorkerClient;
-use rouse_api::rpc::{Finish, GenerateRequest, GeneratedToken};
+use rouse_api::rpc::{Description, Finish, GenerateRequest, GeneratedToken};
 use tonic::{Code, Status};
 
 use crate::error::ApiError;
@@ -42,9 +42,9 @@ struct Suspicion {
     failed_trials: usize,
 }
 
-fn affinity(request: &GenerateRequest) -> u64 {
+fn affinity(request: &GenerateRequest, adapter: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (&request.tenant, &request.prompt[..request.prompt.len().min(AFFINITY_TOKENS)]).hash(&mut hasher);
+    (&request.tenant, adapter, &request.prompt[..request.prompt.len().min(AFFINITY_TOKENS)]).hash(&mut hasher);
     hasher.finish()
 }
 
@@ -69,6 +69,9 @@ fn verdict(status: &Status, ticket: &Ticket) -> Option<ApiError> {
         Code::InvalidArgument => Some(ApiError::bad_request("invalid_value", status.message())),
         Code::ResourceExhausted if is_from_worker(status) => Some(ApiError::schemas_busy(status.message())),
         Code::Internal | Code::PermissionDenied if is_from_worker(status) => Some(ApiError::internal(status.message())),
+        Code::FailedPrecondition if is_from_worker(status) => {
+            Some(ApiError::unavailable(&ticket.model, status.message()))
+        }
         Code::DeadlineExceeded if is_from_worker(status) => Some(ticket.timed_out(status.message())),
         _ => None,
     }
@@ -85,8 +88,9 @@ pub fn tokens(
 ) -> impl Stream<Item = Result<Progress, ApiError>> {
     try_stream! {
         let mut suspicion = Suspicion::default();
+        own.adapter = Description::split_revision(&revision).1.to_owned();
         own.max_wait_ms = (ticket.max_wait.as_millis() as u64).max(1);
-        while let Some(route) = ticket.route(&revision, affinity(&shared)).await? {
+        while let Some(route) = ticket.route(&revision, affinity(&shared, &own.adapter)).await? {
             let (mut catalogue, had) = (queues.catalogue_changes(), own.generated.len());
             ticket.timing.enter(Stage::Prefill);
             (own.placement, own.waited_ms) = (route.placement, ticket.waited().as_millis() as u64);

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
 use futures::future::OptionFuture;
-use rouse_api::ModelSpec;
-use rouse_api::rpc::{Access, Description, Pooling};
-use rouse_checkpoint::{Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, Vocabulary};
+use rouse_api::rpc::{Access, Description, Pooling, Revision};
+use rouse_api::{ModelSpec, ToolFormat};
+use rouse_checkpoint::{Adapter, Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, Vocabulary};
 use tokio::sync::{OnceCell, Semaphore};
 
 /// Each has connections of its own to its store.
@@ -23,9 +23,21 @@ pub struct Described {
     pub description: Description,
     pub recipe: Recipe,
     pub plans: Plans,
+    pub config: Config,
     /// These keep its tokenizer and templates among the [`Assets`].
     _tokenizer: Arc<OnceCell<Asset>>,
     _templates: Vec<Arc<Bytes>>,
+}
+
+pub struct DescribedAdapter {
+    /// What it was read for, and with.
+    pub spec: ModelSpec,
+    pub access: Access,
+    pub revision: Revision,
+    pub adapter: Adapter,
+    /// Where its spec sets them. The base's stand in otherwise.
+    pub template: Option<Asset>,
+    pub tool_format: Option<ToolFormat>,
 }
 
 /// A content's hash, and what keeps it among the assets.
@@ -103,6 +115,25 @@ impl Assets {
         Ok((checkpoint, config))
     }
 
+    /// `source` is the spec's, or that with its files pinned.
+    pub async fn describe_adapter(
+        &self,
+        spec: &ModelSpec,
+        source: &str,
+        access: &Access,
+    ) -> Result<DescribedAdapter, Error> {
+        let _turn = self.readings.acquire().await;
+        let checkpoint = Checkpoint::resolve_adapter(&source.parse()?, access).await?;
+        Ok(DescribedAdapter {
+            spec: spec.clone(),
+            access: access.clone(),
+            revision: checkpoint.revision().clone(),
+            adapter: Adapter::read(&checkpoint).await?.0,
+            template: spec.chat_template.clone().map(|text| self.keep(text.into())),
+            tool_format: spec.tool_format.or(spec.chat_template.as_deref().map(Settings::format_taught_by)),
+        })
+    }
+
     /// `source` and `draft` are the spec's, or those with their files pinned.
     pub async fn describe(
         &self,
@@ -152,6 +183,14 @@ impl Assets {
             tool_format,
             pooling: pooling.into(),
         };
-        Ok(Described { spec, description, recipe, plans, _tokenizer: shared, _templates: templates })
+        Ok(Described {
+            spec,
+            description,
+            recipe,
+            plans,
+            config: configs.target,
+            _tokenizer: shared,
+            _templates: templates,
+        })
     }
 }

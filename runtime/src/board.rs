@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::Stream;
-use rouse_api::rpc::{Order, Orders, Phase, Resident, Tier, WorkerState};
+use rouse_api::rpc::{AdapterOrder, Order, Orders, Phase, Resident, Tier, WorkerState};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -14,6 +14,8 @@ use crate::door::Door;
 struct Placement {
     report: Resident,
     door: Option<Arc<Door>>,
+    /// By their ids.
+    adapters: BTreeMap<String, AdapterOrder>,
     tier: watch::Sender<Tier>,
     sent_away: CancellationToken,
 }
@@ -56,16 +58,20 @@ impl Board {
             }
             (state.epoch, state.sequence) = (epoch, sequence);
             for (number, placement) in state.placements.iter_mut().filter(|(_, it)| !it.sent_away.is_cancelled()) {
-                placement.order(orders.iter().find(|it| it.placement == *number).map_or(Tier::Remote, Order::tier));
+                let order = orders.iter_mut().find(|it| it.placement == *number);
+                placement.order(order.as_deref().map_or(Tier::Remote, Order::tier));
+                order.into_iter().for_each(|order| placement.offer(order));
             }
             orders.retain(|order| !state.placements.contains_key(&order.placement));
-            let assign = |order: Order| {
+            let assign = |mut order: Order| {
                 let Order { placement, tier, allowance, .. } = order;
                 let phase = Phase::Fetching.ordered(order.tier()).into();
                 let report =
                     Resident { placement, phase, tier, model: order.model.clone(), allowance, ..Resident::default() };
                 let ((sender, tier), sent_away) = (watch::channel(order.tier()), CancellationToken::new());
-                let new = Placement { report, door: None, tier: sender, sent_away: sent_away.clone() };
+                let mut new =
+                    Placement { report, door: None, adapters: [].into(), tier: sender, sent_away: sent_away.clone() };
+                new.offer(&mut order);
                 state.placements.insert(placement, new);
                 Assignment { order, tier, sent_away }
             };
@@ -109,6 +115,10 @@ impl Board {
         self.0.borrow().placements.get(&placement)?.door.clone()
     }
 
+    pub fn adapter(&self, placement: u64, id: &str) -> Option<AdapterOrder> {
+        self.0.borrow().placements.get(&placement)?.adapters.get(id).cloned()
+    }
+
     pub fn report(&self, placement: u64, change: impl FnOnce(&mut Resident)) {
         self.change(|state| state.placements.get_mut(&placement).map(|it| change(&mut it.report)));
     }
@@ -130,6 +140,13 @@ impl Board {
 }
 
 impl Placement {
+    /// Takes the order's adapters.
+    fn offer(&mut self, order: &mut Order) {
+        self.adapters =
+            order.adapters.drain(..).filter_map(|it| Some((it.revision.as_ref()?.id.clone(), it))).collect();
+        self.report.adapter_failures.retain(|id, _| self.adapters.contains_key(id));
+    }
+
     fn order(&mut self, tier: Tier) {
         if tier != self.report.tier() {
             (self.report.phase, self.report.tier) = (self.report.phase().ordered(tier).into(), tier.into());

@@ -8,7 +8,7 @@ use rouse_backend::{
 use rouse_checkpoint::{Config, DecoderLayout, VectorId};
 
 use crate::mlp::Mlps;
-use crate::weights::Weights;
+use crate::weights::{Adapted, Weights};
 
 /// What a decoder has room for.
 #[derive(Clone)]
@@ -94,17 +94,19 @@ impl<B: Backend> Decoder<B> {
         buffers.map(Allocation::measured_bytes).into_iter().chain(rest).sum()
     }
 
-    /// Stores the batch's KV, and leaves on the device what [`Self::sample`] needs.
-    pub fn forward(&mut self, backend: &B, batch: &Batch) -> Result<()> {
+    /// Stores the batch's KV, and leaves on the device what [`Self::sample`] needs. `adapters` has that of each span, or is
+    /// empty.
+    pub fn forward(&mut self, backend: &B, batch: &Batch, adapters: &[Option<&B::Adapter>]) -> Result<()> {
         let Self { config, weights, kv, step, residual, normed, branch, qkv, attended, mlps, .. } = self;
         let layout = &self.layout;
         let norm = |id: VectorId| Norm { weight: &weights[id], epsilon: config.norm_epsilon };
+        let adapted = Adapted { weights, adapters };
         let project = |step: &mut B::Step, input: &B::Buffer, with, out: &mut B::Buffer| {
-            weights.project(backend, step, input, with, out)
+            adapted.project(backend, step, input, with, out)
         };
         let scale = config.residual_scale;
 
-        backend.stage(step, batch)?;
+        backend.stage_adapted(step, batch, adapters)?;
         backend.pass(step, |step| {
             backend.embed(step, &weights[layout.embedding], config.embedding_scale, residual)?;
             for (index, layer) in layout.layers.iter().enumerate() {
@@ -125,10 +127,14 @@ impl<B: Backend> Decoder<B> {
                 project(step, attended, layer.output, branch)?;
 
                 backend.add_norm(residual, Some((branch, scale)), norm(layer.mlp_norm), normed)?;
-                mlps.run(backend, step, weights, &layer.mlp, normed, branch)?;
+                mlps.run(backend, step, &adapted, &layer.mlp, normed, branch)?;
             }
             backend.add_norm(residual, Some((branch, scale)), norm(layout.final_norm), normed)?;
-            if B::LOGITS_FOLLOW_MASKS { Ok(()) } else { project(step, normed, layout.head, &mut self.logits) }
+            if B::LOGITS_FOLLOW_MASKS {
+                Ok(())
+            } else {
+                weights.project(backend, step, normed, layout.head, &mut self.logits)
+            }
         })
     }
 

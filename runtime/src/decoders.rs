@@ -58,7 +58,7 @@ impl<B: Backend> Decoders<B> {
     /// Stores the draft model's KV of a step, whose tokens are all known.
     pub fn follow(&mut self, backend: &B, batch: &Batch) -> Result<()> {
         let Some(draft) = &mut self.draft else { return Ok(()) };
-        draft.forward(backend, &batch.clone().within(draft.config.vocab_size).without_samples())
+        draft.forward(backend, &batch.clone().within(draft.config.vocab_size).without_samples(), &[])
     }
 
     /// The draft model's picks. It draws as the target will, so the two agree far more often than by chance.
@@ -69,7 +69,7 @@ impl<B: Backend> Decoders<B> {
             spec.logprobs = None;
             spec.adjustments.retain(|adjustment| (adjustment.token as usize) < vocabulary);
         }
-        draft.forward(backend, &batch.within(vocabulary))?;
+        draft.forward(backend, &batch.within(vocabulary), &[])?;
         draft.sample(backend, &specs)?;
         Ok(draft.picks(backend)?.into_iter().map(|pick| Some(pick?.token)).collect())
     }

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use rouse_api::rpc::{Allowance, GenerateRequest, Pooling};
+use rouse_api::rpc::{Allowance, GenerateRequest, Pooling, Revision};
 use rouse_backend::MAX_ALTERNATIVES;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
 
+use crate::adapters::{Adapter, Shelf};
 use crate::grammars::Grammars;
 use crate::guide::{Guide, Nudge};
 use crate::load::Packed;
@@ -14,6 +15,7 @@ use crate::sequel::{Sequel, Spellings};
 use crate::sequence::{Reply, Sequence};
 
 pub struct Door {
+    pub adapters: Shelf,
     /// A permit for each request that the engine may hold.
     admissions: Arc<Semaphore>,
     permits: u32,
@@ -25,18 +27,20 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn new(allowance: &Allowance, model: &Packed, grammars: Arc<Grammars>) -> Self {
+    pub fn new(allowance: &Allowance, revision: Revision, model: &Packed, grammars: Arc<Grammars>) -> Self {
         // Twice the batch: a gateway refills a place before the engine has noticed that it is free.
         let permits = 2 * allowance.max_batch;
         let admissions = Arc::new(Semaphore::new(permits as usize));
         let (spellings, vocab_size) = (Spellings::new(model.notes.clone()), model.configs.target.vocab_size);
         let (max_context, embeds) = (allowance.max_context as usize, model.configs.target.is_encoder());
-        Self { admissions, permits, grammars, spellings, vocab_size, max_context, embeds }
+        let adapters = Shelf::new(revision, model.configs.target.clone());
+        Self { adapters, admissions, permits, grammars, spellings, vocab_size, max_context, embeds }
     }
 
     pub fn admit(
         &self,
         mut request: GenerateRequest,
+        adapter: Option<Adapter>,
         nudge: Nudge,
     ) -> Result<(Sequence, mpsc::Receiver<Reply>), Status> {
         let admission =
@@ -45,7 +49,7 @@ impl Door {
         let grammar = request.grammar.take().map(|text| self.grammars.get(text)).transpose()?;
         let guide = grammar.map(|grammar| Guide::new(grammar, request.generated.clone(), nudge));
         let sequel = request.sequel.take().map(|terms| Sequel { terms, spellings: self.spellings.clone() });
-        Ok(Sequence::new(request, self.max_context, guide, sequel, admission))
+        Ok(Sequence::new(request, adapter, self.max_context, guide, sequel, admission))
     }
 
     /// Waits until every request that it admitted has ended. It then never admits another.

@@ -210,13 +210,18 @@ impl<B: Backend> Device<'_, B> {
             |has_room: bool| self.tenants.iter().filter(move |it| it.grant.is_none() == has_room).map(|it| it.bytes);
         let (planned, arrivals): (u64, Vec<u64>) = (bytes(true).sum(), bytes(false).collect());
         let mut replicas: Vec<_> = self.tenants.iter_mut().filter_map(|it| Some(&mut it.serving.as_mut()?.0)).collect();
-        let claims: Vec<_> = replicas.iter().map(|replica| replica.claim()).collect();
+        let of_kv = replicas.iter().map(|replica| replica.claim());
+        let claims: Vec<_> = of_kv.chain(replicas.iter().map(|replica| replica.adapters_claim())).collect();
         let shares = share(self.bytes - planned, &claims, &arrivals);
-        let mut changes: Vec<_> = replicas.iter_mut().zip(shares.blocks).collect();
+        let (mut changes, is_waking) =
+            (Vec::from_iter(shares.blocks.into_iter().enumerate()), shares.arrived < arrivals.len());
         // Memory must have been given back before it is taken.
-        changes.sort_by_cached_key(|(replica, blocks)| *blocks > replica.claim().current);
-        for (replica, blocks) in changes {
-            replica.resize(self.backend, blocks, shares.arrived < arrivals.len());
+        changes.sort_by_key(|(index, blocks)| *blocks > claims[*index].current);
+        for (index, blocks) in changes {
+            match index.checked_sub(replicas.len()) {
+                None => replicas[index].resize(self.backend, blocks, is_waking),
+                Some(index) => replicas[index].resize_adapters(self.backend, blocks, is_waking),
+            }
         }
         for grant in self.tenants.iter_mut().filter_map(|tenant| tenant.grant.take()).take(shares.arrived) {
             grant.send(()).ok();

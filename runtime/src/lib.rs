@@ -4,6 +4,7 @@
 //! One thread, the engine, owns every scheduler and all KV. Models are loaded and grammars
 //! compiled elsewhere, and the results are sent to it.
 
+mod adapters;
 mod board;
 mod decoder;
 mod decoders;

@@ -3,7 +3,7 @@
 use rouse_backend::{Allocation, Backend, ExpertInput, Mixture, Precision, Result};
 use rouse_checkpoint::{Config, Experts, MlpLayout};
 
-use crate::weights::Weights;
+use crate::weights::Adapted;
 
 /// What lies between an MLP's two projections.
 struct Inner<B: Backend> {
@@ -63,16 +63,16 @@ impl<B: Backend> Mlps<B> {
         &mut self,
         backend: &B,
         step: &mut B::Step,
-        weights: &Weights<B>,
+        adapted @ &Adapted { weights, .. }: &Adapted<'_, B>,
         layout: &MlpLayout,
         input: &B::Buffer,
         out: &mut B::Buffer,
     ) -> Result<()> {
         let Some(router) = layout.router else {
             let Inner { gate_up, gated } = self.dense.as_mut().expect("the layout is of the same config");
-            weights.project(backend, step, input, layout.gate_up, gate_up)?;
+            adapted.project(backend, step, input, layout.gate_up, gate_up)?;
             backend.gate(gate_up, gated)?;
-            return weights.project(backend, step, gated, layout.down, out);
+            return adapted.project(backend, step, gated, layout.down, out);
         };
         let Mixed { scores, routes, inner: Inner { gate_up, gated }, outputs } =
             self.mixed.as_mut().expect("the layout is of the same config");

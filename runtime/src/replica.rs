@@ -6,6 +6,7 @@ use rouse_api::rpc::Usage;
 use rouse_backend::{BLOCK_TOKENS, Backend, Batch, Bytes, DeviceError, Result, SampleSpec};
 use rouse_checkpoint::{HOT_PREFIX_TOKENS, MemoryPlan};
 
+use crate::adapters::Residents;
 use crate::decoder::Sizes;
 use crate::decoders::Decoders;
 use crate::draft::Drafter;
@@ -39,6 +40,7 @@ struct Started {
 pub struct Replica<B: Backend> {
     scheduler: Scheduler,
     decoders: Decoders<B>,
+    adapters: Residents<B>,
     meter: Meter,
     spill: Spill,
     end_tokens: Vec<u32>,
@@ -73,6 +75,7 @@ impl<B: Backend> Replica<B> {
             launched: None,
             measured_bytes: decoders.measured_bytes(),
             decoders,
+            adapters: Residents::default(),
             meter: kept.meter,
             spill,
             end_tokens: model.notes.end_tokens.clone(),
@@ -127,7 +130,8 @@ impl<B: Backend> Replica<B> {
         if batch.tokens().is_empty() {
             return self.complete(backend, started).map(|()| false);
         }
-        self.decoders.target.forward(backend, &batch)?;
+        let adapters: Vec<_> = self.scheduler.planned().map(|sequence| self.adapters.of(sequence)).collect();
+        self.decoders.target.forward(backend, &batch, &adapters)?;
         self.complete(backend, started)?;
 
         self.decoders.follow(backend, &batch)?;
@@ -201,13 +205,21 @@ impl<B: Backend> Serving<B> for Replica<B> {
         }
     }
 
+    fn adapters_claim(&self) -> Claim {
+        self.adapters.claim(&self.scheduler)
+    }
+
+    fn resize_adapters(&mut self, backend: &B, bytes: usize, is_waking: bool) {
+        self.adapters.resize(backend, &mut self.scheduler, bytes, is_waking);
+    }
+
     fn step(&mut self, backend: &B) -> bool {
         let had_launched = self.launched.is_some();
         self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
     }
 
     fn measure(&mut self) {
-        self.measured_bytes = self.decoders.measured_bytes();
+        self.measured_bytes = self.decoders.measured_bytes() + self.adapters.measured_bytes();
     }
 
     fn usage(&self) -> Usage {
@@ -216,7 +228,9 @@ impl<B: Backend> Serving<B> for Replica<B> {
             measured_bytes: self.measured_bytes,
             kv_tokens_in_use: (self.scheduler.kv().held_blocks() * BLOCK_TOKENS) as u64,
             preemptions: self.scheduler.preemptions(),
-            needed_bytes: self.planned_bytes + running.max(waiting).saturating_sub(floor) as u64 * block_bytes,
+            needed_bytes: self.planned_bytes
+                + running.max(waiting).saturating_sub(floor) as u64 * block_bytes
+                + Residents::<B>::needed_bytes(&self.scheduler),
             requests: self.scheduler.requests() as u32,
             rates: self.meter.rates(),
         }

@@ -8,6 +8,7 @@ use rouse_backend::{Sample, SampleSpec};
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, mpsc};
 use tonic::Status;
 
+use crate::adapters::Adapter;
 use crate::draft::{Drafter, Guess, MAX_DRAFT, Text};
 use crate::guide::Guide;
 use crate::meter::Meter;
@@ -18,6 +19,11 @@ pub type Reply = Result<GeneratedToken, Status>;
 
 pub struct Sequence {
     pub tenant: String,
+    /// Those of the same scope share their prefixes: it stands for a tenant and an adapter.
+    pub scope: String,
+    pub adapter: Option<Adapter>,
+    /// Whether it may not start, for want of room for that.
+    pub awaits_adapter: bool,
     /// The prompt, then the output.
     pub tokens: Vec<u32>,
     /// Prompt tokens that the prefix cache held when the request was first admitted.
@@ -48,6 +54,7 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(
         request: GenerateRequest,
+        adapter: Option<Adapter>,
         max_context: usize,
         guide: Option<Guide>,
         sequel: Option<Sequel>,
@@ -60,7 +67,10 @@ impl Sequence {
         let (replies, receiver) = mpsc::channel(max_length - prompt_length + 1);
         let sequence = Self {
             pooling: request.pooling(),
+            scope: format!("{} {}", request.adapter, request.tenant),
             tenant: request.tenant,
+            awaits_adapter: adapter.is_some(),
+            adapter,
             tokens: [request.prompt, request.generated].concat(),
             cached_tokens: None,
             draft: Vec::new(),
@@ -120,14 +130,14 @@ impl Sequence {
 
     /// Ends a waiting request that has been given up, or has been stalled for longer than it may be.
     pub fn keeps_waiting(&mut self, is_stalled: bool, is_draining: bool, now: Instant) -> bool {
+        let is_stalled = is_stalled || self.awaits_adapter;
         self.stalled_since = is_stalled.then(|| self.stalled_since.unwrap_or(now));
         let status = match self.stalled_since {
             Some(_) if is_draining => Status::unavailable("the model is leaving this worker"),
             Some(since) if self.max_wait.is_some_and(|limit| now - since + self.waited >= limit) => {
-                Status::deadline_exceeded(format!(
-                    "has no room for the KV of {} tokens beside its neighbours",
-                    self.tokens.len()
-                ))
+                let kv = format!("the KV of {} tokens", self.tokens.len());
+                let lacking = if self.awaits_adapter { "its adapter" } else { &kv };
+                Status::deadline_exceeded(format!("has no room for {lacking} beside its neighbours"))
             }
             _ => return !self.has_ended(),
         };

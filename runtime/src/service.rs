@@ -22,7 +22,9 @@ use tokio_util::task::TaskTracker;
 use tonic::transport::server::Connected;
 use tonic::{Request, Response, Status};
 
+use crate::adapters::Adapter;
 use crate::board::Board;
+use crate::door::Door;
 use crate::engine::Engine;
 use crate::kv::Spill;
 use crate::pins::Pins;
@@ -60,14 +62,18 @@ pub struct Worker<B: Backend> {
     trial: Arc<Mutex<()>>,
 }
 
+fn door<B: Backend>(host: &Host<B>, placement: u64) -> Result<Arc<Door>, Status> {
+    host.board.door(placement).ok_or_else(|| Status::unavailable("the model is not serving here"))
+}
+
 fn submit<B: Backend>(
     host: &Host<B>,
     request: GenerateRequest,
+    adapter: Option<Adapter>,
     trial: Option<OwnedMutexGuard<()>>,
 ) -> Result<ReceiverStream<Reply>, Status> {
-    let placement = request.placement;
-    let door = host.board.door(placement).ok_or_else(|| Status::unavailable("the model is not serving here"))?;
-    let (mut sequence, replies) = door.admit(request, host.engine.nudge(placement))?;
+    let (placement, door) = (request.placement, door(host, request.placement)?);
+    let (mut sequence, replies) = door.admit(request, adapter, host.engine.nudge(placement))?;
     trial.into_iter().for_each(|trial| sequence.begin_trial(trial));
     host.engine.submit(placement, sequence);
     Ok(ReceiverStream::new(replies))
@@ -175,16 +181,20 @@ impl<B: Backend> worker_server::Worker for Worker<B> {
     async fn generate(&self, request: Request<GenerateRequest>) -> Result<Response<Self::GenerateStream>, Status> {
         Role::Gateway.require(&request)?;
         let (request, host) = (request.into_inner(), self.host.clone());
+        let adapter = match request.adapter.as_str() {
+            "" => None,
+            id => Some(Box::pin(door(&host, request.placement)?.adapters.get(&host, request.placement, id)).await?),
+        };
         let replies = if request.runs_alone {
             let trial = self.trial.clone().lock_owned().await;
             tracing::warn!(tokens = request.prompt.len(), "running a request alone, since workers have ended under it");
             let start = async move {
                 sleep(TRIAL_DELAY).await;
-                submit(&host, request, Some(trial))
+                submit(&host, request, adapter, Some(trial))
             };
             stream::once(start).try_flatten().boxed()
         } else {
-            submit(&host, request, None)?.boxed()
+            submit(&host, request, adapter, None)?.boxed()
         };
         let handing_back = self.handing_back.clone();
         let replies = replies.take_until(handing_back.clone().cancelled_owned());

@@ -23,6 +23,11 @@ pub trait Serving<B: Backend>: Send {
     /// Gives it this many blocks of KV. While a neighbour `is_waking`, no request starts that is longer
     /// than the floor, so that those which hold the room run out.
     fn resize(&mut self, backend: &B, blocks: usize, is_waking: bool);
+    /// The same two for its adapters, in bytes.
+    fn adapters_claim(&self) -> Claim {
+        Claim { block_bytes: 1, ..Claim::default() }
+    }
+    fn resize_adapters(&mut self, _: &B, _bytes: usize, _is_waking: bool) {}
     /// Returns whether there was anything to compute.
     fn step(&mut self, backend: &B) -> bool;
     fn measure(&mut self);

@@ -6,7 +6,7 @@
 /// A model's KV grows by this much at a time, or by a block if that is more.
 const SLAB_BYTES: u64 = 16 << 20;
 
-/// In blocks of one model's KV.
+/// In blocks of one model's KV. Its adapters make a second claim, with no floor.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Claim {
     pub block_bytes: u64,

@@ -190,7 +190,7 @@ impl<B: Backend> Stay<B> {
         })
         .await??;
         let mut usage = room.install(replica);
-        let door = Arc::new(Door::new(&allowance, &held.packed, held.grammars.clone()));
+        let door = Arc::new(Door::new(&allowance, self.recipe.revision.clone(), &held.packed, held.grammars.clone()));
         wake.load_seconds = started.elapsed().as_secs_f32();
 
         let (board, placement, tier) = (&self.host.board, self.placement, &mut self.tier);
@@ -198,7 +198,7 @@ impl<B: Backend> Stay<B> {
         let report_usage = async {
             while usage.changed().await.is_ok() {
                 let latest = *usage.borrow_and_update();
-                board.report(placement, |it| it.usage = Some(latest));
+                board.report(placement, |it| (it.usage, it.adapters) = (Some(latest), door.adapters.ids()));
                 tokio::time::sleep(USAGE_PERIOD).await;
             }
             std::future::pending().await
@@ -224,7 +224,7 @@ impl<B: Backend> Stay<B> {
 
         held.keepsake = room.remove(!self.sent_away.is_cancelled()).await;
         // The last word on its rates.
-        board.report(placement, |it| it.usage = Some(*usage.borrow()));
+        board.report(placement, |it| (it.usage, it.adapters) = (Some(*usage.borrow()), Vec::new()));
         if !B::COPIES_WEIGHTS {
             held.rest().await;
         }

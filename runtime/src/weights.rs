@@ -27,6 +27,29 @@ impl<B: Backend> Weights<B> {
     }
 }
 
+/// A model's weights, and the adapter of each span of a step.
+pub struct Adapted<'a, B: Backend> {
+    pub weights: &'a Weights<B>,
+    pub adapters: &'a [Option<&'a B::Adapter>],
+}
+
+impl<B: Backend> Adapted<'_, B> {
+    pub fn project(
+        &self,
+        backend: &B,
+        step: &mut B::Step,
+        input: &B::Buffer,
+        with: Projection,
+        out: &mut B::Buffer,
+    ) -> Result<()> {
+        self.weights.project(backend, step, input, with, out)?;
+        match self.adapters.iter().any(Option::is_some) {
+            true => backend.adapt(step, self.adapters, with.matrix.0, input, out),
+            false => Ok(()),
+        }
+    }
+}
+
 impl<B: Backend> Index<MatrixId> for Weights<B> {
     type Output = B::Matrix;
 

@@ -123,7 +123,7 @@ async fn the_doctor_checks_and_measures_a_gpu() {
     assert!(succeeded && !output.contains("stand-in violation"), "{output}");
     let report: Value = serde_json::Deserializer::from_str(&output).into_iter().next().unwrap().unwrap();
     let passed = report["checks"].as_array().unwrap().iter().filter(|it| it["share_of_tolerance"].is_number()).count();
-    assert_eq!((passed, &report["device"], &report["nvrtc"]["version"]), (24, &json!("cuda"), &json!("12.8")));
+    assert_eq!((passed, &report["device"], &report["nvrtc"]["version"]), (26, &json!("cuda"), &json!("12.8")));
     let figure = |pointer: &str| report["bench"].pointer(pointer).unwrap().as_f64().unwrap();
     for pointer in [
         "/decode/share_of_memory",
@@ -148,7 +148,7 @@ async fn the_doctor_finds_a_broken_gpu_and_checks_the_cpu_where_there_is_none() 
 
     let (succeeded, output) = run(&["doctor"], &with_gpus(0, &[])).await;
     assert!(
-        succeeded && output.contains("compute on the CPU, since") && output.matches(" ok ").count() == 13,
+        succeeded && output.contains("compute on the CPU, since") && output.matches(" ok ").count() == 14,
         "{output}"
     );
     for (flags, mention) in [(&["--bench"][..], "for a GPU"), (&["--bench", "--shape", "x"], "llama-3.1-8b")] {

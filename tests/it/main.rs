@@ -1,5 +1,6 @@
 //! The whole product: the built binary, on tiny checkpoints, with S3 and the hub served in-process.
 
+mod adapters;
 mod agents;
 mod api;
 mod bad_input;

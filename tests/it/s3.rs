@@ -69,6 +69,23 @@ async fn a_pushed_checkpoint_is_the_same_files_and_gives_the_same_answers() {
 }
 
 #[tokio::test]
+async fn a_pushed_adapter_gives_the_same_answers() {
+    let (root, folder) = (tempfile::tempdir().unwrap(), fixture("adapters/granite-all"));
+    let variables = s3(root.path()).await;
+    let (succeeded, output) = push(&folder, "s3://models/tuned", &variables).await;
+    assert!(succeeded, "{output}");
+    let (file, tuned) =
+        (root.path().join("models.yaml"), |name, source| crate::manifests::manifest(name, source, "base: m"));
+    fs::write(&file, [tuned("pushed", Path::new("s3://models/tuned")), tuned("local", &folder)].concat()).unwrap();
+    let server =
+        Server::start(&["-f", file.to_str().unwrap(), &format!("m={}", fixture("granite").display())], &variables)
+            .await;
+    let choices =
+        async |model| server.answer(CHAT, &chat(json!({"model": model, "logprobs": true}))).await["choices"].take();
+    assert_eq!(choices("pushed").await, choices("local").await);
+}
+
+#[tokio::test]
 async fn a_missing_bucket_or_prefix_is_named_and_the_model_serves_once_it_is_there() {
     let root = tempfile::tempdir().unwrap();
     let variables = s3(root.path()).await;

@@ -31,6 +31,14 @@ pub struct DecoderLayout {
     pub head: Projection,
 }
 
+impl LayerLayout {
+    /// The projections that an adapter may change: all but those of experts.
+    pub fn adaptable(&self) -> impl Iterator<Item = Projection> {
+        let mlp = self.mlp.router.is_none().then_some([self.mlp.gate_up, self.mlp.down]);
+        [self.qkv, self.output].into_iter().chain(mlp.into_iter().flatten())
+    }
+}
+
 impl DecoderLayout {
     /// `None` for an encoder.
     pub fn of(config: &Config) -> Option<Self> {

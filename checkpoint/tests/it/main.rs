@@ -1,5 +1,6 @@
 //! Reading checkpoints from folders, and planning their memory.
 
+mod adapters;
 mod cache;
 
 use std::fs;

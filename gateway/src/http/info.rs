@@ -24,6 +24,7 @@ pub fn status(state: &State) -> Value {
         let (entry, description) = (&status.entry, status.entry.description.as_ref());
         json!({
             "name": entry.name,
+            "base": entry.base,
             "aliases": entry.aliases.iter().map(|alias| alias.name.as_str()).collect::<Value>(),
             "tier": entry.tier().label(),
             "revision": description.map(|it| &it.revision),

@@ -1,5 +1,5 @@
 //! One bounded queue per model. A sleeping model is one without capacity, so waiting for a wake and
-//! waiting for a busy replica are the same thing.
+//! waiting for a busy replica are the same thing. An adapter's requests wait in its base's queue.
 //!
 //! A request holds a [`Ticket`] from arrival to end. Dropping it gives up whatever it stood for.
 
@@ -7,26 +7,22 @@ mod lane;
 mod line;
 mod names;
 mod returns;
+mod ticket;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
-use hyper::StatusCode;
-use rouse_api::FOREVER;
 use rouse_api::keys::Key;
 use rouse_api::peers::{Dialer, Role};
-use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Route, Usage, WorkerEntry};
-use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, timeout_at};
+use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Usage, WorkerEntry};
+use tokio::sync::watch;
 use tonic::transport::Channel;
 
 use crate::error::ApiError;
-use crate::telemetry::{Stage, Timing};
 use lane::Lane;
-use line::Waiter;
 use returns::Errands;
 pub use returns::Return;
+pub use ticket::Ticket;
 
 #[derive(Default)]
 struct Inner {
@@ -35,6 +31,13 @@ struct Inner {
     channels: HashMap<String, Channel>,
     tickets_issued: u64,
     errands: Errands,
+}
+
+impl Inner {
+    /// The model whose replicas serve this one.
+    fn lane_of<'a>(&'a self, model: &'a str) -> &'a str {
+        self.lanes.get(model).and_then(|lane| lane.entry.base.as_deref()).unwrap_or(model)
+    }
 }
 
 #[derive(Default)]
@@ -136,28 +139,6 @@ impl Queues {
         lanes.filter_map(|lane| Some((lane.entry.name.clone(), lane.entry.description.clone()?))).collect()
     }
 
-    pub fn ticket(self: &Arc<Self>, model: &ModelEntry, key: &Arc<Key>) -> Ticket {
-        self.issue(model.name.clone(), key.clone(), Duration::from_millis(model.max_wait_ms).min(FOREVER), false)
-    }
-
-    fn issue(self: &Arc<Self>, model: String, key: Arc<Key>, max_wait: Duration, was_queued: bool) -> Ticket {
-        let mut inner = self.lock();
-        inner.tickets_issued += 1;
-        let (number, deadline) = (inner.tickets_issued, Instant::now() + max_wait);
-        Ticket {
-            queues: self.clone(),
-            model,
-            key,
-            number,
-            max_wait,
-            deadline,
-            was_queued,
-            shunned: Vec::new(),
-            home: None,
-            timing: Timing::default(),
-        }
-    }
-
     /// The connection that all requests to a worker share.
     pub fn channel(&self, address: &str) -> Result<Channel, ApiError> {
         let mut inner = self.lock();
@@ -167,145 +148,6 @@ impl Queues {
         let channel = self.dialer.channel(address, Role::Worker).map_err(ApiError::internal)?;
         inner.channels.insert(address.to_owned(), channel.clone());
         Ok(channel)
-    }
-}
-
-pub struct Ticket {
-    queues: Arc<Queues>,
-    pub model: String,
-    key: Arc<Key>,
-    number: u64,
-    pub max_wait: Duration,
-    deadline: Instant,
-    was_queued: bool,
-    shunned: Vec<u64>,
-    /// The replica that it prefers to any other.
-    pub home: Option<u64>,
-    pub timing: Timing,
-}
-
-impl Ticket {
-    /// Gives further tickets for the same request, which a full queue does not refuse.
-    pub fn issuer(&self) -> impl Fn() -> Ticket + use<> {
-        let (queues, model, key, max_wait) = (self.queues.clone(), self.model.clone(), self.key.clone(), self.max_wait);
-        let (home, timing) = (self.home, self.timing.clone());
-        move || {
-            let mut ticket = queues.issue(model.clone(), key.clone(), max_wait, true);
-            (ticket.home, ticket.timing) = (home, timing.clone());
-            ticket
-        }
-    }
-
-    /// Waits until the pool has read the model's checkpoint. This wakes nothing.
-    pub async fn description(&self) -> Result<Description, ApiError> {
-        let (answer, answered) = oneshot::channel();
-        self.change(|lane| {
-            lane.was_asked = true;
-            let admitted = if self.was_queued { Ok(()) } else { lane.check_room(&self.key) };
-            admitted.map(|()| drop(lane.describing.insert(self.number, answer)))
-        })??;
-        self.wait(answered).await
-    }
-
-    /// Waits for a replica with room, or gives `None` once the model is of another revision. Called
-    /// again, it gives up that place, and waits ahead of all who arrived later.
-    pub async fn route(&mut self, revision: &str, affinity: u64) -> Result<Option<Route>, ApiError> {
-        let ((answer, answered), began) = (oneshot::channel(), Instant::now());
-        self.timing.enter(Stage::Queue);
-        self.change(|lane| {
-            if !self.was_queued {
-                lane.check_room(&self.key)?;
-            } else if began >= self.deadline {
-                return Err(self.timed_out("is not taking requests"));
-            }
-            lane.line.add(
-                &self.key,
-                self.number,
-                Waiter {
-                    revision: revision.to_owned(),
-                    affinity,
-                    home: self.home,
-                    shunned: self.shunned.clone(),
-                    answer,
-                },
-            );
-            (lane.queued_total, lane.was_asked) = (lane.queued_total + 1, true);
-            Ok(())
-        })??;
-        self.was_queued = true;
-        let outcome = self.wait(answered).await;
-        let (wake, awake) =
-            outcome.iter().flatten().next().map_or((None, began), |(route, since)| (route.wake, *since));
-        self.timing.explain_wait(awake.saturating_duration_since(began), &wake.unwrap_or_default());
-        Ok(outcome?.map(|(route, _)| route))
-    }
-
-    /// Waits a little for the pool to come back, unless the deadline has passed.
-    pub async fn await_pool(&self, pause: Duration) -> Result<(), ApiError> {
-        tokio::time::sleep(pause).await;
-        if Instant::now() < self.deadline {
-            Ok(())
-        } else {
-            Err(self.timed_out("has a tokenizer that the pool does not supply"))
-        }
-    }
-
-    /// The pool may take a while to learn that a worker has died with its node.
-    pub fn shun(&mut self, placement: u64) {
-        if !self.shunned.contains(&placement) {
-            self.shunned.push(placement);
-        }
-    }
-
-    /// How much of `max_wait` has passed.
-    pub fn waited(&self) -> Duration {
-        self.max_wait.saturating_sub(self.deadline.saturating_duration_since(Instant::now()))
-    }
-
-    /// Time spent generating is not time in the queue.
-    pub fn restart_deadline(&mut self) {
-        self.deadline = Instant::now() + self.max_wait;
-    }
-
-    async fn wait<T>(&self, answered: oneshot::Receiver<Result<T, ApiError>>) -> Result<T, ApiError> {
-        match timeout_at(self.deadline, answered).await {
-            Ok(answer) => answer.unwrap_or_else(|_| Err(self.removed())),
-            Err(_) => {
-                Err(self.change(|lane| self.timed_out(&lane.condition()).retry_after(lane.backlog_seconds(&self.key)))?)
-            }
-        }
-    }
-
-    pub fn timed_out(&self, condition: &str) -> ApiError {
-        let message = format!(
-            "waited {:?} for `{}`, which {condition}; try again, or raise --max-wait (`maxWait` in a manifest)",
-            self.max_wait, self.model
-        );
-        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "queue_timeout", message)
-    }
-
-    fn removed(&self) -> ApiError {
-        ApiError::unavailable(&self.model, "it has been removed")
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut Lane) -> T) -> Result<T, ApiError> {
-        let mut inner = self.queues.lock();
-        let lane = inner.lanes.get_mut(&self.model).ok_or_else(|| self.removed())?;
-        let (before, outcome) = (lane.waiters(), change(lane));
-        lane.dispatch();
-        self.queues.demand_changed.send_replace(());
-        self.queues.waiter_added.send_if_modified(|()| lane.waiters() > before);
-        Ok(outcome)
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.change(|lane| {
-            lane.describing.remove(&self.number);
-            lane.line.remove(&self.key, self.number);
-        })
-        .ok();
     }
 }
 

@@ -19,6 +19,8 @@ const MAX_ERRANDS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 struct Errand {
     key: String,
     model: String,
+    /// The model that is awaited: that one, or its base.
+    lane: String,
     placement: u64,
     since: Instant,
     awaited_until: Instant,
@@ -34,7 +36,7 @@ impl Default for Errands {
 
 impl Inner {
     fn stop_awaiting(&mut self, stem: Stem, errand: &Errand) {
-        self.lanes.get_mut(&errand.model).map(|lane| lane.awaited.remove(&(errand.awaited_until, stem)));
+        self.lanes.get_mut(&errand.lane).map(|lane| lane.awaited.remove(&(errand.awaited_until, stem)));
     }
 }
 
@@ -64,9 +66,10 @@ impl Drop for Return {
 impl Queues {
     pub fn expect(&self, key: &Key, stem: Stem, model: String, placement: u64, within: Duration) {
         let (mut inner, since) = (self.lock(), Instant::now());
+        let lane = inner.lane_of(&model).to_owned();
         let errand =
-            Errand { key: key.name.clone(), model, placement, since, awaited_until: since + within.min(FOREVER) };
-        inner.lanes.get_mut(&errand.model).map(|lane| lane.awaited.insert((errand.awaited_until, stem)));
+            Errand { key: key.name.clone(), model, lane, placement, since, awaited_until: since + within.min(FOREVER) };
+        inner.lanes.get_mut(&errand.lane).map(|lane| lane.awaited.insert((errand.awaited_until, stem)));
         if let Some((stem, oldest)) = inner.errands.0.push(stem, errand) {
             inner.stop_awaiting(stem, &oldest);
         }

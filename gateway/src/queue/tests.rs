@@ -1,7 +1,8 @@
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, poll};
 
-use rouse_api::rpc::Rates;
+use rouse_api::rpc::{Rates, Route};
+use tokio::time::{Duration, Instant};
 
 use super::lane::MAX_WAITING;
 use super::*;

@@ -47,6 +47,7 @@ impl Driver {
     pub(super) async fn scan_cache(&mut self) {
         let Some(cache) = self.pool.cache.clone() else { return };
         let revisions = spawn_blocking(move || cache.revisions()).await.unwrap_or_default();
+        self.note_cached_adapters(&revisions);
         for tracked in self.models.values() {
             let (seat, model) = (tracked.home, self.model_at(tracked.home));
             let is_cached =

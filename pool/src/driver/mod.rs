@@ -1,6 +1,7 @@
 //! The task that runs a machine for each group: it performs each action, feeds the outcome back as an
 //! event, and publishes the catalogue.
 
+mod adapters;
 mod disks;
 mod homes;
 mod reading;
@@ -27,6 +28,7 @@ use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retire
 use crate::service::Service;
 use crate::usage::{Books, Closing};
 use crate::{Announcements, Definition, Group, Launcher, Snapshot};
+use adapters::Adapted;
 use homes::Tracked;
 use reading::Reading;
 use workers::Hired;
@@ -82,12 +84,14 @@ struct Driver {
     pool: Pool,
     units: Vec<Unit>,
     models: BTreeMap<ModelName, Tracked>,
+    adapters: BTreeMap<ModelName, Adapted>,
     workers: BTreeMap<WorkerKey, Hired>,
     demands: BTreeMap<GatewayId, Demand>,
     events: VecDeque<(usize, Event)>,
     assets: Arc<Assets>,
     books: Arc<Books>,
     readers: JoinSet<Reading>,
+    adapter_readers: JoinSet<adapters::Reading>,
     lives: JoinSet<(WorkerKey, String)>,
     must_scan: bool,
     must_publish: bool,
@@ -146,7 +150,16 @@ impl Pool {
                     let rest = std::iter::from_fn(|| driver.readers.try_join_next_with_id());
                     let ended: Vec<_> = std::iter::once(first).chain(rest).flatten().collect();
                     ended.into_iter().for_each(|(task, reading)| driver.take_reading(task, reading));
-                    readings_at = Some(tokio::time::Instant::now() + READINGS_PAUSE * driver.models.len() as u32);
+                    readings_at = Some(driver.next_readings());
+                }
+                Some(first) = async {
+                    OptionFuture::from(readings_at.map(tokio::time::sleep_until)).await;
+                    driver.adapter_readers.join_next_with_id().await
+                } => {
+                    let rest = std::iter::from_fn(|| driver.adapter_readers.try_join_next_with_id());
+                    let ended: Vec<_> = std::iter::once(first).chain(rest).flatten().collect();
+                    ended.into_iter().for_each(|(task, reading)| driver.take_adapter_reading(task, reading));
+                    readings_at = Some(driver.next_readings());
                 }
                 Some(ended) = driver.lives.join_next() => {
                     let (key, cause) = ended.expect("a worker's task neither panics nor is aborted");
@@ -171,12 +184,14 @@ impl Driver {
             pool,
             units: Vec::new(),
             models: BTreeMap::new(),
+            adapters: BTreeMap::new(),
             workers: BTreeMap::new(),
             demands: BTreeMap::new(),
             events: VecDeque::new(),
             assets,
             books,
             readers: JoinSet::new(),
+            adapter_readers: JoinSet::new(),
             lives: JoinSet::new(),
             must_scan: false,
             must_publish: true,
@@ -213,6 +228,10 @@ impl Driver {
         self.units.push(Unit { group, machine });
         found.into_iter().for_each(|id| self.hire((index, id), true));
         index
+    }
+
+    fn next_readings(&self) -> tokio::time::Instant {
+        tokio::time::Instant::now() + READINGS_PAUSE * (self.models.len() + self.adapters.len()) as u32
     }
 
     fn unit_of(&self, group: &str) -> Option<usize> {
@@ -254,7 +273,11 @@ impl Driver {
             let is_resized = std::mem::replace(&mut self.units[unit].group, group).fleet != fleet;
             self.tell(unit, if is_resized { Event::Fleet(fleet) } else { Event::Tick });
         }
-        definitions.into_iter().for_each(|definitions| self.take_definitions(definitions));
+        if let Some(definitions) = definitions {
+            let (adapters, models) = definitions.into_iter().partition(|it| it.spec.base.is_some());
+            self.take_definitions(models);
+            self.define_adapters(adapters);
+        }
         self.must_publish = true;
     }
 
@@ -263,6 +286,7 @@ impl Driver {
             Message::Event(unit, event) => {
                 if let Event::Report(id, state) = &event {
                     self.note_cached((unit, *id), state);
+                    self.note_adapters((unit, *id), state);
                 }
                 self.tell(unit, event);
             }
@@ -281,6 +305,7 @@ impl Driver {
                 let events: Vec<_> =
                     events.map(|(tracked, seat, it)| self.demand_at(tracked, seat, gateway, it)).collect();
                 self.events.extend(events);
+                self.note_adapter_demand(&demand);
                 self.demands.insert(gateway, demand);
                 self.tell_all(&Event::Heartbeat(gateway));
             }
@@ -288,11 +313,16 @@ impl Driver {
     }
 
     async fn settle(&mut self) {
+        if self.must_publish {
+            self.settle_adapters();
+        }
         if std::mem::take(&mut self.must_scan) {
             self.scan_cache().await;
         }
         if self.must_publish {
             self.settle_homes();
+            // A base may have moved.
+            self.settle_adapters();
         }
     }
 

@@ -24,8 +24,10 @@ fn state(replica: &Replica) -> &'static str {
 
 impl Driver {
     pub(super) fn publish(&self) {
-        let (models, standings) =
+        let mut all: (Vec<_>, Vec<_>) =
             self.models.values().map(|tracked| (self.entry(tracked), self.standing(tracked))).unzip();
+        all.extend(self.adapter_entries(&all.0, &all.1));
+        let (models, standings) = all;
         let workers =
             self.units.iter().enumerate().flat_map(|(unit, it)| it.machine.workers().map(move |worker| (unit, worker)));
         let (workers, prices) =
@@ -46,11 +48,11 @@ impl Driver {
     /// Why a model's requests may not go to the one that its `feature` names.
     fn check_helper(&self, spec: &ModelSpec, feature: &str, name: &str) -> Option<String> {
         let helper = self.models.get(name).map(|tracked| &tracked.definition.spec);
+        let helper = helper.or_else(|| self.adapters.get(name).map(|adapted| &adapted.definition.spec));
         let Some(helper) = helper.filter(|helper| helper.namespace == spec.namespace) else {
             return Some(format!("its {feature} is off, since its namespace has no model `{name}`; define that"));
         };
-        let stays_within = !helper.regions.is_empty() && helper.regions.iter().all(|it| spec.may_be_in(Some(it)));
-        (!spec.regions.is_empty() && !stays_within).then(|| {
+        (!spec.may_use(helper)).then(|| {
             format!(
                 "its {feature} is off, since `{name}` may be served outside its regions; give that the same `regions`"
             )
@@ -58,7 +60,7 @@ impl Driver {
     }
 
     /// What is in force of its spec, and why the rest is not.
-    fn handling(&self, spec: &ModelSpec) -> (Handling, Option<String>) {
+    pub(super) fn handling(&self, spec: &ModelSpec) -> (Handling, Option<String>) {
         let (mut handling, mut warnings) = (Handling::clone(&spec.handling), Vec::new());
         let mut is_off =
             |feature, name: &str| self.check_helper(spec, feature, name).map(|it| warnings.push(it)).is_some();
@@ -88,6 +90,7 @@ impl Driver {
             handling: Some(handling),
             warning,
             name: model.spec.name.to_string(),
+            base: None,
             aliases: model.spec.aliases.clone(),
             tier: machine.tier(id).into(),
             max_wait_ms: model.spec.scaling.max_wait.as_millis().try_into().unwrap_or(u64::MAX),

@@ -1,5 +1,7 @@
 //! The driver's side of each worker: starting it, and spelling out its orders.
 
+use std::collections::BTreeSet;
+
 use rouse_api::rpc::{self, Orders};
 use tokio::sync::watch;
 
@@ -15,6 +17,9 @@ pub struct Hired {
     pub device: Option<rpc::DeviceReport>,
     /// The placements that it has said are on disk.
     pub told_cached: Vec<u64>,
+    /// As it last reported them.
+    pub adapters: BTreeSet<String>,
+    pub adapter_failures: BTreeSet<(String, u64)>,
     orders: watch::Sender<Orders>,
     stop: watch::Sender<bool>,
 }
@@ -47,7 +52,17 @@ impl Driver {
         self.lives.spawn(async move { (key, life.await) });
         self.workers.insert(
             key,
-            Hired { pid, pod, address: String::new(), device: None, told_cached: Vec::new(), orders, stop },
+            Hired {
+                pid,
+                pod,
+                address: String::new(),
+                device: None,
+                told_cached: Vec::new(),
+                adapters: [].into(),
+                adapter_failures: [].into(),
+                orders,
+                stop,
+            },
         );
     }
 
@@ -68,6 +83,7 @@ impl Driver {
                 tier: tier.into(),
                 model: name.to_string(),
                 allowance: Some(allowance),
+                adapters: self.adapter_orders(name),
                 access: version.map(|it| it.access.clone()),
                 ..version.map(|it| it.described.recipe.order()).unwrap_or_default()
             }

@@ -79,6 +79,8 @@ pub enum Event {
     Retry(ModelId),
     /// What it was described with is of an earlier spec.
     Update(ModelId),
+    /// What the driver adds to its orders has changed, so its workers are to get them again.
+    Reorder(ModelId),
     /// Its waiters are to be failed, for a cause that lies outside the pool.
     Fail(ModelId, String),
     /// New limits. Workers of another size must have been told to retire at once.
@@ -300,6 +302,7 @@ impl Machine {
             }
             Event::Retry(id) => self.retry(id),
             Event::Update(id) => self.read_anew(id),
+            Event::Reorder(id) => self.todo.to_order.extend(self.models[id.0].replicas.iter().map(|at| at.slot)),
             Event::Fail(id, cause) => self.fail(id, cause, false),
             Event::Fleet(fleet) => self.record_fleet(fleet),
             Event::Condition(id, condition) => self.record_condition(id, condition),

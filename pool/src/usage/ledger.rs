@@ -2,6 +2,7 @@
 //!
 //! A worker's time goes to the models on its device in proportion to their memory, or else to those that are parked. A
 //! model's time goes to the keys in proportion to the time that their requests have waited or run, and the rest is idle.
+//! An adapter's requests take part in its base's time, and are charged under its own name.
 
 use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroUsize;
@@ -28,7 +29,8 @@ type Use = [f64; 2];
 struct Open {
     since: Instant,
     by_pool: BTreeMap<String, Use>,
-    request_seconds: BTreeMap<String, f64>,
+    /// By the model that was asked for, and the key.
+    request_seconds: BTreeMap<(String, String), f64>,
 }
 
 pub struct Ledger {
@@ -37,6 +39,8 @@ pub struct Ledger {
     rates: BTreeMap<(String, String), Use>,
     /// Each model's pool.
     homes: HashMap<String, String>,
+    /// Each adapter's base.
+    bases: HashMap<String, String>,
     open: BTreeMap<String, Open>,
     charged: BTreeMap<Account, Amounts>,
     last_reports: LruCache<String, u64>,
@@ -53,7 +57,15 @@ fn open<'a>(all: &'a mut BTreeMap<String, Open>, model: &str, since: Instant) ->
 impl Ledger {
     pub fn new(at: Instant) -> Self {
         let last_reports = LruCache::sparse(MAX_GATEWAYS);
-        Self { at, rates: [].into(), homes: [].into(), open: [].into(), charged: [].into(), last_reports }
+        Self {
+            at,
+            rates: [].into(),
+            homes: [].into(),
+            bases: [].into(),
+            open: [].into(),
+            charged: [].into(),
+            last_reports,
+        }
     }
 
     fn accrue(&mut self, now: Instant) {
@@ -83,6 +95,7 @@ impl Ledger {
         // A model that has left its worker may still have reports to come, and one that is removed is forgotten.
         self.homes.retain(|model, _| models.contains_key(model));
         self.homes.extend(self.rates.keys().cloned());
+        self.bases = catalogue.models.iter().filter_map(|it| Some((it.name.clone(), it.base.clone()?))).collect();
     }
 
     /// One that has been taken before counts for nothing.
@@ -94,9 +107,10 @@ impl Ledger {
         self.accrue(now);
         for KeyReport { model, key, counts, request_seconds } in keys {
             let key = if key.is_empty() { NONE.into() } else { key };
-            *open(&mut self.open, &model, now).request_seconds.entry(key.clone()).or_default() += request_seconds;
+            let (host, asker) = (self.bases.get(&model).unwrap_or(&model), (model.clone(), key.clone()));
+            *open(&mut self.open, host, now).request_seconds.entry(asker).or_default() += request_seconds;
             if let Some(counts) = counts.filter(|counts| *counts != Counts::default()) {
-                let pool = self.homes.get(&model).map_or(NONE, String::as_str).to_owned();
+                let pool = self.homes.get(host).map_or(NONE, String::as_str).to_owned();
                 *self.charged.entry(Account { model, key, pool }).or_default() += counts.into();
             }
         }
@@ -116,8 +130,8 @@ impl Ledger {
                 let carried = request_seconds.iter().map(|(key, seconds)| (key.clone(), seconds * surplus / busy));
                 open(&mut self.open, &model, now).request_seconds = carried.collect();
             }
-            let shares = request_seconds.into_iter().chain([(IDLE.to_owned(), whole - busy)]);
-            for (key, part) in shares.filter(|(_, part)| *part > 0.0) {
+            let shares = request_seconds.into_iter().chain([((model, IDLE.to_owned()), whole - busy)]);
+            for ((model, key), part) in shares.filter(|(_, part)| *part > 0.0) {
                 for (pool, [seconds, cost]) in &by_pool {
                     let account = Account { model: model.clone(), key: key.clone(), pool: pool.clone() };
                     let amounts = self.charged.entry(account).or_default();
@@ -183,6 +197,25 @@ mod tests {
         assert!(settle(9, &[(Some(1.0), &[("a", "parked")])], false).is_empty());
         assert!(settle(10, &[(Some(1.0), &[])], false).is_empty());
         assert_eq!(settle(11, &[], true), ["(none) (idle): 0 1 1", "a (idle): 0 1 1", "b (idle): 0 1 1"]);
+    }
+
+    #[test]
+    fn an_adapter_pays_for_its_part_of_its_bases_time() {
+        let start = Instant::now();
+        let (mut ledger, end) = (Ledger::new(start), start + Duration::from_secs(8));
+        let mut snapshot = snapshot(&[(Some(1.0), &[("a", "serving")])]);
+        snapshot.catalogue.models[1].base = Some("a".into());
+        ledger.observe(start, &snapshot);
+        let counts = Some(Counts { requests: 1, ..Counts::default() });
+        let used =
+            |model: &str, request_seconds| KeyReport { model: model.into(), key: "k".into(), counts, request_seconds };
+        ledger
+            .report(end, MeterReport { gateway: "g".into(), sequence: 1, keys: vec![used("a", 1.0), used("b", 5.0)] });
+        let line = |(Account { model, key, pool }, it): (_, Amounts)| {
+            format!("{model} {key} {pool}: {} {}", it.requests, it.cost)
+        };
+        let lines: Vec<_> = ledger.settle(end, true).into_iter().map(line).collect();
+        assert_eq!(lines, ["a (idle) p: 0 2", "a k p: 1 1", "b k p: 1 5"]);
     }
 
     #[test]

@@ -4,12 +4,14 @@
 //! once, in [`Backend::stage`], and only token ids come back, from [`Backend::picks`]. Everything
 //! between may merely be queued, so the host is free to fill masks and to stage the next step.
 
+mod adapter;
 mod batch;
 mod experts;
 mod sampling;
 
 use std::ops::{Range, RangeInclusive};
 
+pub use adapter::{LowRank, MAX_RANK, MAX_UPS, PackedAdapter, Placed, Up};
 pub use batch::{Batch, Span, Token};
 pub use bytes::Bytes;
 pub use experts::{ExpertInput, Mixture};
@@ -152,6 +154,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
     type Step: Allocation;
     /// The experts that each row meets in one layer, with their weights.
     type Routes: Allocation;
+    type Adapter: Allocation;
 
     /// Chooses the memory plan.
     const DEVICE: Device;
@@ -208,12 +211,19 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn read_block(&self, kv: &Self::Kv, block: u32) -> Result<Vec<u8>>;
     fn write_block(&self, kv: &mut Self::Kv, block: u32, content: &[u8]) -> Result<()>;
 
+    fn adapter(&self, packed: &PackedAdapter) -> Result<Self::Adapter>;
+
     /// Whole rows, end to end. These two wait for the device.
     fn write_rows(&self, buffer: &mut Self::Buffer, values: &[f32]) -> Result<()>;
     fn read_rows(&self, buffer: &Self::Buffer) -> Result<Vec<f32>>;
 
     /// A device may add rows of its own after the batch's, which touch no KV.
     fn stage(&self, step: &mut Self::Step, batch: &Batch) -> Result<()>;
+
+    /// The same, with the adapter of each span.
+    fn stage_adapted(&self, step: &mut Self::Step, batch: &Batch, _: &[Option<&Self::Adapter>]) -> Result<()> {
+        self.stage(step, batch)
+    }
 
     /// Runs the staged step's operations, which are always the same ones on the same buffers. So the device may
     /// repeat what it recorded of an earlier pass, without calling them.
@@ -238,6 +248,17 @@ pub trait Backend: Sized + Send + Sync + 'static {
         input: &Self::Buffer,
         matrix: &Self::Matrix,
         bias: Option<&Self::Vector>,
+        out: &mut Self::Buffer,
+    ) -> Result<()>;
+
+    /// Adds to the output of the base's matrix `site` what the staged adapters make of its input. The rows are all of the
+    /// step's, or the sampled ones.
+    fn adapt(
+        &self,
+        step: &mut Self::Step,
+        adapters: &[Option<&Self::Adapter>],
+        site: usize,
+        input: &Self::Buffer,
         out: &mut Self::Buffer,
     ) -> Result<()>;
 

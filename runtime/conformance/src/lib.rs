@@ -3,6 +3,7 @@
 //! Tests and `rouse doctor` hold a back end to those answers. A GPU's first start runs the same trials on its fast
 //! kernels and on its plain ones.
 
+mod adapters;
 mod attention;
 mod experts;
 mod rig;
@@ -27,6 +28,7 @@ pub enum Operation {
     Blocks,
     Gate,
     Experts,
+    Adapters,
     Pick,
     Logprobs,
 }
@@ -43,6 +45,7 @@ impl Operation {
             Self::Blocks => "KV copies",
             Self::Gate => "gate",
             Self::Experts => "experts",
+            Self::Adapters => "adapters",
             Self::Pick => "sampling",
             Self::Logprobs => "log probabilities",
         }
@@ -56,6 +59,7 @@ enum Case {
     Gate(rows::Gate),
     Attention(attention::Attention),
     Experts(experts::Experts),
+    Adapters(adapters::Adapters),
     Sampling(sampling::Sampling),
 }
 
@@ -70,7 +74,7 @@ pub struct Trial {
 /// The trials of one seed. Their shapes are always the same.
 pub fn trials(seed: u64) -> Vec<Trial> {
     let rng = &mut StdRng::seed_from_u64(seed);
-    [rows::trials(rng), attention::trials(rng), sampling::trials(rng), experts::trials(rng)]
+    [rows::trials(rng), attention::trials(rng), sampling::trials(rng), experts::trials(rng), adapters::trials(rng)]
         .into_iter()
         .flatten()
         .collect()
@@ -86,6 +90,7 @@ impl Trial {
             Case::Gate(case) => case.run(rig),
             Case::Attention(case) => case.run(rig),
             Case::Experts(case) => case.run(rig),
+            Case::Adapters(case) => case.run(rig),
             Case::Sampling(case) => case.run(rig),
         }
     }
@@ -98,6 +103,7 @@ impl Trial {
             Case::Gate(case) => case.expected(),
             Case::Attention(case) => case.expected(),
             Case::Experts(case) => case.expected(),
+            Case::Adapters(case) => case.expected(),
             Case::Sampling(case) => case.expected(),
         };
         values.into_iter().map(|value| value as f32).collect()

@@ -27,6 +27,12 @@ pub fn normed(values: &[f64], weight: &[f32]) -> Vec<f64> {
     values.iter().zip(weight).map(|(value, weight)| value / root * f64::from(*weight)).collect()
 }
 
+pub fn packed<B: Backend>(values: &[f32], columns: usize) -> (Bytes, MatrixShape) {
+    let bytes: Vec<u8> = values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect();
+    let shape = MatrixShape { rows: values.len() / columns, columns, quantization: Quantization::None };
+    (shape.pack::<B>(&bytes), shape)
+}
+
 pub struct Rig<'a, B: Backend> {
     pub backend: &'a B,
     pub addresses: B::Addresses,
@@ -62,11 +68,9 @@ impl<B: Backend> Rig<'_, B> {
     }
 
     pub fn matrix(&self, values: &[f32], columns: usize) -> Result<B::Matrix> {
-        let bytes: Vec<u8> = values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect();
-        let shape = MatrixShape { rows: values.len() / columns, columns, quantization: Quantization::None };
-        let host = &shape.pack::<B>(&bytes);
+        let (host, shape) = &packed::<B>(values, columns);
         let packing = Packing { host, store: &self.stored(host)? };
-        self.backend.matrix(&packing, 0..host.len(), shape)
+        self.backend.matrix(&packing, 0..host.len(), *shape)
     }
 
     pub fn vector(&self, values: &[f32]) -> Result<B::Vector> {

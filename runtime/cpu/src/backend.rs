@@ -6,9 +6,10 @@ use std::ops::{Range, RangeInclusive};
 use half::f16;
 use rouse_backend::{
     AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
-    Mixture, Norm, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
+    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
 };
 
+use crate::adapter::{self, Adapter};
 use crate::attention::Attention;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
@@ -43,6 +44,7 @@ impl Backend for Cpu {
     type Kv = Kv;
     type Step = Step;
     type Routes = Routes;
+    type Adapter = Adapter;
 
     const DEVICE: Device = Device::Cpu;
     const COPIES_WEIGHTS: bool = false;
@@ -137,6 +139,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn adapter(&self, packed: &PackedAdapter) -> Result<Adapter> {
+        Adapter::new(packed)
+    }
+
     fn write_rows(&self, buffer: &mut Buffer, values: &[f32]) -> Result<()> {
         let rows = values.chunks_exact(buffer.width());
         buffer.rows_mut(rows.len()).zip(rows).for_each(|(to, from)| to.copy_from_slice(from));
@@ -200,6 +206,18 @@ impl Backend for Cpu {
             self.threads
                 .for_each(out.rows_mut(input.rows()), ROW_GRAIN, |_, out| self.kernels.add_scaled(out, bias, 1.0));
         }
+        Ok(())
+    }
+
+    fn adapt(
+        &self,
+        step: &mut Step,
+        adapters: &[Option<&Adapter>],
+        site: usize,
+        input: &Buffer,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        adapter::adapt(self, step, adapters, site, input, out);
         Ok(())
     }
 

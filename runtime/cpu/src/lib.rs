@@ -3,6 +3,7 @@
 //! Every output value is summed in one fixed order, whatever else is in the batch and however the
 //! work is split between threads. So a request's tokens do not depend on its neighbours.
 
+mod adapter;
 mod attention;
 mod backend;
 mod buffer;

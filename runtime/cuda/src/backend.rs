@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rouse_backend::{
     AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
-    Mixture, Norm, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
+    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
 };
 
+use crate::adapter::{self, Adapter};
 use crate::buffer::{Buffer, check_width};
 use crate::driver::Addresses;
 use crate::experts::{self, Routes};
@@ -25,6 +26,7 @@ impl Backend for Cuda {
     type Kv = Kv;
     type Step = Step;
     type Routes = Routes;
+    type Adapter = Adapter;
 
     const DEVICE: Device = Device::Cuda;
     const COPIES_WEIGHTS: bool = true;
@@ -118,6 +120,10 @@ impl Backend for Cuda {
         self.context.write(kv.block(block), &content[..kv.block_bytes])
     }
 
+    fn adapter(&self, packed: &PackedAdapter) -> Result<Adapter> {
+        Adapter::new(&self.context, packed)
+    }
+
     fn write_rows(&self, buffer: &mut Buffer, values: &[f32]) -> Result<()> {
         buffer.write(&self.context, values)
     }
@@ -127,7 +133,11 @@ impl Backend for Cuda {
     }
 
     fn stage(&self, step: &mut Step, batch: &Batch) -> Result<()> {
-        step.stage(self, batch)
+        step.stage(self, batch, &[])
+    }
+
+    fn stage_adapted(&self, step: &mut Step, batch: &Batch, adapters: &[Option<&Adapter>]) -> Result<()> {
+        step.stage(self, batch, adapters)
     }
 
     fn pass(&self, step: &mut Step, mut operations: impl FnMut(&mut Step) -> Result<()>) -> Result<()> {
@@ -160,6 +170,17 @@ impl Backend for Cuda {
         out: &mut Buffer,
     ) -> Result<()> {
         operations::project(self, input, matrix, bias, out)
+    }
+
+    fn adapt(
+        &self,
+        step: &mut Step,
+        _: &[Option<&Adapter>],
+        site: usize,
+        input: &Buffer,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        adapter::adapt(self, step, site, input, out)
     }
 
     fn rope_and_store(

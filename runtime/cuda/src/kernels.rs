@@ -38,6 +38,7 @@ kernels! {
     "fused.cu": add_norm, gate, rope_store;
     "encoder.cu": add_positions, add_layer_norm, gelu;
     "experts.cu": choose_experts, group_choices, project_experts, mix_experts;
+    "adapters.cu": adapt;
     "prefill.cu": prefill_64, prefill_128;
     "decode.cu": decode_64, decode_128, merge_attention;
     "sampling.cu": pick, logprobs;

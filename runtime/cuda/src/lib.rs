@@ -4,6 +4,7 @@
 //! down one stream, and weights come up another. Every allocation is a range of virtual addresses that outlasts its
 //! memory, so a captured graph stays valid while KV grows and while its model is parked.
 
+mod adapter;
 mod attention;
 mod backend;
 #[allow(unsafe_code)]

@@ -9,6 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, StepLimits, Token};
 
 use crate::Cuda;
+use crate::adapter::Adapter;
 use crate::driver::{Address, Addresses, Context, Mailbox};
 use crate::graphs::bucket;
 use crate::sampler::Sampler;
@@ -75,6 +76,8 @@ pub struct Tiles {
 pub struct Staged {
     pub is_for_graph: bool,
     pub frequencies: List,
+    /// The table of each row's adapter, if any has one.
+    pub adapters: Option<List>,
     pub rows: List,
     /// The rows that are sampled, unless all are.
     pub sources: Option<List>,
@@ -109,7 +112,15 @@ impl Step {
         let (tiler, StepLimits { rows, sequences, .. }) = (Tiler::new(shape, context.gpu.multiprocessors), limits);
         let tiles = |kind| tiler.most(kind, rows, sequences) * size_of::<Tile>();
         let tables = sequences * limits.context.div_ceil(BLOCK_TOKENS) * 4;
-        let sizes = [shape.head_dim * 2, rows * size_of::<Row>(), sequences * 4, tiles(DECODE), tiles(PREFILL), tables];
+        let sizes = [
+            shape.head_dim * 2,
+            rows * size_of::<Address>(),
+            rows * size_of::<Row>(),
+            sequences * 4,
+            tiles(DECODE),
+            tiles(PREFILL),
+            tables,
+        ];
         Ok(Self {
             shape: shape.clone(),
             staged: Staged::default(),
@@ -121,7 +132,7 @@ impl Step {
         })
     }
 
-    pub(crate) fn stage(&mut self, cuda: &Cuda, batch: &Batch) -> Result<()> {
+    pub(crate) fn stage(&mut self, cuda: &Cuda, batch: &Batch, adapters: &[Option<&Adapter>]) -> Result<()> {
         let (spans, mut rows) = (batch.spans(), Vec::with_capacity(batch.tokens().len()));
         for span in spans {
             for (token, position) in batch.tokens()[span.rows.clone()].iter().zip(span.position..) {
@@ -138,6 +149,13 @@ impl Step {
         if is_for_graph {
             rows.resize(bucket(rows.len()).min(self.max_sequences), FILLER);
         }
+        let adapters = adapters.iter().any(Option::is_some).then(|| {
+            let of_rows = spans
+                .iter()
+                .zip(adapters)
+                .flat_map(|(span, it)| span.rows.clone().map(|_| it.map_or(0, Adapter::table)));
+            of_rows.chain(std::iter::repeat(0)).take(rows.len()).collect::<Vec<Address>>()
+        });
         let cut = |kind: Kind, lists: &mut Lists<'_>| {
             let (mut tiles, is_filled) = (self.tiler.cut(kind, spans), is_for_graph && kind == DECODE);
             if is_filled {
@@ -149,6 +167,8 @@ impl Step {
         self.staged = Staged {
             is_for_graph,
             frequencies: lists.add(&self.shape.rope_frequencies),
+            // Before the rows, by whose place a graph is found: a step with adapters has more operations.
+            adapters: adapters.map(|tables| lists.add(&tables)),
             rows: lists.add(&rows),
             sources: (!batch.only_decodes()).then(|| lists.add(&sources)),
             decode: cut(DECODE, &mut lists),

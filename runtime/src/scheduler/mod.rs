@@ -70,7 +70,7 @@ impl Running {
     fn is_computing_start_of(&self, other: &Sequence) -> bool {
         let (own, block_end) = (&self.sequence, (self.computed / BLOCK_TOKENS + 1) * BLOCK_TOKENS);
         let is_shared = |start: &[u32]| other.tokens.len() > block_end && other.tokens.starts_with(start);
-        own.tenant == other.tenant && own.tokens.len() > block_end && is_shared(&own.tokens[..block_end])
+        own.scope == other.scope && own.tokens.len() > block_end && is_shared(&own.tokens[..block_end])
     }
 
     fn token(&self, position: usize) -> Token {
@@ -128,6 +128,23 @@ impl Scheduler {
 
     pub fn requests(&self) -> usize {
         self.waiting.len() + self.running.len()
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.iter().map(|running| &running.sequence)
+    }
+
+    pub fn waiting(&self) -> impl Iterator<Item = &Sequence> {
+        self.waiting.iter()
+    }
+
+    pub fn waiting_mut(&mut self) -> &mut VecDeque<Sequence> {
+        &mut self.waiting
+    }
+
+    /// Those of the planned step's spans.
+    pub fn planned(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.iter().filter(|running| running.planned.tokens > 0).map(|running| &running.sequence)
     }
 
     /// Fills in what it could use now.

@@ -30,7 +30,7 @@ impl Scheduler {
 
     /// For all prompts of a step in which this tenant's come first.
     fn rows_for(&self, tenant: &str, budget: StepBudget) -> usize {
-        let decoding = || self.running.iter().filter(|it| it.planned.tokens > 0).map(|it| &it.sequence);
+        let decoding = || self.planned();
         let (decodes, chunk) = (decoding().count(), decoding().filter_map(|it| it.max_prefill_chunk).min());
         let mut rivals = HashMap::<&str, usize>::new();
         decoding().filter(|it| it.tenant != tenant).for_each(|it| *rivals.entry(&it.tenant).or_default() += 1);
@@ -58,13 +58,15 @@ impl Scheduler {
     fn admit(&mut self, bar: Option<(bool, u32)>) -> bool {
         // One that waits a step finds the prefix cached which it would otherwise compute a second time.
         let may_start = |sequence: &Sequence| {
-            blocks_of(sequence) <= self.longest && !self.running.iter().any(|it| it.is_computing_start_of(sequence))
+            !sequence.awaits_adapter
+                && blocks_of(sequence) <= self.longest
+                && !self.running.iter().any(|it| it.is_computing_start_of(sequence))
         };
         let waiting = self.waiting.iter().enumerate().filter(|_| self.running.len() < self.max_batch);
         let first = waiting.filter(|(_, it)| may_start(it)).map(|(index, it)| (self.rank(it), index)).min();
         let Some((_, index)) = first.filter(|(rank, _)| bar.is_none_or(|bar| *rank < bar)) else { return false };
         let next = &self.waiting[index];
-        let Some((lease, computed)) = self.kv.acquire(&next.tenant, &next.tokens) else { return false };
+        let Some((lease, computed)) = self.kv.acquire(&next.scope, &next.tokens) else { return false };
         let mut sequence = self.waiting.remove(index).expect("it was just looked at");
         sequence.cached_tokens.get_or_insert(computed);
         self.running.push(Running { sequence, lease, computed, launched: Part::default(), planned: Part::default() });

@@ -6,19 +6,26 @@ on_every_back_end!(every_family_matches_transformers_with_every_kernel_set,);
 
 const FAMILIES: [&str; 8] = ["granite", "granite3", "granite-moe", "llama", "mistral", "qwen2", "qwen3", "qwen3-moe"];
 
-/// The largest error in any log probability at any position, with the next token forced each time.
 async fn worst_error<B: Tested>(tiny: Tiny, bed: Bed<B>) -> f32 {
-    let file = std::fs::read(fixture(tiny.name).join("expected.bin")).unwrap();
+    worst_error_of(&Hosted::<B>::new(tiny, bed, 256).await, &fixture(tiny.name), "").await
+}
+
+/// The largest error in any log probability at any position, with the next token forced each time.
+pub async fn worst_error_of<B: Tested>(hosted: &Hosted<B>, fixture: &std::path::Path, adapter: &str) -> f32 {
+    let file = std::fs::read(fixture.join("expected.bin")).unwrap();
     let expected = SafeTensors::deserialize(&file).unwrap();
     let words = |name: &str| expected.tensor(name).unwrap().data().as_chunks::<4>().0.to_vec();
     let tokens: Vec<u32> = words("tokens").into_iter().map(u32::from_le_bytes).collect();
     let logits: Vec<f32> = words("logits").into_iter().map(f32::from_le_bytes).collect();
     let vocabulary = logits.len() / tokens.len();
 
-    let hosted = Hosted::<B>::new(tiny, bed, 256).await;
     let mut worst: f32 = 0.0;
     for (position, logits) in logits.chunks(vocabulary).enumerate() {
-        let forced = GenerateRequest { logprobs: Some(vocabulary as u32), ..request(&tokens[..=position], 1) };
+        let forced = GenerateRequest {
+            logprobs: Some(vocabulary as u32),
+            adapter: adapter.into(),
+            ..request(&tokens[..=position], 1)
+        };
         let alternatives = hosted.generate(forced).await.unwrap().remove(0).alternatives;
         assert_eq!(alternatives.len(), vocabulary);
         let log_total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();

@@ -49,14 +49,16 @@ async fn plan(folder: &Path, tiny: Tiny, device: Device, max_context: u32) -> (R
     )
 }
 
-/// A copy of a tiny model whose context has no practical end.
-fn endless(name: &str) -> TempDir {
+/// A copy of a fixture. If that is a model, its context has no practical end.
+pub fn endless(name: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for file in std::fs::read_dir(fixture(name)).unwrap().flatten() {
         std::fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
     }
     let config = folder.path().join("config.json");
-    std::fs::write(&config, std::fs::read_to_string(&config).unwrap().replace("2048", "1048576")).unwrap();
+    if let Ok(text) = std::fs::read_to_string(&config) {
+        std::fs::write(&config, text.replace("2048", "1048576")).unwrap();
+    }
     folder
 }
 

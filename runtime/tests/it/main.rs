@@ -20,6 +20,7 @@ macro_rules! on_every_back_end {
     };
 }
 
+mod adapters;
 mod batching;
 mod devices;
 mod embeddings;

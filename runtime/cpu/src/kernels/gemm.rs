@@ -53,6 +53,8 @@ pub struct Task {
     panels: usize,
     out: *mut f32,
     out_stride: usize,
+    /// Whether the sums start from what `out` holds.
+    adds: bool,
 }
 
 struct SharedOutput(*mut f32);
@@ -111,6 +113,23 @@ impl Projection<'_> {
         self.compute(&self.blocks(&[input.len()]), runs, self.part_panels(1), input, packed, out);
     }
 
+    /// Adds the products to the rows of `out`, on this thread alone.
+    pub fn add_alone(&self, input: &[&[f32]], packed: &mut [u32], out: &mut [f32], out_stride: usize) {
+        let (&Self { products, matrix, .. }, rows, panels) = (self, input.len(), self.part_panels(1));
+        let (pairs, width) = (matrix.shape().columns / 2, panels * LANES);
+        assert!(input.iter().all(|row| row.len() == 2 * pairs));
+        assert!(rows > 0 && width <= out_stride && (rows - 1) * out_stride + width <= out.len());
+        let (row_words, tile_rows) = ((products.input_words)(pairs), products.tile_rows);
+        for (tile, packed) in input.chunks(tile_rows).zip(packed[..rows * row_words].chunks_mut(tile_rows * row_words))
+        {
+            // SAFETY: the CPU has the features, and packing checks its own bounds.
+            unsafe { (products.pack)(tile, packed) };
+        }
+        let (input, weights, out) = (packed.as_ptr(), matrix.panels(0).as_ptr(), out.as_mut_ptr());
+        // SAFETY: the CPU has the features, the rows were packed above, and `out` has whole panels for each.
+        unsafe { (products.multiply)(&Task { input, rows, pairs, weights, panels, out, out_stride, adds: true }) };
+    }
+
     /// Each block meets these runs of its part, which has `part_panels`.
     fn compute(
         &self,
@@ -143,6 +162,7 @@ impl Projection<'_> {
                 panels: panels.len(),
                 out: out.0.wrapping_add(rows.start * out_stride + panels.start * LANES),
                 out_stride,
+                adds: false,
             };
             // SAFETY: the CPU has the features. The task's rows were packed above, matrix and output are
             // both padded to whole panels, and no other task has these rows and panels.
@@ -206,7 +226,7 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
                     upcoming_step,
                     out: task.out.add(row * task.out_stride + panel * LANES),
                     out_stride: task.out_stride,
-                    resumes: pair > 0,
+                    resumes: task.adds || pair > 0,
                 };
                 let panels = GROUP_PANELS.min(task.panels - panel);
                 with_constant!(ROWS = rows, up to A::TILE_ROWS, in [1 2 3 4 5 6 7 8 9 10 11 12], {
