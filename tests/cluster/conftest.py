@@ -25,11 +25,12 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
-    """The AWS settings of a MinIO that pods can reach, with s3://models/granite, tiny and tiny-2."""
+    """The AWS settings of a MinIO that pods can reach, with s3://models/granite, tiny, tiny-2 and tuned."""
     host = kube.setting("ROUSE_HOST_ADDRESS", "the address at which pods reach this machine")
     with run_minio(tmp_path_factory.mktemp("minio"), host) as aws:
         # The cluster's box has no way out, so the real model must be in the Hugging Face cache already.
-        for name, source in {"granite": SOURCE, "tiny": FIXTURES / "granite", "tiny-2": FIXTURES / "qwen3"}.items():
+        tiny = {"tiny": "granite", "tiny-2": "qwen3", "tuned": "adapters/granite-all"}
+        for name, source in ({"granite": SOURCE} | {name: FIXTURES / it for name, it in tiny.items()}).items():
             push(source, f"s3://models/{name}", aws | {"HF_HUB_OFFLINE": "1"})
         yield aws
 

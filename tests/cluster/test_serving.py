@@ -52,6 +52,15 @@ def test_a_request_wakes_the_real_model_which_then_parks_and_gives_up_its_pod(ro
     eventually("its pod to go", lambda: not pods() and status("granite")["tier"] == "remote")
 
 
+def test_an_adapter_is_served_by_the_pod_of_its_base(rouse):
+    apply(model("m"), model("a", "tuned", base="m"))
+    wait("a")
+    [tuned, plain] = [rouse.answer(name, temperature=0)[0]["choices"] for name in "am"]
+    assert tuned != plain and len(pods()) == 1
+    eventually("it to serve", lambda: status("a")["tier"] == "serving")
+    assert status("a")["revision"].startswith(status("m")["revision"] + "+")
+
+
 def test_load_scales_a_model_to_two_replicas_and_back(rouse):
     scaling = BRIEF | {"targetConcurrency": 1, "maxReplicas": 1}
     apply(pool("two", maxWorkers=3), model("m", pools=["two"], scaling=scaling))

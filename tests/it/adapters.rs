@@ -117,6 +117,7 @@ async fn a_mistake_with_an_adapter_is_named_and_wakes_nothing() {
     let cases = [
         (tuned("misfit", &adapter("llama-mixed")), "layers.0.self_attn.k_proj.lora_B.weight has the shape [64, 3]"),
         (manifest("orphan", &good, "base: absent"), "has no `absent` that is a whole model"),
+        (tuned("foreign", &good).replace("metadata: {", "metadata: {namespace: other, "), "has no `m` that is a whole"),
         (manifest("nested", &good, "base: misfit"), "has no `misfit` that is a whole model"),
         (manifest("baseless", &good, ""), "it is an adapter, and no whole model; serve it by a manifest whose `base`"),
         (tuned("whole", &fixture("granite")), "it has no adapter_config.json"),
@@ -128,7 +129,7 @@ async fn a_mistake_with_an_adapter_is_named_and_wakes_nothing() {
     let bases = [base(), manifest("e", &fixture("bert"), "")];
     let (server, _file) =
         serve(&Vec::from_iter(cases.iter().map(|it| it.0.clone()).chain(bases)), &["--region", "eu"]).await;
-    let name = |manifest: &str| manifest.split_once("{name: ").unwrap().1.split_once('}').unwrap().0.to_owned();
+    let name = |manifest: &str| manifest.split_once("name: ").unwrap().1.split_once('}').unwrap().0.to_owned();
     join_all(cases.iter().map(|(manifest, mention)| server.refuses(CHAT, ask(&name(manifest)), 503, mention))).await;
     assert_eq!(server.status().await["workers"], json!([]));
 
