@@ -78,7 +78,9 @@ def command(name: str, options: argparse.Namespace) -> list[str]:
         precision = "q8_0" if options.int8 else "bf16"
         flags = ["--chat-template-file", template] if template else []
         return [*llama_server(options.llama, options.model, options.threads, precision), *SETTINGS[name], *flags]
-    spec: Json = {"source": str(download(options.model))} | ({"chatTemplate": Path(template).read_text()} if template else {})
+    spec: Json = {"source": str(download(options.model))} | (
+        {"chatTemplate": Path(template).read_text()} if template else {}
+    )
     spec["speculation"] = {"enabled": not options.no_drafts}
     serve = [
         options.rouse,

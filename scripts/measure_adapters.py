@@ -67,9 +67,13 @@ def main() -> None:
             save_seeded(model, seed, 0.02, Path(home) / name)
             specs[name] = {"base": "base", "source": f"{home}/{name}"}
         for tier in ["remote", "cached"]:
-            with serving(options.rouse, options.model, specs, "--no-speculation", f"--cache-dir={home}/cache") as server:
+            with serving(
+                options.rouse, options.model, specs, "--no-speculation", f"--cache-dir={home}/cache"
+            ) as server:
                 wakes = [1000 * it for it in wake_all(server, names, tier)]
-                print(f"a wake from {tier}: median {statistics.median(wakes):.1f} ms, most {max(wakes):.1f}", flush=True)
+                print(
+                    f"a wake from {tier}: median {statistics.median(wakes):.1f} ms, most {max(wakes):.1f}", flush=True
+                )
                 if tier == "cached":
                     compare(server, names, options.rounds)
 

@@ -44,7 +44,9 @@ def main() -> None:
         agreed = []
         for tokens, likeliest in texts:
             for end, want in enumerate(likeliest, 1):
-                reply, _ = server.complete(prompt=tokens[:end], max_tokens=1, logprobs=0, return_tokens_as_token_ids=True, ignore_eos=True)
+                reply, _ = server.complete(
+                    prompt=tokens[:end], max_tokens=1, logprobs=0, return_tokens_as_token_ids=True, ignore_eos=True
+                )
                 agreed.append(reply["choices"][0]["logprobs"]["tokens"] == [f"token_id:{want}"])
         print(f"{sum(agreed)} of {len(agreed)} teacher-forced positions agree", flush=True)
         replies = score(server, "model", list(itertools.islice(answered(0), options.requests)))

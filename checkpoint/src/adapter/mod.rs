@@ -61,7 +61,7 @@ impl Adapter {
                 let what = format!("the tensor {tensor:.MAX_NAME_BYTES$} in an adapter");
                 return Err(Error::Unsupported { what, remedy: PLAIN_REMEDY });
             };
-            let [Some(&[rank @ 1.., inputs @ 1..]), Some(&[outputs, _])] =
+            let [Some(&[rank @ (1..), inputs @ (1..)]), Some(&[outputs, _])] =
                 ENDINGS.map(|ending| index.shape(&format!("{PREFIX}{name}{ending}")))
             else {
                 return Err(Error::damaged(ADAPTER_WEIGHTS, format!("{tensor} is not one of a pair of matrices")));
