@@ -10,7 +10,7 @@ mod returns;
 mod ticket;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rouse_api::keys::Key;
 use rouse_api::peers::{Dialer, Role};

@@ -1,8 +1,9 @@
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, poll};
 
+use hyper::StatusCode;
 use rouse_api::rpc::{Rates, Route};
-use tokio::time::{Duration, Instant};
+use tokio::time::Duration;
 
 use super::lane::MAX_WAITING;
 use super::*;

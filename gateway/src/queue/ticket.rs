@@ -46,7 +46,7 @@ pub struct Ticket {
     pub model: String,
     /// Where it waits for a replica: at its model, or at that one's base.
     lane: String,
-    key: Arc<Key>,
+    pub(super) key: Arc<Key>,
     number: u64,
     pub max_wait: Duration,
     deadline: Instant,
