@@ -108,15 +108,21 @@ pub struct WorkerSettings {
     #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
     drain_timeout: Duration,
 
-    /// A worker exits if one step takes longer, and its requests go on elsewhere [default: 1m on a GPU, 10m on the CPU]
+    /// A worker exits if one step takes longer, and its requests go on elsewhere [default: 1m on a GPU, 10m on the CPU and for vLLM]
     #[arg(long, env = "ROUSE_HANG_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
     hang_timeout: Option<Duration>,
+
+    /// The program for models with `engine: vllm`
+    #[arg(long, env = "ROUSE_VLLM", value_name = "PATH", default_value = "vllm")]
+    pub vllm: PathBuf,
 }
 
 impl WorkerSettings {
     /// A `--hang-timeout` of 0 is none.
-    pub fn timeouts(&self, device: Device) -> Timeouts {
-        let hang = self.hang_timeout.unwrap_or(Duration::from_secs(if device == Device::Cuda { 60 } else { 600 }));
+    pub fn timeouts(&self, device: Device, runs_vllm: bool) -> Timeouts {
+        // vLLM gives no sign of life while it reads a prompt.
+        let is_quick = device == Device::Cuda && !runs_vllm;
+        let hang = self.hang_timeout.unwrap_or(Duration::from_secs(if is_quick { 60 } else { 600 }));
         Timeouts {
             drain: self.drain_timeout.min(FOREVER),
             hang: if hang.is_zero() { FOREVER } else { hang.min(FOREVER) },
@@ -128,8 +134,14 @@ impl WorkerSettings {
     }
 
     /// The command line of one of `workers` with these settings.
-    pub fn arguments(&self, device: Device, workers: usize, memory: rouse_runtime::Memory) -> Vec<OsString> {
-        let (Cache { folder, max_bytes }, Timeouts { drain, hang }) = (self.cache(), self.timeouts(device));
+    pub fn arguments(
+        &self,
+        device: Device,
+        runs_vllm: bool,
+        workers: usize,
+        memory: rouse_runtime::Memory,
+    ) -> Vec<OsString> {
+        let (Cache { folder, max_bytes }, Timeouts { drain, hang }) = (self.cache(), self.timeouts(device, runs_vllm));
         let settings = [
             ("--device=", device.name().into()),
             ("--threads=", self.common.threads(workers).to_string().into()),
@@ -139,6 +151,7 @@ impl WorkerSettings {
             ("--cache-size=", max_bytes.to_string().into()),
             ("--drain-timeout=", humantime::format_duration(drain).to_string().into()),
             ("--hang-timeout=", humantime::format_duration(hang).to_string().into()),
+            ("--vllm=", self.vllm.clone().into_os_string()),
             ("--cache-dir=", folder.into_os_string()),
         ];
         let flags =

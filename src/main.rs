@@ -13,6 +13,7 @@ macro_rules! say {
 }
 
 mod bench;
+mod children;
 mod device;
 mod doctor;
 mod follow;

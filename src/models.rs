@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rouse_api::rpc::{Alias, Handling, Quantization};
-use rouse_api::{MAX_BATCH, ModelSpec, Scaling, milliseconds, read_manifests, settle_aliases};
+use rouse_api::{Engine, MAX_BATCH, ModelSpec, Scaling, milliseconds, read_manifests, settle_aliases};
 use rouse_checkpoint::Source;
 use rouse_pool::Definition;
 use tokio::sync::watch;
@@ -58,6 +58,10 @@ pub struct Models {
     #[arg(long, value_name = "none|int8", default_value = "none")]
     quantization: Quantization,
 
+    /// With vllm, a worker runs a vLLM, which has more architectures and can use several GPUs
+    #[arg(long, value_name = "native|vllm", default_value = "native")]
+    engine: Engine,
+
     /// Compute one token of a reply in each step, and verify no drafts of the next
     #[arg(long)]
     no_speculation: bool,
@@ -77,10 +81,10 @@ impl Models {
         self.specs(&self.files().read().await.map_err(anyhow::Error::msg)?, &[])
     }
 
-    /// The models now and after each change, all for one group of workers.
+    /// The models now and after each change, each with the `groups` of workers that may serve it.
     pub async fn follow(
         self,
-        group: &'static str,
+        groups: impl Fn(&ModelSpec) -> Vec<String> + Send + Sync + 'static,
         region: Option<String>,
     ) -> anyhow::Result<watch::Receiver<Vec<Definition>>> {
         let files = self.files();
@@ -96,7 +100,7 @@ impl Models {
             let define = |spec: ModelSpec| {
                 let elsewhere = "this server is in none of its `regions`; if it is, start it with --region";
                 let problem = (!spec.may_be_in(region.as_deref())).then(|| elsewhere.to_owned());
-                Definition { spec, groups: vec![group.to_owned()], problem, ..Definition::default() }
+                Definition { groups: groups(&spec), spec, problem, ..Definition::default() }
             };
             Ok(self.specs(contents, &current)?.into_iter().map(define).collect())
         };
@@ -107,11 +111,15 @@ impl Models {
         let Self {
             park_after, release_after, max_wait, max_context, max_batch, max_prefill_chunk, quantization, ..
         } = *self;
+        if self.engine == Engine::Vllm && quantization != Quantization::None {
+            bail!("--quantization is for the native engine; leave it or --engine out");
+        }
         let defaults = ModelSpec {
             max_context,
             max_batch,
             max_prefill_chunk,
             quantization,
+            vllm: (self.engine == Engine::Vllm).then(Box::default),
             speculates: !self.no_speculation,
             scaling: Scaling { park_after, release_after, max_wait, ..Scaling::default() },
             handling: Box::new(Handling { tool_wait_ms: milliseconds(self.tool_wait), ..Handling::default() }),

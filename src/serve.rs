@@ -1,9 +1,7 @@
 //! `rouse serve`: a gateway and a pool in one process, with workers as its children.
 
-use std::collections::BTreeMap;
 use std::num::NonZeroU16;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -12,12 +10,12 @@ use rouse_api::Device;
 use rouse_api::peers::Dialer;
 use rouse_checkpoint::reserved_bytes;
 use rouse_pool::machine::{Fleet, Speeds};
-use rouse_pool::{Group, Pool, Processes};
-use rouse_runtime::Memory;
+use rouse_pool::{Group, Pool};
 use tokio::net::UnixListener;
 use tokio::sync::{oneshot, watch};
 use tokio_stream::wrappers::UnixListenerStream;
 
+use crate::children::Children;
 use crate::device::{Choice, WorkerSettings};
 use crate::gateway::Api;
 use crate::gpu::PCIE_4;
@@ -25,8 +23,8 @@ use crate::memory::total_memory;
 use crate::models::Models;
 use crate::signals::Signals;
 
-/// The name of its one group of workers.
-const GROUP: &str = "local";
+/// The name of its one pool.
+const POOL: &str = "local";
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -141,7 +139,10 @@ impl Serve {
     pub async fn run(self) -> anyhow::Result<()> {
         let choice = self.settings.common.device.choose()?;
         let (device, fleet) = (choice.device(), self.fleet(&choice)?);
-        let models = self.models.follow(GROUP, self.region.clone()).await?;
+        let native = Group::new(POOL, device, fleet);
+        let native = Group { region: self.region.clone(), price_per_hour: self.price_per_hour, ..native };
+        let children = Children::new(native, &choice);
+        let models = self.models.follow(children.groups_for(), self.region).await?;
         if let Some(folder) = &self.usage_dir {
             let tried = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
             tried.with_context(|| format!("cannot write to {}; choose another --usage-dir", folder.display()))?;
@@ -160,26 +161,12 @@ impl Serve {
             .context("set TMPDIR to a writable folder")?;
         let pool_socket = sockets.path().join("pool");
         let pool_listener = UnixListener::bind(&pool_socket).context("set TMPDIR to a folder with a short path")?;
-        let memory = Memory { device_bytes: fleet.device_bytes, host_bytes: fleet.host_bytes };
-        let launcher = Processes {
-            program: std::env::current_exe()?,
-            arguments: self.settings.arguments(device, fleet.max_workers, memory),
-            places: choice.gpus.iter().map(|gpu| Arc::new(vec![format!("--gpu={}", gpu.ordinal).into()])).collect(),
-            sockets: sockets.path().to_owned(),
-        };
-        let group = Group {
-            name: GROUP.into(),
-            device,
-            region: self.region,
-            price_per_hour: self.price_per_hour,
-            fleet,
-            conditions: BTreeMap::new(),
-            stall: None,
-            is_hopeless: false,
-        };
+        let clearing = watch::Sender::default();
+        let launcher = children.launcher(&self.settings, &choice, sockets.path(), clearing.subscribe())?;
         let pool = Pool {
             models,
-            groups: watch::channel(vec![group]).1,
+            groups: launcher.devices.groups(),
+            clearing,
             // Its workers end with it, so no pool ever follows another.
             epoch: 0,
             found: Vec::new(),
@@ -206,7 +193,7 @@ impl Serve {
         }
         tracing::info!("finishing the requests in flight; signal again to stop at once");
         drop(stop_gateway);
-        tokio::select! { _ = tokio::time::timeout(self.settings.timeouts(device).drain, &mut gateway) => {}, () = signals.next() => {} }
+        tokio::select! { _ = tokio::time::timeout(self.settings.timeouts(device, false).drain, &mut gateway) => {}, () = signals.next() => {} }
         gateway.abort();
         drop(stop_pool);
         Ok(pool.await?)

@@ -1,19 +1,20 @@
-//! `rouse worker`: one device, commanded by a pool.
+//! `rouse worker`: one device, or several for vLLM, commanded by a pool.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use bytesize::ByteSize;
-use rouse_api::WORKER_PORT;
 use rouse_api::peers::{self, Dialer, Role};
 use rouse_api::rpc::Announcement;
 use rouse_api::rpc::pool_client::PoolClient;
+use rouse_api::{Device, WORKER_PORT};
 use rouse_backend::Backend;
 use rouse_cuda::Cuda;
-use rouse_runtime::Memory;
+use rouse_runtime::{Hosting, Memory, Service, VllmSettings, VllmWorker};
 use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::UnixListenerStream;
 
@@ -80,9 +81,17 @@ pub struct Worker {
     #[arg(long, value_name = "SIZE", default_value = "0")]
     host_memory: ByteSize,
 
-    /// Which GPU, counted from 0 [default: the first that can be used]
+    /// Which GPU, counted from 0; may be repeated for vLLM [default: the first that can be used]
     #[arg(long, value_name = "N")]
-    gpu: Option<usize>,
+    gpu: Vec<usize>,
+
+    /// Supervise vLLM on this many devices, instead of computing
+    #[arg(long, value_name = "N")]
+    vllm_gpus: Option<NonZeroU32>,
+
+    /// How much of each GPU's memory is this worker's, for vLLM
+    #[arg(long, value_name = "0..1", default_value = "1")]
+    vllm_share: f64,
 
     #[command(flatten)]
     settings: WorkerSettings,
@@ -91,28 +100,46 @@ pub struct Worker {
 impl Worker {
     pub async fn run(self) -> anyhow::Result<()> {
         let settings = &self.settings.common;
+        if let Some(gpus) = self.vllm_gpus.map(NonZeroU32::get) {
+            // Whether the GPUs can be used is for vLLM to find out.
+            let device = if settings.device == Wish::Cuda { Device::Cuda } else { settings.device.choose()?.device() };
+            let worker = VllmWorker::supervising(VllmSettings {
+                program: self.settings.vllm.clone(),
+                device,
+                gpus,
+                ordinals: self.gpu.clone(),
+                share: self.vllm_share,
+                may_park: self.host_memory.as_u64() > 0,
+                cache: self.settings.cache(),
+            });
+            return self.serve(worker, device, &format!("{}: vLLM", device.name())).await;
+        }
         let choice = settings.device.choose()?;
         if settings.device == Wish::Auto {
             tracing::info!("computing on {}", choice.reason);
         }
         match choice.gpus.first() {
             Some(first) => {
-                let cuda = Cuda::open(self.gpu.unwrap_or(first.ordinal), &settings.kernel_folder())?;
-                self.serve(cuda).await
+                let cuda = Cuda::open(*self.gpu.first().unwrap_or(&first.ordinal), &settings.kernel_folder())?;
+                self.compute(cuda).await
             }
             None => {
                 let cpu = settings.cpu()?;
-                self.serve(cpu).await
+                self.compute(cpu).await
             }
         }
     }
 
-    async fn serve<B: Backend>(self, backend: B) -> anyhow::Result<()> {
-        let timeouts = self.settings.timeouts(B::DEVICE);
-        let (mut signals, device) = (Signals::new()?, backend.report().name);
+    async fn compute<B: Backend>(self, backend: B) -> anyhow::Result<()> {
         let memory = Memory { device_bytes: self.memory.as_u64(), host_bytes: self.host_memory.as_u64() };
+        let name = backend.report().name;
         let worker = rouse_runtime::Worker::new(Arc::new(backend), memory, self.settings.cache())?;
-        tracing::info!(pid = std::process::id(), device, gpu = self.gpu, "worker started");
+        self.serve(worker, B::DEVICE, &name).await
+    }
+
+    async fn serve(self, worker: Service<impl Hosting>, device: Device, name: &str) -> anyhow::Result<()> {
+        let (timeouts, mut signals) = (self.settings.timeouts(device, self.vllm_gpus.is_some()), Signals::new()?);
+        tracing::info!(pid = std::process::id(), device = name, gpu = self.gpu.first(), "worker started");
         if let Some(pod) = self.pod {
             let address = SocketAddr::new(pod.listen, WORKER_PORT);
             let identity = follow::identity(&pod.peer_certs).await?;

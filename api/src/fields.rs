@@ -14,7 +14,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::rpc::{Alias, Handling, Quantization};
 use crate::spec::TOOL_WAIT;
 use crate::tool_fields::ToolFields;
-use crate::{MAX_BATCH, ModelName, ModelSpec, Scaling, ToolFormat, milliseconds};
+use crate::{Engine, MAX_BATCH, MAX_GPUS, ModelName, ModelSpec, Scaling, ToolFormat, Vllm, VllmFields, milliseconds};
 
 /// For a value that is written as text.
 pub fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(deserializer: D) -> Result<T, D::Error> {
@@ -76,6 +76,13 @@ pub struct ModelFields {
     /// Another Model of this namespace, if `source` is a PEFT LoRA adapter of it. The adapter is served by that one's replicas, and follows its pools, priority, batch and scaling.
     #[schemars(length(min = 1, max = 253))]
     pub base: Option<String>,
+    /// With vllm, its worker runs a vLLM, which has more architectures and can use several GPUs, but takes far longer to start. Left out, native.
+    pub engine: Option<Engine>,
+    /// The GPUs of one node that a replica is spread over, with `engine: vllm`. Left out, as its memory plan says.
+    #[schemars(range(min = 1, max = MAX_GPUS))]
+    pub gpus: Option<u32>,
+    /// How vLLM is started. In a cluster, the chart must allow this to the namespace.
+    pub vllm: Option<VllmFields>,
     /// A Secret in this namespace with the settings for the source, such as AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL, AWS_REGION or HF_TOKEN. Left out, the pods' own identity is used.
     pub secret_ref: Option<SecretRef>,
     /// What clients may also put in `model`.
@@ -185,6 +192,7 @@ impl ModelFields {
     fn check_base(&self, name: &ModelName, base: &str) -> Result<ModelName, String> {
         let scaling = self.scaling.clone().unwrap_or_default();
         let of_base = [
+            ("engine", self.engine.is_some()),
             ("pools", self.pools.is_some()),
             ("exclusive", self.exclusive == Some(true)),
             ("quantization", self.quantization.is_some()),
@@ -199,6 +207,21 @@ impl ModelFields {
                 Err(format!("an adapter has the `{field}` of its base; set it on `{base}`"))
             }
             (Ok(base), None) => Ok(base),
+        }
+    }
+
+    fn check_engine(&self, defaults: &ModelSpec) -> Result<Option<Box<Vllm>>, String> {
+        let is_usual = defaults.vllm.is_some() && self.base.is_none();
+        let is_vllm = self.engine.map_or(is_usual, |engine| engine == Engine::Vllm);
+        let has_draft = self.speculation.as_ref().is_some_and(|it| it.draft_source.is_some());
+        let native_only = |field| Err(format!("`{field}` is for the native engine; give vLLM its own in `vllm.args`"));
+        match is_vllm {
+            false if self.gpus > Some(1) => Err("`gpus` is above 1, which takes `engine: vllm`; set that".into()),
+            false if self.vllm.is_some() => Err("`vllm` has no effect without `engine: vllm`; set that".into()),
+            false => Vllm::new(self.gpus, VllmFields::default()).map(|_| None),
+            true if has_draft => native_only("draftSource"),
+            true if self.quantization == Some(Quantization::Int8) => native_only("quantization"),
+            true => Vllm::new(self.gpus, self.vllm.clone().unwrap_or_default()).map(|vllm| Some(vllm.into())),
         }
     }
 
@@ -265,6 +288,7 @@ impl ModelFields {
             },
             regions: self.regions.clone().unwrap_or_default().into(),
             handling: handling.into(),
+            vllm: self.check_engine(defaults)?,
         })
     }
 }

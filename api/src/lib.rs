@@ -13,6 +13,7 @@ pub mod rpc;
 mod spec;
 mod tool_fields;
 mod tool_format;
+mod vllm;
 
 use std::time::Duration;
 
@@ -22,6 +23,7 @@ pub use manifest::{ManifestError, read_manifests};
 pub use name::{InvalidName, ModelName};
 pub use spec::{MAX_BATCH, ModelSpec, Scaling};
 pub use tool_format::ToolFormat;
+pub use vllm::{Engine, MAX_GPUS, Vllm, VllmFields};
 
 /// Bounds a gRPC message. The largest are tokenizers, which reach about 35 MB.
 pub const MAX_MESSAGE_BYTES: usize = 80 << 20;

@@ -148,6 +148,7 @@ mod tests {
             name: "m".parse().unwrap(),
             source: "org/m".into(),
             base: None,
+            vllm: None,
             namespace: None,
             aliases: vec![Alias { name: "org/M".into(), weight: Some(3) }],
             priority: -2,
@@ -189,6 +190,9 @@ mod tests {
         }
         let off = read(&manifest("quantization: none\n  speculation: {enabled: false, draftSource: org/d}")).unwrap();
         assert_eq!((off[0].speculates, &off[0].draft_source, off[0].quantization), (false, &None, Quantization::None));
+        let vllm = read(&manifest("engine: vllm\n  gpus: 4\n  vllm: {args: [--model-impl=x], env: {A: b}}")).unwrap();
+        let vllm = vllm[0].vllm.as_ref().unwrap();
+        assert_eq!((vllm.gpus, vllm.is_custom(), &*vllm.fields.env.as_ref().unwrap()["A"]), (Some(4), true, "b"));
         assert_eq!(read(&vec![manifest(""); 3000].join("---\n")).unwrap().len(), 3000);
     }
 
@@ -212,6 +216,15 @@ mod tests {
             (manifest("base: m"), &["`base` is the model itself"]),
             (manifest("base: b\n  scaling: {minReplicas: 1}"), &["`minReplicas`", "set it on `b`"]),
             (manifest("base: b\n  quantization: int8"), &["`quantization`", "set it on `b`"]),
+            (manifest("engine: sglang"), &["sglang", "vllm"]),
+            (manifest("gpus: 2"), &["`engine: vllm`"]),
+            (manifest("vllm: {args: [--enforce-eager]}"), &["`engine: vllm`"]),
+            (manifest("engine: vllm\n  base: b"), &["`engine`", "set it on `b`"]),
+            (manifest("engine: vllm\n  gpus: 0"), &["use 1 to 16"]),
+            (manifest("engine: vllm\n  quantization: int8"), &["`quantization`", "`vllm.args`"]),
+            (manifest("engine: vllm\n  vllm: {args: [--max_model_len=9]}"), &["--max-model-len", "`maxContext`"]),
+            (manifest("engine: vllm\n  vllm: {args: [-tp, '2']}"), &["-tp", "`gpus`"]),
+            (manifest("engine: vllm\n  vllm: {env: {A=b: c}}"), &["`A=b`"]),
             (manifest("maxBatch: 0"), &["`maxBatch` is 0"]),
             (manifest("quantization: fp8"), &["fp8", "int8"]),
             (manifest("maxPrefillChunk: 0"), &["`maxPrefillChunk` is 0"]),

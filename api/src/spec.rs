@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 use crate::rpc::{Alias, Handling, Quantization};
-use crate::{ModelName, ToolFormat, milliseconds};
+use crate::{ModelName, ToolFormat, Vllm, milliseconds};
 
 /// The largest `max_batch`: a step must have room for a token of each request.
 pub const MAX_BATCH: u32 = 512;
@@ -44,6 +44,8 @@ pub struct ModelSpec {
     /// Where it may be served. Empty is anywhere.
     pub regions: Box<[String]>,
     pub handling: Box<Handling>,
+    /// Present if that is its engine.
+    pub vllm: Option<Box<Vllm>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +89,7 @@ impl ModelSpec {
         (&self.source, self.max_context, self.max_batch) == (&other.source, other.max_context, other.max_batch)
             && (&self.chat_template, self.tool_format) == (&other.chat_template, other.tool_format)
             && (&self.draft_source, self.quantization) == (&other.draft_source, other.quantization)
+            && self.vllm == other.vllm
     }
 }
 
@@ -111,6 +114,7 @@ impl Default for ModelSpec {
             draft_source: None,
             scaling: Scaling::default(),
             regions: Box::default(),
+            vllm: None,
             handling: Box::new(Handling { tool_wait_ms: milliseconds(TOOL_WAIT), ..Handling::default() }),
         }
     }

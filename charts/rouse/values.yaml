@@ -42,6 +42,8 @@ allowed:
     sources: ["hf://"]
     # What a Model's Secret may have as AWS_ENDPOINT_URL, AWS_ENDPOINT_URL_S3 or HF_ENDPOINT.
     endpoints: []
+    # Whether a Model may have `vllm`: an image, arguments or variables. Those can run any code with a worker's identity.
+    vllmSettings: false
 
 # The namespaces whose Secrets a Model may refer to. Null is all of them.
 secretNamespaces: null
@@ -98,6 +100,10 @@ worker:
   # A worker that is told to stop has this long to finish its requests, less 10 s in which it hands the others on.
   # Its other settings are in each pool's `template`.
   terminationGracePeriodSeconds: 600
+
+vllm:
+  # For Models with `engine: vllm`. It must have `vllm` on its PATH, and /bin/sh.
+  image: vllm/vllm-openai:v0.32.0
 
 # Of every pod and container. These meet the `restricted` profile.
 podSecurityContext:

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::error::parse_json;
 use crate::store::Store;
-use crate::{Config, Error, Layout, Source, TensorIndex, sentences};
+use crate::{Config, Error, Footprint, Layout, Source, TensorIndex, sentences};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TOKENIZER: &str = "tokenizer.json";
@@ -35,15 +35,20 @@ pub(crate) const SERVING_FILES: [&str; 13] = [
 ];
 
 /// Files that a copy should keep, for its licence or for other programs.
-const COMPANION_FILES: [&str; 9] = [
+const COMPANION_FILES: [&str; 14] = [
     "LICENSE",
     "LICENSE.md",
     "LICENSE.txt",
     "NOTICE",
     "README.md",
     "added_tokens.json",
+    "hf_quant_config.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quantize_config.json",
     "tokenizer.model",
+    "video_preprocessor_config.json",
     "vocab.json",
 ];
 
@@ -159,6 +164,17 @@ impl Checkpoint {
             config.max_context = config.max_context.min(self.trained_length().await?.unwrap_or(u32::MAX));
         }
         Ok(config)
+    }
+
+    /// This checks by their headers that the shards are whole.
+    pub async fn footprint(&self) -> Result<Footprint, Error> {
+        let (json, index) = tokio::try_join!(self.config_json(), TensorIndex::read(self))?;
+        if Config::parse(&json).is_ok_and(|config| config.is_encoder()) {
+            return Err(Error::Unsupported { what: "an embedding model in vLLM".into(), remedy: "leave `engine` out" });
+        }
+        let mut footprint = Footprint::parse(&json)?;
+        footprint.weigh(&index);
+        Ok(footprint)
     }
 
     pub async fn config_json(&self) -> Result<Bytes, Error> {

@@ -12,11 +12,10 @@ use crate::rope::RopeParameters;
 
 /// Above any real model's sizes, and low enough that products of them fit 64 bits.
 pub(crate) const MAX_DIMENSION: usize = 1 << 20;
-const MAX_LAYERS: usize = 1024;
-const MAX_HEADS: usize = 1024;
+pub(crate) const MAX_LAYERS: usize = 1024;
+pub(crate) const MAX_HEADS: usize = 1024;
 
-const FAMILIES_REMEDY: &str =
-    "Rouse serves Granite, Granite MoE, Llama, Mistral, Qwen2, Qwen3 and Qwen3 MoE, and BERT for embeddings";
+pub(crate) const VLLM_REMEDY: &str = "the native engine lacks it, so set `engine: vllm` (--engine vllm)";
 /// An encoder reads a text in one step, and every device has room for this many rows.
 pub(crate) const MAX_ENCODER_CONTEXT: u32 = 512;
 
@@ -112,7 +111,7 @@ struct Raw {
 }
 
 fn unsupported(what: String) -> Error {
-    Error::Unsupported { what, remedy: FAMILIES_REMEDY }
+    Error::Unsupported { what, remedy: VLLM_REMEDY }
 }
 
 pub(crate) fn bounded(name: &str, value: usize, max: usize) -> Result<usize, Error> {
@@ -125,11 +124,7 @@ pub(crate) fn bounded(name: &str, value: usize, max: usize) -> Result<usize, Err
 impl Identity {
     /// And how it stores its experts, if it has any.
     fn family(&self) -> Result<(Family, Option<Storage>), Error> {
-        if self.quantization_config.is_some() {
-            let remedy = "use the model's BF16, F16 or F32 checkpoint";
-            return Err(Error::Unsupported { what: "a quantised checkpoint".to_owned(), remedy });
-        }
-        match self.architectures.iter().flatten().next().map(String::as_str) {
+        let family = match self.architectures.iter().flatten().next().map(String::as_str) {
             Some("BertModel") => Ok((Family::Bert, None)),
             Some("LlamaForCausalLM") => Ok((Family::Llama, None)),
             Some("MistralForCausalLM") => Ok((Family::Mistral, None)),
@@ -141,7 +136,8 @@ impl Identity {
             Some("GraniteMoeHybridForCausalLM") => Ok((Family::Granite4, None)),
             Some(other) => Err(unsupported(format!("the architecture `{other}`"))),
             None => Err(Error::damaged(CONFIG, "it names no architecture")),
-        }
+        }?;
+        self.quantization_config.map_or(Ok(family), |_| Err(unsupported("a quantised checkpoint".to_owned())))
     }
 }
 

@@ -36,11 +36,15 @@ pub enum Error {
     )]
     AdapterDoesNotFit { needed: u64, available: u64 },
 
+    /// In vLLM.
+    #[error("{0}")]
+    NoRoom(String),
+
     #[error("its draft model cannot be used: {0}")]
     Draft(Box<Error>),
 
     #[error(
-        "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory (`deviceMemory` in a GpuPool){}",
+        "the model needs {} ({needed} bytes) but a worker has {} ({available} bytes); raise --memory (`deviceMemory` in a GpuPool){}; several GPUs take `engine: vllm`",
         ByteSize(*needed), ByteSize(*available),
         fitting_context.map_or_else(
             || ", since no context is short enough".to_owned(),

@@ -74,7 +74,7 @@ impl RawExperts {
         if !self.hidden_size.is_multiple_of(PANEL_ROWS) || !(2 * intermediate).is_multiple_of(PANEL_ROWS) {
             return Err(Error::Unsupported {
                 what: format!("an expert that is {} wide outside and {intermediate} inside", self.hidden_size),
-                remedy: "use a checkpoint in which those are multiples of 16 and of 8",
+                remedy: "the native engine needs multiples of 16 and of 8, so set `engine: vllm`",
             });
         }
         let has_experts = |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);

@@ -1,5 +1,5 @@
 //! A model's files: where they are ([`Source`]), what they say ([`Config`], [`Vocabulary`],
-//! [`TensorIndex`]) and what they will need ([`Layout`], [`MemoryPlan`]). A node keeps their packed
+//! [`TensorIndex`]) and what they will need ([`Layout`], [`MemoryPlan`], [`VllmPlan`]). A node keeps their packed
 //! form in its [`Cache`].
 //!
 //! A [`Checkpoint`] pins exact files. Reading one that has changed since is an error, so weights of
@@ -11,6 +11,7 @@ mod checkpoint;
 mod config;
 mod error;
 mod experts;
+mod footprint;
 mod layout;
 mod plan;
 mod progress;
@@ -27,11 +28,12 @@ mod tool_format;
 mod vocabulary;
 
 pub use adapter::{Adapter, Change, MAX_RANK, Site, Sites};
-pub use cache::{Cache, Entry};
+pub use cache::{Cache, Entry, Files};
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::Error;
 pub use experts::Experts;
+pub use footprint::{Footprint, GPU_SHARE, Shards, VllmPlan};
 pub use layout::{
     DecoderLayout, EncoderLayout, LayerNormLayout, Layout, MatrixId, MlpLayout, Part, Projection, VectorId, Weight,
 };

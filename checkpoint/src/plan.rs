@@ -12,7 +12,7 @@ pub const BLOCK_TOKENS: usize = 16;
 const CPU_STEP_TOKENS: usize = 512;
 const CUDA_STEP_TOKENS: usize = 2048;
 /// A model is given room for one context or this many tokens, whichever is less, or it is refused.
-const KV_FLOOR_TOKENS: u64 = 8192;
+pub(crate) const KV_FLOOR_TOKENS: u64 = 8192;
 /// The most cached KV that a model keeps in host memory while it is parked.
 pub const HOT_PREFIX_TOKENS: usize = 2048;
 

@@ -1,6 +1,6 @@
 //! What a worker loads for one model: its checkpoint, perhaps a draft model's, and how their matrices are held.
 
-use rouse_api::rpc::{Order, Quantization, Revision};
+use rouse_api::rpc::{Order, Quantization, Revision, VllmOrder};
 
 use crate::{Config, Error, Vocabulary};
 
@@ -13,25 +13,28 @@ pub struct Recipe {
     pub revision: Revision,
     pub draft: Option<Revision>,
     pub quantization: Quantization,
+    /// Present if that is its engine, which takes the files as they are.
+    pub vllm: Option<VllmOrder>,
 }
 
 impl Recipe {
     pub fn of(order: &Order) -> Self {
         let revision = order.revision.clone().unwrap_or_default();
-        Self { revision, draft: order.draft.clone(), quantization: order.quantization() }
+        Self { revision, draft: order.draft.clone(), quantization: order.quantization(), vllm: order.vllm.clone() }
     }
 
     /// To load it.
     pub fn order(&self) -> Order {
-        let Self { revision, draft, quantization } = self.clone();
-        Order { revision: Some(revision), draft, quantization: quantization.into(), ..Order::default() }
+        let Self { revision, draft, quantization, vllm } = self.clone();
+        Order { revision: Some(revision), draft, quantization: quantization.into(), vllm, ..Order::default() }
     }
 
-    /// Names its packed weights in the cache.
+    /// Names its weights in the cache.
     pub fn id(&self) -> String {
         let draft = self.draft.iter().map(|draft| draft.id.as_str());
         let quantization = (self.quantization != Quantization::None).then(|| self.quantization.name());
-        [self.revision.id.as_str()].into_iter().chain(draft).chain(quantization).collect::<Vec<_>>().join("-")
+        let form = self.vllm.as_ref().map(|_| "vllm").or(quantization);
+        [self.revision.id.as_str()].into_iter().chain(draft).chain(form).collect::<Vec<_>>().join("-")
     }
 }
 

@@ -49,7 +49,7 @@ impl RopeParameters {
             }
             other => Err(Error::Unsupported {
                 what: format!("rope scaling of type `{other}`"),
-                remedy: "use a checkpoint with `default`, `linear` or `llama3` scaling",
+                remedy: crate::config::VLLM_REMEDY,
             }),
         }
     }

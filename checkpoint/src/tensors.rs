@@ -10,6 +10,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::checkpoint::MAX_METADATA_BYTES;
+use crate::config::VLLM_REMEDY;
 use crate::error::parse_json;
 use crate::{Checkpoint, Error, Layout, Part};
 
@@ -90,6 +91,12 @@ impl TensorIndex {
         Some(&self.shards[*self.shard_of.get(name)?].metadata.info(name)?.shape)
     }
 
+    /// As it is stored, but with 16 bits for 32.
+    pub(crate) fn served_bytes(&self, name: &str) -> u64 {
+        let info = self.shard_of.get(name).and_then(|shard| self.shards[*shard].metadata.info(name));
+        info.map_or(0, |it| (it.data_offsets.1 - it.data_offsets.0) as u64 / if it.dtype == Dtype::F32 { 2 } else { 1 })
+    }
+
     /// Each shard, and where its last tensor ends.
     pub fn files(&self) -> impl Iterator<Item = (&File, u64)> {
         self.shards.iter().map(|shard| (&shard.file, shard.data_start + shard.metadata.data_len() as u64))
@@ -115,8 +122,7 @@ impl TensorIndex {
             return Err(Error::damaged(&shard.file.path, cause));
         }
         if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
-            let remedy = "use the model's BF16, F16 or F32 checkpoint";
-            return Err(Error::Unsupported { what: format!("the type {dtype:?} of {name}"), remedy });
+            return Err(Error::Unsupported { what: format!("the type {dtype:?} of {name}"), remedy: VLLM_REMEDY });
         }
         Ok(Tensor {
             file: shard.file.clone(),

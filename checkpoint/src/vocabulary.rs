@@ -8,9 +8,9 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use crate::Error;
 use crate::checkpoint::TOKENIZER;
 use crate::error::parse_json;
-use crate::{Config, Error};
 
 /// What models write around tool calls and reasoning. These keep their bytes where a tokenizer calls them special, or
 /// no mask could ask for them and no parser could see them. Cache entries hold the bytes, so a change needs a new format.
@@ -95,11 +95,11 @@ fn pieces<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<(Piece<'a>, u3
 }
 
 impl Vocabulary {
-    /// Whether that model can use it. An encoder's may be of any kind.
-    pub fn check(tokenizer_json: &[u8], config: &Config) -> Result<(), Error> {
-        match config.is_encoder() {
+    /// Whether a model can use it. An encoder's may be of any kind.
+    pub fn check(tokenizer_json: &[u8], size: usize, is_of_encoder: bool) -> Result<(), Error> {
+        match is_of_encoder {
             true => parse_json::<IgnoredAny>(TOKENIZER, tokenizer_json).map(drop),
-            false => Self::parse(tokenizer_json, config.vocab_size).map(drop),
+            false => Self::parse(tokenizer_json, size).map(drop),
         }
     }
 

@@ -45,3 +45,32 @@ pub fn any_order(separators: [Value; 2], members: Vec<(Occurs, Value)>) -> Value
         Err(several) => json!({"type": "sequence", "elements": several}),
     }
 }
+
+/// The grammar without its marks, for another XGrammar. It allows all that this one does, and also members that are
+/// missing, repeated or wrongly separated.
+pub fn loosened(mut grammar: Value) -> Value {
+    loosen(&mut grammar);
+    grammar
+}
+
+fn loosen(format: &mut Value) {
+    let is_marked = format["type"] == "sequence" && format["elements"][0]["token"] == Mark::AnyOrder.repr;
+    if is_marked && let Some([_, first, later, members @ ..]) = format["elements"].as_array_mut().map(|it| &mut it[..])
+    {
+        let separator = json!({"type": "or", "elements": [first.take(), later.take()]});
+        let members: Vec<Value> = members.iter_mut().skip(1).step_by(2).map(Value::take).collect();
+        *format = match members.is_empty() {
+            true => json!({"type": "const_string", "value": ""}),
+            false => {
+                let member = json!({"type": "or", "elements": Value::Array(members)});
+                json!({"type": "star", "content": {"type": "sequence", "elements": [separator, member]}})
+            }
+        };
+    }
+    match format {
+        // A schema is the user's, and may hold any JSON.
+        Value::Object(fields) => fields.iter_mut().filter(|it| it.0 != "json_schema").for_each(|it| loosen(it.1)),
+        Value::Array(items) => items.iter_mut().for_each(loosen),
+        _ => {}
+    }
+}

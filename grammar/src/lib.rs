@@ -6,7 +6,7 @@ mod any_order;
 mod bridge;
 mod limits;
 
-pub use any_order::{Occurs, any_order};
+pub use any_order::{Occurs, any_order, loosened};
 use cxx::UniquePtr;
 pub use limits::{Allowance, MAX_SLOW, Refusal, THREAD_STACK_BYTES, limited};
 // Links the library that the bridge calls.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use rouse_api::Vllm;
 use rouse_api::rpc::Access;
 use serde::Deserialize;
 
@@ -10,10 +11,11 @@ const EVERY_NAMESPACE: &str = "*";
 const ENDPOINT_SETTINGS: [&str; 3] = ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "HF_ENDPOINT"];
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields, default)]
+#[serde(deny_unknown_fields, default, rename_all = "camelCase")]
 struct Grant {
     sources: Vec<String>,
     endpoints: Vec<String>,
+    vllm_settings: bool,
 }
 
 /// By namespace.
@@ -31,6 +33,16 @@ fn covers(place: &str, source: &str) -> bool {
 impl Allowed {
     fn grants(&self, namespace: &str) -> impl Iterator<Item = &Grant> {
         [namespace, EVERY_NAMESPACE].map(|name| self.0.get(name)).into_iter().flatten().flatten()
+    }
+
+    /// An image, arguments or variables are as good as any code, in a pod with the workers' identity.
+    pub fn check_vllm(&self, namespace: &str, vllm: Option<&Vllm>) -> Result<(), String> {
+        if vllm.is_some_and(Vllm::is_custom) && !self.grants(namespace).any(|grant| grant.vllm_settings) {
+            return Err(format!(
+                "`vllm` is not allowed to the namespace `{namespace}`; leave it out, or have the chart's `allowed.{namespace}.vllmSettings` set"
+            ));
+        }
+        Ok(())
     }
 
     pub fn check<'a>(

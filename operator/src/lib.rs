@@ -11,6 +11,7 @@ mod crd;
 mod credentials;
 mod health;
 mod keys;
+mod kind;
 mod lease;
 mod models;
 mod pod;

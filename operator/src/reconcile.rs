@@ -1,6 +1,6 @@
 //! The leader's work: it keeps the pool's setup in step with the cluster, and the status with the pool.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use crate::cluster::{Cluster, RETRY_PAUSE, Watched, explain};
 use crate::crd::{GpuPool, Model};
 use crate::credentials::Credentials;
+use crate::kind::Kind;
 use crate::models::{self, Verdict};
 use crate::pools::{self, Offer, Plan, Sight};
 use crate::report::Writer;
@@ -43,6 +44,7 @@ struct PoolLoop {
     plans: watch::Sender<Vec<Plan>>,
     groups: watch::Sender<Vec<Group>>,
     offers: watch::Sender<Vec<Offer>>,
+    kinds: watch::Sender<BTreeSet<Kind>>,
 }
 
 impl PoolLoop {
@@ -52,6 +54,8 @@ impl PoolLoop {
         let pools = self.pools.store.state().iter().filter_map(|pool| pool.0.clone().ok()).collect();
         let sight = Sight {
             pools,
+            kinds: self.kinds.borrow().clone(),
+            clearing: self.pods.clearing.borrow().clone(),
             nodes: self.nodes.store.state(),
             pods,
             refusals,
@@ -70,9 +74,10 @@ impl PoolLoop {
     async fn follow(&self) {
         let (mut pools, mut nodes) = (self.pools.clone(), self.nodes.clone());
         let (mut pods, mut tended) = (self.pods.watched.clone(), self.pods.tended.subscribe());
+        let mut clearing = self.pods.clearing.subscribe();
         loop {
             let news = async {
-                tokio::select! { () = pools.changed() => {}, () = nodes.changed() => {}, () = pods.changed() => {}, _ = tended.changed() => {} }
+                tokio::select! { _ = clearing.changed() => {}, () = pools.changed() => {}, () = nodes.changed() => {}, () = pods.changed() => {}, _ = tended.changed() => {} }
             };
             timeout(TICK, news).await.ok();
             self.pass(self.pods.watched.store.state());
@@ -122,7 +127,7 @@ struct ModelLoop {
 }
 
 impl ModelLoop {
-    async fn pass(&mut self, has_news: bool) {
+    async fn pass(&mut self, pools: &PoolLoop, has_news: bool) {
         let seen = self.models.store.state();
         let is_refreshed =
             self.credentials.refresh(&self.cluster.client, seen.iter().filter_map(models::secret_of).collect()).await;
@@ -135,18 +140,23 @@ impl ModelLoop {
                 access,
                 &self.definitions.borrow(),
             );
+            // The groups that a definition names must be there before it.
+            let kinds = models::kinds(&definitions);
+            if pools.kinds.send_replace(kinds.clone()) != kinds {
+                pools.pass(pools.pods.watched.store.state());
+            }
             publish(&self.definitions, definitions);
             publish(&self.verdicts, verdicts);
         }
     }
 
-    async fn follow(&mut self) {
+    async fn follow(&mut self, pools: &PoolLoop) {
         loop {
             let news = async {
                 tokio::select! { () = self.models.changed() => {}, _ = self.offers.changed() => {} }
             };
             let has_news = timeout(TICK, news).await.is_ok();
-            self.pass(has_news).await;
+            self.pass(pools, has_news).await;
             sleep(5 * PAUSE).await;
         }
     }
@@ -170,6 +180,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         dialer: Dialer(Some(identity.subscribe())),
         plans: plans.subscribe(),
         announcements: watch::Sender::default(),
+        clearing: watch::Sender::default(),
         tended: watch::Sender::default(),
         crashes: watch::Sender::default(),
         former_nodes: Arc::new(Mutex::new(lru::LruCache::unbounded())),
@@ -182,6 +193,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         plans,
         groups: watch::Sender::default(),
         offers: watch::Sender::default(),
+        kinds: watch::Sender::default(),
     };
     let mut model_loop = ModelLoop {
         cluster: cluster.clone(),
@@ -193,7 +205,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
     };
     let found = pods.watched.store.state();
     pool_loop.pass(found.clone());
-    model_loop.pass(true).await;
+    model_loop.pass(&pool_loop, true).await;
 
     let pool = Pool {
         models: model_loop.definitions.subscribe(),
@@ -201,6 +213,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         epoch,
         found: found.iter().filter_map(|pod| pod::key(pod)).map(|(group, number)| Found { group, number }).collect(),
         announcements: pods.announcements.clone(),
+        clearing: pods.clearing.clone(),
         launcher: Box::new(pods),
         cache: None,
         usage_folder: cluster.settings.usage_folder.clone(),
@@ -216,7 +229,7 @@ pub async fn lead(cluster: Arc<Cluster>, epoch: u64, listen: SocketAddr) -> Resu
         () = pool.run(connections, std::future::pending()) => {}
         () = pool_loop.follow() => {}
         () = pool_loop.write(&writer) => {}
-        () = model_loop.follow() => {}
+        () = model_loop.follow(&pool_loop) => {}
         () = writer.follow_models(verdicts, snapshots) => {}
         () = provision::keep(&cluster, is_provided, &identity) => {}
         _ = tasks.join_next() => {}

@@ -26,6 +26,8 @@ pub struct Settings {
     pub has_domain: bool,
     /// What every worker's pod is made from.
     pub worker: PodTemplateSpec,
+    /// For the models whose engine is vLLM, unless they name their own.
+    pub vllm_image: String,
     /// The specs of the `GpuPool`s that it is to keep, by name. The chart cannot hold them itself, since
     /// their kind is unknown until it has been installed.
     pub pools: BTreeMap<String, Value>,

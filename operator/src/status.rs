@@ -78,7 +78,7 @@ pub fn render(
         replicas: entry.routes.len().try_into().ok(),
         predicted_memory: standing.predicted_bytes.map(|bytes| ByteSize(bytes).to_string()),
         predicted_bytes: standing.predicted_bytes.and_then(|bytes| bytes.try_into().ok()),
-        pool: Some(standing.group.clone()).filter(|name| !name.is_empty()),
+        pool: Some(standing.pool.clone()).filter(|name| !name.is_empty()),
         url: Some(settings.url_of(&entry.name)),
         revision: entry.description.as_ref().map(|it| it.revision.clone()),
         pinned: standing.pinned.as_ref().map(Into::into),

@@ -15,13 +15,13 @@ use kube::runtime::reflector::ObjectRef;
 use rouse_api::peers::Dialer;
 use rouse_api::{WORKER_PORT, error_chain};
 use rouse_pool::machine::Stall;
-use rouse_pool::{Announcements, Launcher, Link, Start};
+use rouse_pool::{Announcements, Clearing, Launcher, Link, Start};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{Cluster, RETRY_PAUSE, Watched, apply, call, explain, has_status};
 use crate::pod::{self, Key, Obstacle};
-use crate::pools::Plan;
+use crate::pools::{Plan, avoided};
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
 /// A worker that runs, and has not answered for this long, is given up.
@@ -40,9 +40,10 @@ pub struct Pods {
     pub dialer: Dialer,
     pub plans: watch::Receiver<Vec<Plan>>,
     pub announcements: Announcements,
+    pub clearing: watch::Sender<Option<Clearing>>,
     /// Every worker that has a task, and why the API server will not create its pod.
     pub tended: watch::Sender<BTreeMap<Key, Option<Obstacle>>>,
-    /// By pool: why its latest worker ended before it had answered, and when.
+    /// By group: why its latest worker ended before it had answered, and when.
     pub crashes: watch::Sender<BTreeMap<String, (String, Timestamp)>>,
     pub former_nodes: Arc<Mutex<lru::LruCache<String, String>>>,
 }
@@ -53,7 +54,7 @@ impl Launcher for Pods {
         let name = pod::name(&self.cluster.settings, &key);
         self.tended.send_modify(|tended| drop(tended.insert(key.clone(), None)));
         let worker = Worker { pods, link, key, name: name.clone(), has_answered: AtomicBool::new(false) };
-        Start { pid: 0, pod: name, life: worker.tend().boxed() }
+        Start { pid: Arc::default(), pod: name, life: worker.tend().boxed() }
     }
 }
 
@@ -158,7 +159,8 @@ impl Worker {
                     let mut near: Vec<String> = near.filter_map(|pod| self.pods.node_of(pod)).collect();
                     near.sort();
                     near.dedup();
-                    let pod = template.pod(settings, owner, &self.key, fleet.device_bytes, &near);
+                    let clearing = self.pods.clearing.borrow().clone();
+                    let pod = template.pod(settings, owner, &self.key, &near, avoided(clearing.as_ref(), &self.key.0));
                     match apply(&self.pods.cluster.api::<Pod>(), &self.name, serde_json::json!(pod)).await {
                         Ok(pod) => {
                             tracing::info!(pod = self.name, "worker created");

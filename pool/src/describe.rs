@@ -6,10 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use bytes::Bytes;
 use futures::future::OptionFuture;
-use rouse_api::rpc::{Access, Description, Pooling, Revision};
-use rouse_api::{ModelSpec, ToolFormat};
-use rouse_checkpoint::{Adapter, Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, Vocabulary};
+use rouse_api::rpc::{Access, Description, Pooling, Revision, VllmOrder};
+use rouse_api::{ModelSpec, ToolFormat, Vllm};
+use rouse_checkpoint::{Adapter, Checkpoint, Config, Configs, Error, Plans, Recipe, Settings, VllmPlan, Vocabulary};
 use tokio::sync::{OnceCell, Semaphore};
+
+use crate::needs::Needs;
 
 /// Each has connections of its own to its store.
 const PARALLEL_READINGS: usize = 32;
@@ -22,8 +24,9 @@ pub struct Described {
     /// Its `max_context` and `predicted_bytes` are left to the device.
     pub description: Description,
     pub recipe: Recipe,
-    pub plans: Plans,
-    pub config: Config,
+    pub needs: Needs,
+    /// Unless its engine is vLLM.
+    pub config: Option<Config>,
     /// These keep its tokenizer and templates among the [`Assets`].
     _tokenizer: Arc<OnceCell<Asset>>,
     _templates: Vec<Arc<Bytes>>,
@@ -93,10 +96,10 @@ impl Assets {
     }
 
     /// Found here, a damaged tokenizer fails the description, and the next request reads it afresh.
-    async fn read_tokenizer(&self, checkpoint: &Checkpoint, config: &Config) -> Result<Asset, Error> {
-        let (content, config) = (checkpoint.tokenizer().await?, config.clone());
+    async fn read_tokenizer(&self, checkpoint: &Checkpoint, vocab_size: usize, embeds: bool) -> Result<Asset, Error> {
+        let content = checkpoint.tokenizer().await?;
         let (_turn, copy) = (self.tokenizer_readings.acquire().await, content.clone());
-        let check = tokio::task::spawn_blocking(move || Vocabulary::check(&copy, &config));
+        let check = tokio::task::spawn_blocking(move || Vocabulary::check(&copy, vocab_size, embeds));
         check.await.expect("parsing does not panic")?;
         Ok(self.keep(content))
     }
@@ -144,22 +147,37 @@ impl Assets {
     ) -> Result<Described, Error> {
         let _turn = self.readings.acquire().await;
         let checkpoint = Checkpoint::resolve(&source.parse()?, access).await?;
-        let config = checkpoint.config().await?;
+        let footprint = OptionFuture::from(spec.vllm.as_ref().map(|_| checkpoint.footprint())).await.transpose()?;
+        let config = OptionFuture::from(footprint.is_none().then(|| checkpoint.config())).await.transpose()?;
+        let vocab_size = config.as_ref().map(|it| it.vocab_size).or(footprint.as_ref().map(|it| it.vocab_size));
+        let (vocab_size, embeds) = (vocab_size.unwrap_or_default(), config.as_ref().is_some_and(Config::is_encoder));
 
-        let identity = format!("{} {} {}", config.vocab_size, config.is_encoder(), checkpoint.tokenizer_identity()?);
+        let identity = format!("{vocab_size} {embeds} {}", checkpoint.tokenizer_identity()?);
         let shared = self.tokenizers.get_or_insert(identity, OnceCell::new());
-        let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, &config));
-        let ((tokenizer, content), settings, ()) =
-            tokio::try_join!(tokenizer, Settings::read(&checkpoint), checkpoint.check_tensors(&config))?;
+        let tokenizer = shared.get_or_try_init(|| self.read_tokenizer(&checkpoint, vocab_size, embeds));
+        let tensors =
+            async { OptionFuture::from(config.as_ref().map(|it| checkpoint.check_tensors(it))).await.transpose() };
+        let ((tokenizer, content), settings, _) = tokio::try_join!(tokenizer, Settings::read(&checkpoint), tensors)?;
+        let pooling = if embeds { checkpoint.pooling().await? } else { Pooling::None };
 
-        let pooling = if config.is_encoder() { checkpoint.pooling().await? } else { Pooling::None };
-
-        let draft = draft.map(|source| self.read_draft(source, Bytes::clone(content), access));
-        let draft = OptionFuture::from(draft).await.transpose().map_err(|cause| Error::Draft(Box::new(cause)))?;
-        let (draft, draft_config) = draft.map(|(checkpoint, config)| (checkpoint.revision().clone(), config)).unzip();
-        let recipe = Recipe { revision: checkpoint.revision().clone(), draft, quantization: spec.quantization };
-        let configs = Configs::new(config, draft_config, spec.quantization)?;
-        let plans = Plans::new(&configs, spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
+        let (max_context, max_batch) = (spec.max_context.map(NonZeroU32::get), spec.max_batch.get());
+        let mut recipe = Recipe { revision: checkpoint.revision().clone(), ..Recipe::default() };
+        let (needs, config) = match (config, footprint.zip(spec.vllm.as_deref().cloned())) {
+            (Some(config), _) => {
+                let draft = draft.map(|source| self.read_draft(source, Bytes::clone(content), access));
+                let draft = OptionFuture::from(draft).await.transpose().map_err(|it| Error::Draft(Box::new(it)))?;
+                let (draft, draft_config) = draft.map(|(files, config)| (files.revision().clone(), config)).unzip();
+                (recipe.draft, recipe.quantization) = (draft, spec.quantization);
+                let configs = Configs::new(config, draft_config, spec.quantization)?;
+                (Needs::Native(Plans::new(&configs, max_context, max_batch)), Some(configs.target))
+            }
+            (None, vllm) => {
+                let (footprint, Vllm { gpus, fields }) = vllm.expect("a model has one engine or the other");
+                let (arguments, environment) = (fields.args.unwrap_or_default(), fields.env.unwrap_or_default());
+                recipe.vllm = Some(VllmOrder { arguments, environment, kv_bytes: 0 });
+                (Needs::Vllm(VllmPlan { footprint, gpus, max_context, max_batch }), None)
+            }
+        };
 
         let settings = settings.with_template(spec.chat_template.clone());
         let tool_format = spec.tool_format.unwrap_or_else(|| settings.tool_format()).name();
@@ -173,7 +191,7 @@ impl Assets {
             // A draft model changes no token, so a reply may go on with another.
             revision: Recipe { draft: None, ..recipe.clone() }.id(),
             max_context: 0,
-            vocab_size: configs.target.vocab_size as u32,
+            vocab_size: vocab_size as u32,
             predicted_bytes: 0,
             tokenizer: tokenizer.clone(),
             chat_template: settings.chat_template.map(&mut keep),
@@ -183,14 +201,6 @@ impl Assets {
             tool_format,
             pooling: pooling.into(),
         };
-        Ok(Described {
-            spec,
-            description,
-            recipe,
-            plans,
-            config: configs.target,
-            _tokenizer: shared,
-            _templates: templates,
-        })
+        Ok(Described { spec, description, recipe, needs, config, _tokenizer: shared, _templates: templates })
     }
 }

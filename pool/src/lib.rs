@@ -7,6 +7,7 @@ mod describe;
 mod driver;
 mod link;
 pub mod machine;
+mod needs;
 mod process;
 pub mod replay;
 mod service;
@@ -17,6 +18,6 @@ pub mod usage;
 
 pub use driver::{Found, Pool};
 pub use link::{Launcher, Link, Start};
-pub use process::Processes;
+pub use process::{Devices, Processes};
 pub use service::Announcements;
-pub use setup::{Definition, Group, Pinned, Snapshot, Standing};
+pub use setup::{Clearing, Definition, Group, Pinned, Snapshot, Standing};

@@ -1,5 +1,7 @@
 //! The pool's conversation with one worker, however that was started.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -21,8 +23,8 @@ pub trait Launcher: Send {
 }
 
 pub struct Start {
-    /// One of the two says which worker this is.
-    pub pid: u32,
+    /// One of the two says which worker this is. The first is 0 until it has a process.
+    pub pid: Arc<AtomicU32>,
     pub pod: String,
     /// Lasts until the worker has ended, and gives the cause.
     pub life: BoxFuture<'static, String>,

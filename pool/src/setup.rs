@@ -1,14 +1,14 @@
 //! What the pool is asked for, and what it tells in return.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 
 use rouse_api::rpc::Quantization;
 use rouse_api::rpc::{Access, Catalogue};
 use rouse_api::{Device, ModelSpec};
-use rouse_checkpoint::Plans;
 
 use crate::machine::{Condition, Fleet};
+use crate::needs::Needs;
 
 /// A model, with all that it takes to serve it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -40,10 +40,20 @@ pub struct Pinned {
     pub exact_draft_source: Option<String>,
 }
 
-/// Workers that are all alike: a `GpuPool`, or the children of `rouse serve`.
+/// Workers that are all alike, of a `GpuPool` or of `rouse serve`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub name: String,
+    /// The groups of one pool share its devices, and take them from each other.
+    pub pool: String,
+    /// If its workers run vLLM, the devices of each.
+    pub vllm_gpus: Option<u32>,
+    /// The places for native workers that each of the pool's nodes has, and how many of them a worker takes.
+    pub nodes: BTreeMap<String, usize>,
+    pub places: usize,
+    /// By their numbers: the nodes of its workers, and those workers that wait only for places.
+    pub hosts: BTreeMap<u64, String>,
+    pub unplaced: BTreeSet<u64>,
     pub device: Device,
     pub region: Option<String>,
     /// Of a worker.
@@ -58,11 +68,58 @@ pub struct Group {
 }
 
 impl Group {
-    /// A model that has no plans yet may fit anywhere.
-    pub(crate) fn fits(&self, plans: Option<&Plans>) -> bool {
-        let plan = plans.map(|plans| plans.on(self.device));
-        plan.is_none_or(|plan| plan.check().is_ok() && plan.total_bytes() <= self.fleet.device_bytes)
+    /// A pool's native workers, with nothing known of them or their nodes.
+    pub fn new(name: &str, device: Device, fleet: Fleet) -> Self {
+        Self {
+            name: name.to_owned(),
+            pool: name.to_owned(),
+            vllm_gpus: None,
+            nodes: BTreeMap::new(),
+            places: 1,
+            hosts: BTreeMap::new(),
+            unplaced: BTreeSet::new(),
+            device,
+            region: None,
+            price_per_hour: 0.0,
+            fleet,
+            conditions: BTreeMap::new(),
+            stall: None,
+            is_hopeless: false,
+        }
     }
+
+    /// Makes it one of workers that run vLLM, each with the room and the price of `places` native ones.
+    pub fn for_vllm(mut self, name: String, gpus: u32, places: usize) -> Self {
+        let Fleet { device_bytes, host_bytes, .. } = self.fleet;
+        // On the CPU vLLM cannot sleep, so nothing is parked.
+        let host_bytes = if self.device == Device::Cuda { host_bytes * places as u64 } else { 0 };
+        let device_bytes = device_bytes * places as u64;
+        self.fleet = Fleet { min_workers: 0, spare_workers: 0, device_bytes, host_bytes, ..self.fleet };
+        Self { name, vllm_gpus: Some(gpus), places, price_per_hour: self.price_per_hour * places as f64, ..self }
+    }
+
+    pub(crate) fn devices(&self) -> u32 {
+        self.vllm_gpus.unwrap_or(1)
+    }
+
+    pub(crate) fn bytes_per_device(&self) -> u64 {
+        self.fleet.device_bytes / u64::from(self.devices())
+    }
+
+    /// A model whose needs are not known yet may fit anywhere.
+    pub(crate) fn fits(&self, needs: Option<&Needs>) -> bool {
+        needs.is_none_or(|needs| needs.fits(self))
+    }
+}
+
+/// A node that workers are leaving, to make room for one that waits. No other of that pool may start there meanwhile.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clearing {
+    pub pool: String,
+    pub node: String,
+    /// Of the worker that waits.
+    pub group: String,
+    pub number: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,7 +135,7 @@ pub struct Snapshot {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Standing {
     pub stamp: String,
-    pub group: String,
+    pub pool: String,
     /// The version that last served, or else the one that is to.
     pub pinned: Option<Pinned>,
     /// By its latest plan, also if that does not fit.

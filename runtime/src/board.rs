@@ -8,10 +8,9 @@ use futures::Stream;
 use rouse_api::rpc::{AdapterOrder, Order, Orders, Phase, Resident, Tier, WorkerState};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tonic::Status;
 
-use crate::door::Door;
-
-struct Placement {
+struct Placement<Door> {
     report: Resident,
     door: Option<Arc<Door>>,
     /// By their ids.
@@ -20,13 +19,12 @@ struct Placement {
     sent_away: CancellationToken,
 }
 
-#[derive(Default)]
-struct State {
+struct State<Door> {
     version: u64,
     epoch: u64,
     sequence: u64,
     is_ending: bool,
-    placements: BTreeMap<u64, Placement>,
+    placements: BTreeMap<u64, Placement<Door>>,
 }
 
 /// A new placement, and the orders for it from here on.
@@ -37,11 +35,23 @@ pub struct Assignment {
     pub sent_away: CancellationToken,
 }
 
-#[derive(Clone, Default)]
-pub struct Board(watch::Sender<State>);
+/// A `Door` is what admits requests to a placement that serves.
+pub struct Board<Door>(watch::Sender<State<Door>>);
 
-impl Board {
-    fn change<T: Default>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+impl<Door> Clone for Board<Door> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<Door> Default for Board<Door> {
+    fn default() -> Self {
+        Self(watch::Sender::new(State { version: 0, epoch: 0, sequence: 0, is_ending: false, placements: [].into() }))
+    }
+}
+
+impl<Door> Board<Door> {
+    fn change<T: Default>(&self, change: impl FnOnce(&mut State<Door>) -> T) -> T {
         let mut outcome = T::default();
         self.0.send_modify(|state| {
             state.version += 1;
@@ -89,7 +99,7 @@ impl Board {
     }
 
     /// Fences off the pools before `epoch`.
-    pub fn watch(&self, epoch: u64) -> impl Stream<Item = WorkerState> + use<> {
+    pub fn watch(&self, epoch: u64) -> impl Stream<Item = WorkerState> + use<Door> {
         let mut states = self.0.subscribe();
         self.change(|state| (state.epoch, state.sequence) = (state.epoch, state.sequence).max((epoch, 0)));
         async_stream::stream! {
@@ -111,8 +121,9 @@ impl Board {
         reports.filter_map(|it| it.allowance).map(|it| it.host_bytes).sum()
     }
 
-    pub fn door(&self, placement: u64) -> Option<Arc<Door>> {
-        self.0.borrow().placements.get(&placement)?.door.clone()
+    pub fn door(&self, placement: u64) -> Result<Arc<Door>, Status> {
+        let door = self.0.borrow().placements.get(&placement).and_then(|it| it.door.clone());
+        door.ok_or_else(|| Status::unavailable("the model is not serving here"))
     }
 
     pub fn adapter(&self, placement: u64, id: &str) -> Option<AdapterOrder> {
@@ -134,12 +145,17 @@ impl Board {
         });
     }
 
-    pub fn remove(&self, placement: u64) {
+    /// Ends a stay. A failure is shown until the pool has sent the placement away.
+    pub async fn remove(&self, placement: u64, failure: Option<String>, sent_away: &CancellationToken) {
+        if let Some(failure) = failure {
+            self.report(placement, |it| (it.phase, it.failure) = (Phase::Failed.into(), failure));
+            sent_away.cancelled().await;
+        }
         self.change(|state| drop(state.placements.remove(&placement)));
     }
 }
 
-impl Placement {
+impl<Door> Placement<Door> {
     /// Takes the order's adapters.
     fn offer(&mut self, order: &mut Order) {
         self.adapters =

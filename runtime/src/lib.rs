@@ -2,9 +2,10 @@
 //! format.
 //!
 //! One thread, the engine, owns every scheduler and all KV. Models are loaded and grammars
-//! compiled elsewhere, and the results are sent to it.
+//! compiled elsewhere, and the results are sent to it. A [`VllmWorker`] leaves all that to a vLLM.
 
 mod adapters;
+mod admission;
 mod board;
 mod decoder;
 mod decoders;
@@ -22,6 +23,7 @@ mod kv;
 mod load;
 mod meter;
 mod mlp;
+mod native;
 mod pins;
 mod replica;
 mod sampling;
@@ -32,10 +34,13 @@ mod service;
 mod serving;
 mod share;
 mod stay;
+mod vllm;
 mod weights;
 
 pub use heap::limit_arenas;
-pub use service::{Memory, Timeouts, Worker};
+pub use native::{Memory, Worker};
+pub use service::{Hosting, Service, Timeouts};
+pub use vllm::{VllmSettings, VllmWorker};
 
 const _: () =
     assert!(rouse_backend::BLOCK_TOKENS == rouse_checkpoint::BLOCK_TOKENS, "the plan counts the back end's blocks");

@@ -47,6 +47,13 @@ impl Meter {
         }
     }
 
+    /// Of a request whose steps cannot be seen.
+    pub fn whole_request(&mut self, computed: usize, first_token: Duration, output: usize, rest: Duration) {
+        self.prefill.add(computed as f32, first_token.as_secs_f32());
+        self.step.add(rest.as_secs_f32(), output.saturating_sub(1) as f32);
+        self.request(computed, output);
+    }
+
     pub fn request(&mut self, computed_prompt_tokens: usize, output_tokens: usize) {
         self.prompt.add(computed_prompt_tokens as f32, 1.0);
         self.output.add(output_tokens as f32, 1.0);

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rouse_api::rpc::{Access, Allowance, Phase, Tier, Wake};
+use rouse_api::rpc::{Access, Allowance, Tier, Wake};
 use rouse_backend::{Backend, DeviceError};
 use rouse_checkpoint::{Cache, Recipe};
 use tokio::sync::watch;
@@ -23,7 +23,7 @@ use crate::pins::Pins;
 use crate::serving::{self, Grant};
 
 /// Usage changes with every step, and is reported no more often than this.
-const USAGE_PERIOD: Duration = Duration::from_millis(200);
+pub const USAGE_PERIOD: Duration = Duration::from_millis(200);
 
 /// What all stays share.
 pub struct Host<B: Backend> {
@@ -31,7 +31,7 @@ pub struct Host<B: Backend> {
     pub device_bytes: u64,
     pub host_bytes: u64,
     pub engine: Engine<B>,
-    pub board: Board,
+    pub board: Board<Door>,
     pub cache: Cache,
     pub pins: Pins,
     pub spill: Spill,
@@ -79,11 +79,7 @@ pub async fn run<B: Backend>(host: Arc<Host<B>>, Assignment { order, tier, sent_
     if backend.fault().is_some() {
         return;
     }
-    if let Err(error) = outcome {
-        board.report(placement, |it| (it.phase, it.failure) = (Phase::Failed.into(), access.redact(error.to_string())));
-        sent_away.cancelled().await;
-    }
-    board.remove(placement);
+    board.remove(placement, outcome.err().map(|error| access.redact(error.to_string())), &sent_away).await;
 }
 
 impl<B: Backend> Stay<B> {
@@ -92,6 +88,9 @@ impl<B: Backend> Stay<B> {
             return Err(
                 DeviceError("the pool has allowed it more memory than the worker has, or no batch".into()).into()
             );
+        }
+        if self.recipe.vllm.is_some() {
+            return Err(DeviceError("this worker does not run vLLM".into()).into());
         }
         if !self.recipe.quantization.runs_on(B::DEVICE) {
             return Err(
@@ -211,7 +210,7 @@ impl<B: Backend> Stay<B> {
                     board.arrive(placement, Some(door.clone()));
                 }
                 // A new order to serve calls the drain off.
-                tokio::select! { _ = tier.changed() => {}, () = door.drain(), if !is_wanted => return }
+                tokio::select! { _ = tier.changed() => {}, () = door.admission.drain(), if !is_wanted => return }
             }
         };
         let free_host_copy = async {

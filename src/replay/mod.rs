@@ -187,7 +187,10 @@ impl Replay {
             let name = || format!("the model `{}`", spec.name);
             for source in [&spec.source].into_iter().chain(&spec.draft_source) {
                 if !configs.contains_key(source) {
-                    configs.insert(source.clone(), Survey::of(&source.parse()?).await.with_context(name)?.config);
+                    configs.insert(
+                        source.clone(),
+                        Survey::of(&source.parse()?).await.with_context(name)?.config().await.with_context(name)?,
+                    );
                 }
             }
             let draft = spec.draft_source.as_ref().map(|source| configs[source].clone());

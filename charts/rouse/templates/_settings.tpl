@@ -24,6 +24,7 @@ hasDomain: {{ not (empty .Values.domain) }}
 {{- end }}
 {{- end }}
 pools: {{ toJson $pools }}
+vllmImage: {{ quote .Values.vllm.image }}
 allowed: {{ .Values.allowed | default dict | toJson }}
 {{- if .Values.usage.claimName }}
 usageFolder: /usage/records

@@ -1,10 +1,11 @@
 //! A node's bounded store of packed weights, which its workers share.
 //!
 //! An entry is written under a temporary name and renamed, so it appears whole or not at all. Whoever
-//! writes or maps a file holds a lock on it, and nothing that is locked is evicted. All of it blocks.
+//! writes or maps a file holds a lock on it, and nothing that is locked is evicted. All but [`Files`] blocks.
 
 #[allow(unsafe_code)]
 mod entry;
+mod files;
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
@@ -16,6 +17,7 @@ use std::time::SystemTime;
 use bytesize::ByteSize;
 
 pub use entry::Entry;
+pub use files::Files;
 
 /// Only files with these endings are ever counted or deleted.
 const PUBLISHED: &str = "rouse-weights";
@@ -32,9 +34,17 @@ fn has_ending(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|found| found == ending)
 }
 
-/// Deletes a file, unless somebody is writing or mapping it.
+/// Deletes an entry, unless somebody is writing or using it.
 fn remove_unused(path: &Path) -> bool {
-    File::open(path).is_ok_and(|file| file.try_lock().is_ok() && fs::remove_file(path).is_ok())
+    let remove = || if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    File::open(path).is_ok_and(|file| file.try_lock().is_ok() && remove().is_ok())
+}
+
+fn size_of(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(files) => files.flatten().map(|file| size_of(&file.path())).sum(),
+        Err(_) => path.metadata().map_or(0, |it| it.len()),
+    }
 }
 
 impl Cache {
@@ -75,12 +85,8 @@ impl Cache {
 
     /// Stores weights and the notes that go with them, and maps the result.
     pub fn publish(&self, revision: &str, packing: &str, weights: &[u8], notes: &[u8]) -> io::Result<Entry> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
         let size = entry::size(weights, notes);
-        // While room is made and taken, other writers wait.
-        let turn = File::open(&self.folder)?;
-        turn.lock()?;
-        self.make_room(size)?;
+        let turn = self.take_room(size)?;
         let unfinished = tempfile::Builder::new().suffix(&format!(".{UNFINISHED}")).tempfile_in(&self.folder)?;
         unfinished.as_file().lock_shared()?;
         unfinished.as_file().set_len(size)?;
@@ -91,6 +97,14 @@ impl Cache {
         Entry::map(unfinished.persist(self.path(revision, packing))?)
     }
 
+    /// Other writers wait until the result is dropped, by when the room must have been filled.
+    fn take_room(&self, size: u64) -> io::Result<File> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let turn = File::open(&self.folder)?;
+        turn.lock()?;
+        self.make_room(size).map(|()| turn)
+    }
+
     fn make_room(&self, size: u64) -> io::Result<()> {
         let full = |cause: &str| {
             let (size, limit) = (ByteSize(size), ByteSize(self.max_bytes));
@@ -99,7 +113,7 @@ impl Cache {
         let room = self.max_bytes.checked_sub(size).ok_or_else(|| full("a cache of"))?;
         // An unfinished file that nobody holds was left by a writer that died.
         let kept = |path: &PathBuf| has_ending(path, PUBLISHED) || has_ending(path, UNFINISHED) && !remove_unused(path);
-        let described = |path: PathBuf| path.metadata().and_then(|it| Ok((it.modified()?, it.len(), path))).ok();
+        let described = |path: PathBuf| path.metadata().and_then(|it| Ok((it.modified()?, size_of(&path), path))).ok();
         let mut files: Vec<(SystemTime, u64, PathBuf)> = self.files().filter(kept).filter_map(described).collect();
         files.sort();
         let mut used: u64 = files.iter().map(|(_, length, _)| length).sum();

@@ -54,6 +54,7 @@ pub fn status(state: &State) -> Value {
             "pod": (!worker.pod.is_empty()).then_some(&worker.pod),
             "pool": worker.pool,
             "device": worker.device.as_ref().map(|device| &device.name),
+            "devices": worker.devices,
             "warnings": worker.device.as_ref().map_or(&[][..], |device| &device.warnings),
             "memory": {"limit_bytes": worker.device_bytes, "used_bytes": worker.device_bytes_used},
             "host_memory": {"limit_bytes": worker.host_bytes, "used_bytes": worker.host_bytes_used},

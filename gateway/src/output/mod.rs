@@ -145,6 +145,7 @@ impl Output {
         if self.totals.completion_tokens == 0 {
             self.totals.cached_tokens = token.cached_tokens as usize;
         }
+        self.totals.cached_tokens = token.late_cached_tokens.map_or(self.totals.cached_tokens, |count| count as usize);
         self.totals.completion_tokens += 1;
         self.totals.drafted_tokens += token.drafted_tokens as usize;
         self.totals.accepted_tokens += usize::from(token.follows_draft);

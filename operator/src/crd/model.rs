@@ -8,6 +8,8 @@ use rouse_pool::Pinned;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::kind::pool_of;
+
 #[derive(Clone, Debug, CustomResource, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
 #[kube(
@@ -95,6 +97,9 @@ pub struct PinnedFields {
     /// With a commit in place of a branch or tag.
     #[serde(skip_serializing_if = "Option::is_none")]
     exact_draft_source: Option<String>,
+    /// Which of the pool's workers served it, unless those were the native ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workers: Option<String>,
 }
 
 impl From<&Pinned> for PinnedFields {
@@ -103,7 +108,8 @@ impl From<&Pinned> for PinnedFields {
             source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, ..
         } = pinned.clone();
         let (max_context, max_batch) = (max_context.map(|it| it.get().into()), max_batch.get().into());
-        Self { source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source }
+        let workers = Some(pinned.group.clone()).filter(|group| pool_of(group) != group);
+        Self { source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, workers }
     }
 }
 
@@ -117,10 +123,11 @@ impl ModelStatus {
             quantization,
             draft_source,
             exact_draft_source,
+            workers,
         } = self.pinned.clone()?;
         let positive = |number: i64| NonZeroU32::new(number.try_into().ok()?);
         let (max_context, max_batch) = (max_context.and_then(positive), positive(max_batch)?);
-        let group = self.pool.clone().unwrap_or_default();
+        let group = workers.or_else(|| self.pool.clone()).unwrap_or_default();
         Some(Pinned {
             group,
             source,

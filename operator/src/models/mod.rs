@@ -1,6 +1,6 @@
 //! From `Model`s to the definitions that the pool serves.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -14,6 +14,7 @@ use rouse_pool::{Definition, Pinned};
 use crate::allowed::Allowed;
 use crate::crd::{Model, ModelStatus};
 use crate::credentials::Reference;
+use crate::kind::{Kind, pool_of};
 use crate::pools::Offer;
 
 /// One that cannot be read must not hide the others.
@@ -92,7 +93,9 @@ fn define(
     let (home, given) = (namespace.clone().unwrap_or_default(), access.clone().unwrap_or_default());
     let check = |source, draft: &Option<String>| allowed.check(&home, [&source].into_iter().chain(draft), &given);
     let checked = read.map_err(|cause| ("Invalid", cause)).and_then(|(spec, model)| {
-        check(spec.source.clone(), &spec.draft_source).map(|()| (spec, model)).map_err(|cause| ("NotAllowed", cause))
+        let outcome =
+            check(spec.source.clone(), &spec.draft_source).and(allowed.check_vllm(&home, spec.vllm.as_deref()));
+        outcome.map(|()| (spec, model)).map_err(|cause| ("NotAllowed", cause))
     });
     let (spec, model) = match checked {
         Ok(read) => read,
@@ -114,8 +117,22 @@ fn define(
         check(full(&it.exact_source), &it.exact_draft_source.as_ref().map(full)).is_ok()
     };
     let pinned = model.status.as_ref().and_then(ModelStatus::to_pinned).filter(is_allowed);
-    let (access, groups) = (access.unwrap_or_default(), groups.unwrap_or_default());
+    let (access, mut groups) = (access.unwrap_or_default(), groups.unwrap_or_default());
+    if let Some(vllm) = &spec.vllm {
+        groups = groups.iter().flat_map(|pool| Kind::all_for(vllm, &home, pool)).map(|kind| kind.group()).collect();
+    }
+    // Other workers for vLLM may be another namespace's.
+    let pinned = pinned.filter(|it| groups.contains(&it.group) || pool_of(&it.group) == it.group);
     (Definition { spec, access, groups, pinned, ..Definition::default() }, problem)
+}
+
+/// The workers for vLLM that they name.
+pub fn kinds(definitions: &[Definition]) -> BTreeSet<Kind> {
+    let of_one = |Definition { spec, groups, .. }: &Definition| {
+        let (vllm, namespace) = (spec.vllm.as_ref()?, spec.namespace.as_deref().unwrap_or_default());
+        Some(groups.iter().flat_map(|group| Kind::all_for(vllm, namespace, pool_of(group))).collect::<Vec<_>>())
+    };
+    definitions.iter().filter_map(of_one).flatten().collect()
 }
 
 /// Of two claims to a name or a host, the older wins. So does another namespace's alias, if it was there first.

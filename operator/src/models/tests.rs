@@ -23,7 +23,7 @@ fn check(models: Vec<Seen>, before: &[Definition]) -> (Vec<Definition>, Vec<Opti
         "one" => Ok(Access { settings: [("HF_ENDPOINT".into(), format!("https://{name}/"))].into() }),
         _ => Err("absent".into()),
     };
-    let allowed = json!({"*": {"sources": ["hf://"]}, "one": {"sources": ["s3://one"], "endpoints": ["https://s"]}});
+    let allowed = json!({"*": {"sources": ["hf://"]}, "one": {"sources": ["s3://one"], "endpoints": ["https://s"], "vllmSettings": true}});
     let (definitions, verdicts) = judge(models, &offers, &serde_json::from_value(allowed).unwrap(), access, before);
     (definitions, verdicts.iter().map(|verdict| verdict.problem.as_ref().map(|(reason, _)| *reason)).collect())
 }
@@ -42,6 +42,24 @@ fn a_model_gets_the_pools_and_secrets_that_its_namespace_may_use() {
         assert_eq!((definitions[0].groups.join(" ").as_str(), reasons[0]), (groups, reason));
         assert_eq!(definitions[0].problem.is_some(), reason.is_some());
     }
+}
+
+#[test]
+fn a_model_for_vllm_gets_workers_of_each_size_and_its_own_only_where_that_is_allowed() {
+    let groups = |namespace, more: Value| {
+        let mut spec = json!({"engine": "vllm", "pools": ["dear"]});
+        spec.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let (definitions, reasons) = check(vec![model(namespace, "m", 0, spec)], &[]);
+        assert_eq!(kinds(&definitions).iter().map(Kind::group).collect::<Vec<_>>(), definitions[0].groups);
+        (definitions[0].groups.join(" "), reasons[0])
+    };
+    assert_eq!(groups("two", json!({})), ("dear.vllm1 dear.vllm2 dear.vllm4 dear.vllm8".into(), None));
+    assert_eq!(groups("two", json!({"gpus": 3, "vllm": {"args": []}})), ("dear.vllm3".into(), None));
+    let custom = [json!({"image": "a"}), json!({"image": "b"}), json!({"args": ["-q"]}), json!({"env": {"A": "b"}})];
+    let custom = custom.map(|vllm| json!({"gpus": 1, "vllm": vllm}));
+    assert!(custom.iter().all(|spec| groups("two", spec.clone()) == (String::new(), Some("NotAllowed"))));
+    let [a, b, arguments, variables] = custom.map(|spec| groups("one", spec).0);
+    assert!(a != b && a != arguments && arguments == variables && arguments.starts_with("dear.vllm1-"));
 }
 
 #[test]

@@ -9,24 +9,29 @@ fn node(name: &str, gpus: u32, mib: u32, spec: Value) -> Arc<Node> {
     Arc::new(from_value(json!({"metadata": metadata, "spec": spec, "status": {"allocatable": {"nvidia.com/gpu": gpus.to_string()}}})).unwrap())
 }
 
-fn check(spec: Value, nodes: &[Arc<Node>], pods: &[Pod], second: i64) -> Plan {
-    let sight = Sight {
+fn sight(spec: Value, nodes: &[Arc<Node>], pods: &[Pod], second: i64) -> Sight {
+    Sight {
         pools: vec![GpuPool::new("p", from_value(spec).unwrap())],
+        kinds: BTreeSet::new(),
+        clearing: None,
         nodes: nodes.to_vec(),
         pods: pods.iter().cloned().map(Arc::new).collect(),
         refusals: BTreeMap::new(),
         crashes: BTreeMap::new(),
         now: Timestamp::from_second(second).unwrap(),
         epoch: 0,
-    };
-    plan(&Settings::default(), &sight).remove(0)
+    }
+}
+
+fn check(spec: Value, nodes: &[Arc<Node>], pods: &[Pod], second: i64) -> Plan {
+    plan(&Settings::default(), &sight(spec, nodes, pods, second)).remove(0)
 }
 
 /// Worker 1, created at second 0.
 fn pod(spec: Value, nodes: &[Arc<Node>], more: Value) -> Pod {
-    let Plan { template, group, .. } = check(spec, nodes, &[], 0);
+    let Plan { template, .. } = check(spec, nodes, &[], 0);
     let key = ("p".to_owned(), 1);
-    let mut pod = template.unwrap().pod(&Settings::default(), &Default::default(), &key, group.fleet.device_bytes, &[]);
+    let mut pod = template.unwrap().pod(&Settings::default(), &Default::default(), &key, &[], None);
     pod.metadata.creation_timestamp = from_value(json!("1970-01-01T00:00:00Z")).unwrap();
     pod.merge_from(from_value(more).unwrap());
     pod
@@ -137,4 +142,49 @@ fn a_pod_from_before_its_pool_had_this_region_goes_at_once_whatever_the_template
         let pods = [pod(earlier, &nodes, state(json!({"running": {}})))];
         assert_eq!(check(spec.clone(), &nodes, &pods, 0).group.conditions[&1].retirement, want);
     }
+}
+
+#[test]
+fn a_worker_for_vllm_takes_its_gpus_from_one_node_and_runs_in_that_image() {
+    let nodes = [node("a", 6, 1000, json!({})), node("b", 3, 1000, json!({}))];
+    let template = json!({"spec": {"containers": [{"name": "worker", "image": "rouse"}]}});
+    let kinds = BTreeSet::from_iter(Kind::all_for(&Default::default(), "", "p"));
+    let settings = Settings { name: "r".into(), vllm_image: "vllm".into(), ..Settings::default() };
+    let plans =
+        plan(&settings, &Sight { kinds, ..sight(json!({"template": template, "pricePerHour": 2}), &nodes, &[], 0) });
+    let sizes =
+        plans.iter().map(|Plan { group, .. }| (&*group.name, group.fleet.max_workers, group.fleet.device_bytes >> 20));
+    let want = [("p", 9, 1000), ("p.vllm1", 9, 1000), ("p.vllm2", 4, 2000), ("p.vllm4", 1, 4000), ("p.vllm8", 0, 8000)];
+    assert_eq!((sizes.collect::<Vec<_>>(), plans[3].group.price_per_hour), (want.into(), 8.0));
+    assert!(plans[4].group.stall.as_ref().unwrap().contains("no node has 8 GPUs"));
+
+    let key = ("p.vllm4".to_owned(), 1);
+    let made = plans[3].template.as_ref().unwrap().pod(&settings, &Default::default(), &key, &[], None);
+    let spec = json!(made.spec);
+    let (worker, copier) = (&spec["containers"][0], &spec["initContainers"][0]);
+    assert_eq!(
+        [&worker["image"], &copier["image"], &worker["resources"]["limits"]["nvidia.com/gpu"]],
+        ["vllm", "rouse", "4"]
+    );
+    // A new operator knows the group from the pod alone.
+    let found = plan(&settings, &sight(json!({"template": template}), &nodes, &[made], 0));
+    assert_eq!((&found[1].group.name, found[1].group.conditions[&1].retirement), (&key.0, None));
+}
+
+#[test]
+fn while_a_node_is_cleared_other_pods_keep_off_it_and_only_then() {
+    let nodes = [node("a", 4, 1000, json!({}))];
+    let clearing = Clearing { pool: "p".into(), node: "a".into(), group: "p.vllm4".into(), number: 1 };
+    let terms = ["x", "y"].map(|key| json!({"matchExpressions": [{"key": key, "operator": "Exists"}]}));
+    let required = "requiredDuringSchedulingIgnoredDuringExecution";
+    let spec = json!({"template": {"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}}});
+    let (template, key) = (check(spec.clone(), &nodes, &[], 0).template.unwrap(), ("p".to_owned(), 1));
+    for (avoids, is_clearing) in [None, Some("a")].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let pod = template.pod(&Settings::default(), &Default::default(), &key, &[], avoids);
+        assert_eq!(json!(pod).to_string().matches("NotIn").count(), 2 * usize::from(avoids.is_some()));
+        let sight = Sight { clearing: is_clearing.then(|| clearing.clone()), ..sight(spec.clone(), &nodes, &[pod], 0) };
+        let retirement = plan(&Settings::default(), &sight)[0].group.conditions[&1].retirement;
+        assert_eq!(retirement.is_none(), avoids.is_some() == is_clearing);
+    }
+    assert_eq!(["p.vllm4", "other"].map(|group| avoided(Some(&clearing), group)), [None, None]);
 }

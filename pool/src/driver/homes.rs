@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rouse_api::ModelName;
 use rouse_api::rpc::{Allowance, ModelDemand, Tier};
-use rouse_checkpoint::Plans;
 use tokio::task::AbortHandle;
 
 use super::reading::Version;
 use super::{Driver, NOWHERE};
 use crate::machine::{Event, GatewayId, Model, ModelId};
+use crate::needs::Needs;
 use crate::{Definition, Pinned};
 
 /// A model in one group's machine.
@@ -35,7 +35,7 @@ pub struct Tracked {
     /// By [`Allowance::version`].
     pub versions: BTreeMap<u64, Version>,
     /// From its latest reading.
-    pub plans: Option<Plans>,
+    pub needs: Option<Needs>,
     /// The latest reading of its files, by unit. Any other is out of date.
     pub readings: BTreeMap<usize, AbortHandle>,
     pub cached_by: Vec<String>,
@@ -77,6 +77,7 @@ impl Driver {
                 of_source.for_each(|version| version.access = access.clone());
             }
             let (is_changed, may_work_now) = (old.spec != *spec, (&old.access, &old.problem) != (access, problem));
+            tracked.needs.take_if(|needs| needs.is_vllm() != spec.vllm.is_some());
             let seats = tracked.seats();
             if is_changed {
                 self.define(&name);
@@ -88,6 +89,8 @@ impl Driver {
     fn add(&mut self, definition: Definition) {
         let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group));
         let pinned = pinned.filter(|unit| *unit != NOWHERE && self.is_in_region(&definition, *unit));
+        let pinned =
+            pinned.filter(|unit| self.units[*unit].group.vllm_gpus.is_some() == definition.spec.vllm.is_some());
         let (name, unit) = (definition.spec.name.clone(), pinned.unwrap_or_else(|| self.best_unit(&definition, None)));
         let tracked = Tracked {
             home: Seat { unit, id: self.units[unit].machine.id_for(&name) },
@@ -96,7 +99,7 @@ impl Driver {
             definition,
             next_home: None,
             versions: BTreeMap::new(),
-            plans: None,
+            needs: None,
             readings: BTreeMap::new(),
             cached_by: Vec::new(),
         };
@@ -152,9 +155,9 @@ impl Driver {
     }
 
     /// If it fits none, the largest, which then says by how much.
-    pub(super) fn best_unit(&self, definition: &Definition, plans: Option<&Plans>) -> usize {
+    pub(super) fn best_unit(&self, definition: &Definition, needs: Option<&Needs>) -> usize {
         let size = |unit: &usize| self.units[*unit].group.fleet.device_bytes;
-        let fitting = || self.allowed(definition).filter(|unit| self.units[*unit].group.fits(plans));
+        let fitting = || self.allowed(definition).filter(|unit| self.units[*unit].group.fits(needs));
         let able = fitting().find(|unit| !self.units[*unit].group.is_hopeless);
         able.or_else(|| fitting().next()).or_else(|| self.allowed(definition).max_by_key(size)).unwrap_or(NOWHERE)
     }
@@ -166,13 +169,13 @@ impl Driver {
 
     /// Where it is to be, as things stand.
     fn wanted_unit(&self, tracked: &Tracked) -> usize {
-        let Tracked { definition, plans, .. } = tracked;
-        let (seat, best) = (tracked.next_home.unwrap_or(tracked.home), self.best_unit(definition, plans.as_ref()));
+        let Tracked { definition, needs, .. } = tracked;
+        let (seat, best) = (tracked.next_home.unwrap_or(tracked.home), self.best_unit(definition, needs.as_ref()));
         let (unit, model) = (&self.units[seat.unit], self.model_at(seat));
-        let fits = |unit: usize| self.units[unit].group.fits(plans.as_ref());
+        let fits = |unit: usize| self.units[unit].group.fits(needs.as_ref());
         let may_stay = self.allowed(definition).any(|it| it == seat.unit) && (fits(seat.unit) || !fits(best));
         let is_rooted = model.is_busy() || unit.machine.replicas(seat.id).next().is_some();
-        let is_first_reading = plans.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
+        let is_first_reading = needs.is_none() && tracked.pinned.is_some() && !tracked.readings.is_empty();
         let is_unknown = is_first_reading || !unit.machine.has_taken_over();
         let stays = is_unknown || may_stay && is_rooted && !self.is_stranded(seat);
         if stays && self.is_in_region(definition, seat.unit) { seat.unit } else { best }

@@ -2,6 +2,7 @@
 //! event, and publishes the catalogue.
 
 mod adapters;
+mod clearing;
 mod disks;
 mod homes;
 mod reading;
@@ -27,8 +28,9 @@ use crate::describe::Assets;
 use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retirement, Speeds, WorkerId};
 use crate::service::Service;
 use crate::usage::{Books, Closing};
-use crate::{Announcements, Definition, Group, Launcher, Snapshot};
+use crate::{Announcements, Clearing, Definition, Group, Launcher, Snapshot};
 use adapters::Adapted;
+use clearing::Clearer;
 use homes::Tracked;
 use reading::Reading;
 use workers::Hired;
@@ -72,6 +74,7 @@ pub struct Pool {
     pub usage_folder: Option<PathBuf>,
     pub snapshots: watch::Sender<Option<Arc<Snapshot>>>,
     pub announcements: Announcements,
+    pub clearing: watch::Sender<Option<Clearing>>,
 }
 
 /// A group and its machine. One that is removed keeps its index, so that its numbers are not used again.
@@ -93,6 +96,7 @@ struct Driver {
     readers: JoinSet<Reading>,
     adapter_readers: JoinSet<adapters::Reading>,
     lives: JoinSet<(WorkerKey, String)>,
+    clearer: Clearer,
     must_scan: bool,
     must_publish: bool,
     inbox: mpsc::Sender<Message>,
@@ -132,8 +136,13 @@ impl Pool {
             if silent_until.is_none() && std::mem::take(&mut driver.must_publish) {
                 driver.publish();
             }
-            let deadline =
-                driver.units.iter().filter_map(|unit| unit.machine.next_deadline()).chain(silent_until).min();
+            let deadline = driver
+                .units
+                .iter()
+                .filter_map(|unit| unit.machine.next_deadline())
+                .chain(silent_until)
+                .chain(driver.clearer.due)
+                .min();
             tokio::select! {
                 Some(message) = messages.recv() => {
                     driver.receive(message);
@@ -193,6 +202,7 @@ impl Driver {
             readers: JoinSet::new(),
             adapter_readers: JoinSet::new(),
             lives: JoinSet::new(),
+            clearer: Clearer::default(),
             must_scan: false,
             must_publish: true,
             inbox,
@@ -207,16 +217,7 @@ impl Driver {
             min_residency: Duration::ZERO,
             speeds: Speeds::OF_A_CPU,
         };
-        driver.add_unit(Group {
-            name: String::new(),
-            device: Device::Cpu,
-            region: None,
-            price_per_hour: 0.0,
-            fleet,
-            conditions: BTreeMap::new(),
-            stall: None,
-            is_hopeless: false,
-        });
+        driver.add_unit(Group::new("", Device::Cpu, fleet));
         driver.take_setup(true);
         driver
     }
@@ -266,9 +267,8 @@ impl Driver {
         for group in removed.map(closed).collect::<Vec<_>>().into_iter().chain(groups) {
             let unit = self.unit_of(&group.name).unwrap_or_else(|| self.add_unit(group.clone()));
             let workers = self.units[unit].machine.workers().map(|worker| worker.id);
-            let condition =
-                |id: WorkerId| Event::Condition(id, group.conditions.get(&id.number).copied().unwrap_or_default());
-            self.events.extend(workers.map(|id| (unit, condition(id))));
+            self.events
+                .extend(workers.map(|id| (unit, Event::Condition(id, self.clearer.condition(&group, (unit, id))))));
             let fleet = group.fleet;
             let is_resized = std::mem::replace(&mut self.units[unit].group, group).fleet != fleet;
             self.tell(unit, if is_resized { Event::Fleet(fleet) } else { Event::Tick });
@@ -313,6 +313,7 @@ impl Driver {
     }
 
     async fn settle(&mut self) {
+        self.make_room();
         if self.must_publish {
             self.settle_adapters();
         }

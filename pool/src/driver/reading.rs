@@ -2,12 +2,13 @@
 
 use rouse_api::rpc::Access;
 use rouse_api::{ModelName, ModelSpec};
-use rouse_checkpoint::{Error, Plans};
+use rouse_checkpoint::Error;
 use tokio::task::Id;
 
 use super::Driver;
 use crate::describe::{Assets, Described};
 use crate::machine::{Event, ModelId};
+use crate::needs::Needs;
 use crate::{Definition, Pinned};
 
 /// All that it takes to load one version of a model, and to prepare requests for it.
@@ -55,12 +56,12 @@ async fn read(
     spec: ModelSpec,
     pinned: Option<Pinned>,
     access: &Access,
-    fits: impl Fn(&Plans) -> bool,
+    fits: impl Fn(&Needs) -> bool,
 ) -> Result<Described, Error> {
     if let Some(pinned) = pinned {
         let draft = pinned.exact_draft_source.as_deref();
         match assets.describe(pinned.spec(&spec), &pinned.exact_source, draft, access).await {
-            Ok(described) if fits(&described.plans) => return Ok(described),
+            Ok(described) if fits(&described.needs) => return Ok(described),
             // A passing fault is no reason to follow a branch that has moved.
             Err(error) if error.may_pass() && pinned.is_of(&spec) => return Err(error),
             _ => {}
@@ -79,7 +80,7 @@ impl Driver {
         let is_of_use = |it: &Pinned| model.allowance.is_none() && !(model.has_failed_to_load && it.is_of(&spec));
         let pinned = tracked.pinned.clone().filter(is_of_use);
         let task = self.readers.spawn(async move {
-            let (name, fits) = (spec.name.clone(), |plans: &Plans| group.fits(Some(plans)));
+            let (name, fits) = (spec.name.clone(), |needs: &Needs| group.fits(Some(needs)));
             let outcome = match problem {
                 Some(problem) => Err(problem),
                 None => read(&assets, spec, pinned, &access, fits).await.map_err(|it| access.redact(it.to_string())),
@@ -95,29 +96,27 @@ impl Driver {
         tracked.readings.remove(&unit);
         (self.must_scan, self.must_publish) = (true, true);
         let is_former = outcome.as_ref().is_ok_and(|it| !it.described.spec.loads_as(&tracked.definition.spec));
-        if let Some(version) = outcome.as_ref().ok().filter(|_| !is_former || tracked.plans.is_none()) {
-            tracked.plans = Some(version.described.plans.clone());
+        if let Some(version) = outcome.as_ref().ok().filter(|_| !is_former || tracked.needs.is_none()) {
+            tracked.needs = Some(version.described.needs.clone());
         }
         // The plan may show that it belongs elsewhere, and then this group has nothing to refuse.
-        let group = &self.units[unit].group;
-        let (device, device_bytes) = (group.device, group.fleet.device_bytes);
-        let unknown_size = group.stall.clone().filter(|_| device_bytes == 0);
-        if !group.fits(tracked.plans.as_ref()) {
+        let group = self.units[unit].group.clone();
+        let unknown_size = group.stall.clone().filter(|_| group.fleet.device_bytes == 0);
+        if !group.fits(tracked.needs.as_ref()) {
             self.settle_home(&name);
         }
         let tracked = self.tracked(&name);
         let Some(seat) = tracked.seats().find(|seat| seat.unit == unit) else { return };
 
         let outcome = outcome.and_then(|mut version| {
-            let Described { plans, recipe, description, .. } = &mut version.described;
-            let plan = plans.on(device);
-            let allowance = plan.fit(&recipe.id(), device_bytes);
+            let Described { needs, recipe, description, .. } = &mut version.described;
+            let allowance = needs.grant(&group, recipe);
             let allowance = allowance.map_err(|error| unknown_size.unwrap_or_else(|| error.to_string()))?;
-            let (context, full) = (allowance.max_context, plan.context());
+            let (context, full) = (allowance.max_context, needs.context(&group));
             if context < full && !tracked.versions.contains_key(&allowance.version) {
                 tracing::warn!(model = %name, "memory limits the context to {context} of {full} tokens; raise --memory for more");
             }
-            (description.max_context, description.predicted_bytes) = (context, plan.total_bytes());
+            (description.max_context, description.predicted_bytes) = (context, needs.bytes(&group));
             tracked.versions.insert(allowance.version, version);
             Ok(allowance)
         });

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rouse_api::ModelSpec;
 use rouse_api::rpc::{Catalogue, Handling, ModelEntry, Route, Stay, WorkerEntry};
 
 use super::{Driver, Tracked, Unit};
 use crate::machine::{Replica, State, Worker};
+use crate::process::worker_name;
 use crate::{Snapshot, Standing};
 
 fn state(replica: &Replica) -> &'static str {
@@ -119,14 +121,11 @@ impl Driver {
         let replicas = || machine.replicas(tracked.home.id).map(|(_, replica)| replica);
         Standing {
             stamp: tracked.definition.stamp.clone(),
-            group: group.name.clone(),
+            pool: group.pool.clone(),
             pinned: tracked.pinned.clone(),
-            predicted_bytes: tracked.plans.as_ref().map(|plans| plans.on(group.device).total_bytes()),
+            predicted_bytes: tracked.needs.as_ref().map(|needs| needs.bytes(group)),
             is_too_large: group.fleet.device_bytes > 0
-                && tracked
-                    .plans
-                    .as_ref()
-                    .is_some_and(|plans| plans.on(group.device).total_bytes() > group.fleet.device_bytes),
+                && tracked.needs.as_ref().is_some_and(|it| it.is_too_large(group)),
             is_updating: model.update.is_under_way() || tracked.next_home.is_some(),
             is_waking: replicas().any(Replica::is_active),
             is_stranded: self.has_no_worker(tracked.home.unit) && replicas().next().is_none(),
@@ -139,12 +138,13 @@ impl Driver {
             model: machine.models()[it.model.0].spec.name.to_string(),
             state: state(it).to_owned(),
         };
-        let (pid, pod) = hired.map(|it| (it.pid, it.pod.clone())).unwrap_or_default();
+        let (pid, pod) = hired.map(|it| (it.pid.load(Ordering::Relaxed), it.pod.clone())).unwrap_or_default();
         WorkerEntry {
-            id: if pod.is_empty() { format!("worker-{}", worker.id.number) } else { pod.clone() },
+            id: if pod.is_empty() { worker_name(group.vllm_gpus, worker.id.number) } else { pod.clone() },
             pid,
             pod,
-            pool: group.name.clone(),
+            pool: group.pool.clone(),
+            devices: group.devices(),
             device_bytes: group.fleet.device_bytes,
             device_bytes_used: worker.held_bytes().min(group.fleet.device_bytes),
             host_bytes: group.fleet.host_bytes,

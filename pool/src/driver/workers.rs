@@ -1,6 +1,8 @@
 //! The driver's side of each worker: starting it, and spelling out its orders.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use rouse_api::rpc::{self, Orders};
 use tokio::sync::watch;
@@ -10,7 +12,7 @@ use crate::machine::{Event, Order};
 use crate::{Link, Start};
 
 pub struct Hired {
-    pub pid: u32,
+    pub pid: Arc<AtomicU32>,
     pub pod: String,
     /// Empty until it listens.
     pub address: String,

@@ -86,6 +86,8 @@ pub enum Event {
     /// New limits. Workers of another size must have been told to retire at once.
     Fleet(Fleet),
     Condition(WorkerId, Condition),
+    /// Of several workers at once, so that no model moves to another that is to go too.
+    Conditions(Vec<(WorkerId, Condition)>),
     /// A gateway's whole demand for one model. Its name is not read.
     Demand(GatewayId, ModelId, ModelDemand),
     /// All of a gateway's demand still holds.
@@ -306,6 +308,7 @@ impl Machine {
             Event::Fail(id, cause) => self.fail(id, cause, false),
             Event::Fleet(fleet) => self.record_fleet(fleet),
             Event::Condition(id, condition) => self.record_condition(id, condition),
+            Event::Conditions(all) => all.into_iter().for_each(|(id, condition)| self.record_condition(id, condition)),
             Event::Demand(gateway, id, demand) => {
                 self.gateways.insert(gateway, self.now + DEMAND_LIFETIME);
                 self.record_demand(gateway, id, self.models[id.0].is_defined.then_some(demand));

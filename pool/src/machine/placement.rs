@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rouse_api::rpc::Tier;
 
-use super::worker::{At, Life};
+use super::worker::{At, Life, Worker};
 use super::{Machine, ModelId, Reach, Replica, State, no_later_than, seconds};
 
 /// Beyond this load, a model goes to another worker if one can be had.
@@ -288,6 +288,21 @@ impl Machine {
         let mut all: Vec<Victim> = worker.active().filter(may_go).map(|it| self.as_victim(worker.at(it), it)).collect();
         all.sort_by(|a, b| a.ready_at.cmp(&b.ready_at).then(a.cost.total_cmp(&b.cost)));
         all
+    }
+
+    /// If the whole worker may give way now to a model of that priority: the seconds of waiting that it would cause.
+    pub fn cost_of_ending(&self, worker: &Worker, priority: i32) -> Option<f64> {
+        let of_replica = |replica: &Replica| {
+            let (id, spec) = (replica.model, &self.models[replica.model.0].spec);
+            if !replica.is_active() {
+                return Some(self.loss(id, Tier::Cached));
+            }
+            let victim = self.as_victim(worker.at(replica), replica);
+            let is_spare =
+                self.replicas(id).filter(|(_, it)| it.is_active()).count() > spec.scaling.min_replicas as usize;
+            (spec.priority <= priority && is_spare && victim.ready_at <= self.now).then_some(victim.cost)
+        };
+        worker.replicas.iter().filter(|it| !it.is_leaving()).map(of_replica).sum()
     }
 
     fn victims(&self, slot: usize, id: ModelId, missing: u64) -> Option<Vec<Victim>> {

@@ -23,6 +23,8 @@ pub enum Retirement {
     InTurn,
     /// If there is no other place, its models go on serving.
     OnceReplaced,
+    /// Its device is wanted. If there is no other place, its models drain.
+    Displaced,
     /// Its models drain without waiting for anything.
     AtOnce,
 }
@@ -112,7 +114,7 @@ impl Workers {
 
 impl Worker {
     fn is_retiring(&self) -> bool {
-        self.has_turn || matches!(self.condition.retirement, Some(Retirement::OnceReplaced | Retirement::AtOnce))
+        self.has_turn || self.condition.retirement.is_some_and(|it| it != Retirement::InTurn)
     }
 
     /// Whether it takes models.
@@ -267,7 +269,8 @@ impl Machine {
         let may_load = model.reading == Reading::Done && model.allowance == Some(replica.allowance);
         if may_load && let Some(new) = self.place_gently(id) {
             self.edit(new).replaces = Some(at);
-        } else if may_load && retirement != Some(Retirement::OnceReplaced) {
+        } else if retirement == Some(Retirement::Displaced) || may_load && retirement != Some(Retirement::OnceReplaced)
+        {
             self.dismiss(at);
         } else {
             no_later_than(&mut self.retry_at, self.now + MOVE_PERIOD);

@@ -89,7 +89,8 @@ impl Ledger {
             let total: f64 = payers.iter().map(size).sum();
             let shares = payers.iter().map(|stay| (stay.model.as_str(), size(stay) / total));
             for (model, share) in shares.chain(payers.is_empty().then_some((NONE, 1.0))) {
-                add(self.rates.entry((model.into(), worker.pool.clone())).or_default(), [1.0, price / 3600.0], share);
+                let rate = [worker.devices.into(), price / 3600.0];
+                add(self.rates.entry((model.into(), worker.pool.clone())).or_default(), rate, share);
             }
         }
         // A model that has left its worker may still have reports to come, and one that is removed is forgotten.
@@ -159,6 +160,7 @@ mod tests {
         let stay = |(model, state): &(&str, &str)| Stay { model: (*model).into(), state: (*state).into() };
         let worker = |stays: &[_]| WorkerEntry {
             pool: "p".into(),
+            devices: 1,
             stays: stays.iter().map(stay).collect(),
             ..Default::default()
         };

@@ -1,8 +1,10 @@
 //! The task that runs the machines, without workers or gateways.
 
+use std::sync::Arc;
+
 use rouse_api::ModelSpec;
 use rouse_checkpoint::Cache;
-use rouse_pool::{Definition, Pool, Processes};
+use rouse_pool::{Definition, Devices, Pool, Processes};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 
@@ -14,8 +16,10 @@ async fn many_models_are_read_with_few_catalogues() {
         ..Definition::default()
     };
     let (folder, (snapshots, mut published)) = (tempfile::tempdir().unwrap(), watch::channel(None));
-    let launcher =
-        Processes { program: "false".into(), arguments: Vec::new(), places: Vec::new(), sockets: folder.path().into() };
+    let clearing = watch::Sender::default();
+    let (arguments, devices) =
+        (Arc::new(|_: &[usize], _| Vec::new()), Devices::new(0, 1, Vec::new(), clearing.subscribe()));
+    let launcher = Processes { program: "false".into(), arguments, devices, sockets: folder.path().into() };
     let pool = Pool {
         models: watch::channel((0..500).map(definition).collect()).1,
         groups: watch::channel(Vec::new()).1,
@@ -25,6 +29,7 @@ async fn many_models_are_read_with_few_catalogues() {
         cache: Some(Cache { folder: folder.path().into(), max_bytes: 0 }),
         usage_folder: None,
         snapshots,
+        clearing,
         announcements: watch::Sender::default(),
     };
     let mut catalogues = 0;

@@ -28,6 +28,8 @@ pub enum LoadError {
     System(#[from] std::io::Error),
     #[error("loading broke off: {0}")]
     Task(#[from] JoinError),
+    #[error("{0}")]
+    Vllm(String),
     #[error("the load was called off")]
     Cancelled,
 }
@@ -76,7 +78,7 @@ impl Packed {
     /// When it returns, cancelled or not, it holds no memory but the result's.
     pub async fn from_source<B: Backend>(
         model: &str,
-        Recipe { revision, draft, quantization }: Recipe,
+        Recipe { revision, draft, quantization, .. }: Recipe,
         access: &Access,
         upload: Option<Upload<B>>,
         cancel: &CancellationToken,
@@ -113,20 +115,23 @@ async fn read_notes(
     checkpoint: &Checkpoint,
     config_json: Bytes,
     draft_config_json: Option<Bytes>,
-    config @ &Config { vocab_size, .. }: &Config,
+    config: &Config,
 ) -> Result<Notes, LoadError> {
-    if config.is_encoder() {
-        return Ok(Notes { config_json, ..Notes::default() });
-    }
+    let tokens =
+        if config.is_encoder() { Notes::default() } else { read_tokens(checkpoint, config.vocab_size).await? };
+    Ok(Notes { config_json, draft_config_json, ..tokens })
+}
+
+/// Notes without the configs.
+pub async fn read_tokens(checkpoint: &Checkpoint, vocab_size: usize) -> Result<Notes, LoadError> {
     let (tokenizer, settings) = tokio::try_join!(checkpoint.tokenizer(), Settings::read(checkpoint))?;
     spawn_blocking(move || {
         let vocabulary = Vocabulary::parse(&tokenizer, vocab_size)?;
         Ok(Notes {
-            config_json,
-            draft_config_json,
             end_tokens: settings.end_tokens(&vocabulary),
             token_bytes: vocabulary.tokens().concat(),
             token_lengths: vocabulary.tokens().iter().map(|token| token.len() as u32).collect(),
+            ..Notes::default()
         })
     })
     .await?

@@ -44,7 +44,7 @@ async fn plan(folder: &Path, tiny: Tiny, device: Device, max_context: u32) -> (R
     let (draft, draft_config) = OptionFuture::from(tiny.draft.map(fixture).map(read)).await.unzip();
     let configs = Configs::new(config, draft_config, tiny.quantization).unwrap();
     (
-        Recipe { revision, draft, quantization: tiny.quantization },
+        Recipe { revision, draft, quantization: tiny.quantization, vllm: None },
         MemoryPlan::new(&configs, device, Some(max_context), 16),
     )
 }

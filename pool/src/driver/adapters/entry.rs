@@ -51,7 +51,7 @@ impl Driver {
             let (base, standing) = found.map_or((&nothing.0, &nothing.1), |index| (&models[index], &standings[index]));
             let own = Standing {
                 stamp: adapted.definition.stamp.clone(),
-                pinned: adapted.fit.as_ref().map(|it| it.pinned(&standing.group)).or(adapted.definition.pinned.clone()),
+                pinned: adapted.fit.as_ref().map(|it| it.pinned(&standing.pool)).or(adapted.definition.pinned.clone()),
                 predicted_bytes: adapted.fit.as_ref().map(|it| it.device_bytes),
                 is_updating: adapted.reading.is_some(),
                 ..standing.clone()

@@ -16,6 +16,7 @@ use super::{Driver, Tracked, WorkerKey};
 use crate::Definition;
 use crate::describe::DescribedAdapter;
 use crate::machine::Event;
+use crate::needs::Needs;
 
 /// After a failure, between two readings.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -195,9 +196,11 @@ impl Driver {
         let base = self.base_of(adapted)?;
         let (described, group) =
             (&self.version_of(base).ok_or("its base is being read")?.described, &self.units[base.home.unit].group);
-        let device_bytes =
-            files.adapter.fit(&described.config).map_err(|it| it.to_string())?.device_bytes(group.device);
-        let (plan, available) = (described.plans.on(group.device), group.fleet.device_bytes);
+        let (Needs::Native(plans), Some(config)) = (&described.needs, &described.config) else {
+            return Err("its base has `engine: vllm`, which takes no adapter; merge the two, and serve that".into());
+        };
+        let device_bytes = files.adapter.fit(config).map_err(|it| it.to_string())?.device_bytes(group.device);
+        let (plan, available) = (plans.on(group.device), group.fleet.device_bytes);
         let needed = plan.total_bytes() + device_bytes;
         if needed > available {
             return Err(Error::AdapterDoesNotFit { needed, available }.to_string());

@@ -1,40 +1,34 @@
-//! A worker's pod: what it is made from, and what its status says.
-
-use std::time::Duration;
+//! What a worker's pod is made from.
 
 use k8s_openapi::DeepMerge;
-use k8s_openapi::api::core::v1::{ContainerState, Pod, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{Container, NodeSelectorRequirement, Pod, PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use rouse_api::Device;
-use rouse_pool::machine::Stall;
 use serde_json::{Value, json};
 
+use super::{AVOIDS, CONTAINER, DEVICE_BYTES, KIND, Key, NUMBER, OPERATOR, POOL, TEMPLATE, name};
 use crate::Settings;
 use crate::crd::{GpuPoolSpec, REGION_LABEL};
+use crate::kind::{Kind, pool_of};
 
-/// Labels: whose worker it is, and of which pool.
-pub const OPERATOR: &str = "rouse.dev/operator";
-const POOL: &str = "rouse.dev/pool";
-/// Annotations: its number in that pool, a hash of its template, and its `--memory`.
-const NUMBER: &str = "rouse.dev/number";
-const TEMPLATE: &str = "rouse.dev/template";
-const DEVICE_BYTES: &str = "rouse.dev/device-bytes";
-const CONTAINER: &str = "worker";
 /// For the worker's own code, vocabularies and grammars.
 const OVERHEAD_BYTES: u64 = 512 << 20;
 /// For the driver, cuBLASLt and the buffers that carry weights to a GPU.
 const CUDA_HOST_BYTES: u64 = 1 << 30;
+/// For a process of vLLM, which has one for each GPU.
+const VLLM_HOST_BYTES: u64 = 4 << 30;
+/// Where the worker's program is in its own image, and where it is copied for vLLM's.
+const PROGRAM: &str = "/usr/local/bin/rouse";
+const COPY_FOLDER: &str = "/opt/rouse";
 
-/// A worker, by its pool and number.
-pub type Key = (String, u64);
-
-/// The pod of any worker of one pool.
+/// The pod of any worker of one group.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Template {
     pod: PodTemplateSpec,
     hash: String,
+    kind: Option<Kind>,
+    device_bytes: u64,
 }
 
 /// The path of a field in `given` that `known` lacks.
@@ -77,18 +71,73 @@ fn read_template(mut given: Value) -> Result<PodTemplateSpec, String> {
     }
 }
 
+/// The worker runs in vLLM's image, into which its own copies it first. That is after the pool's template, which may
+/// name another image of Rouse.
+fn move_into_image(pod: &mut PodSpec, image: &str) -> Result<(), String> {
+    let mount = |name, path| json!({"name": name, "mountPath": path});
+    let Some(worker) = pod.containers.iter().find(|it| it.name == CONTAINER) else { return Ok(()) };
+    let Container { image: own_image, image_pull_policy, security_context, .. } = worker;
+    let copier = json!({
+        "name": "copy-rouse",
+        "image": own_image,
+        "imagePullPolicy": image_pull_policy,
+        "securityContext": security_context,
+        // A quota may demand them, and they do not add to the pod's.
+        "resources": worker.resources,
+        "command": ["cp", PROGRAM, COPY_FOLDER],
+        "volumeMounts": [mount("rouse", COPY_FOLDER)],
+    });
+    // The root is read-only, and the user has no entry in the image.
+    let variables = [("HOME", "/tmp"), ("USER", "rouse")].map(|(name, value)| json!({"name": name, "value": value}));
+    let worker = json!({
+        "name": CONTAINER,
+        "image": image,
+        "command": [format!("{COPY_FOLDER}/rouse")],
+        "env": variables,
+        "volumeMounts": [mount("rouse", COPY_FOLDER), mount("shm", "/dev/shm")],
+    });
+    // Its processes talk through shared memory, of which a container has only 64 MiB.
+    let volumes = json!([{"name": "rouse", "emptyDir": {}}, {"name": "shm", "emptyDir": {"medium": "Memory"}}]);
+    let more = json!({"spec": {"initContainers": [copier], "containers": [worker], "volumes": volumes}});
+    pod.merge_from(read_template(more)?.spec.unwrap_or_default());
+    Ok(())
+}
+
+/// Terms are alternatives, so each must have it.
+fn keep_off(pod: &mut PodSpec, node: &str) {
+    let affinity = pod.affinity.get_or_insert_default().node_affinity.get_or_insert_default();
+    let terms =
+        &mut affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default().node_selector_terms;
+    terms.resize(terms.len().max(1), Default::default());
+    let other = NodeSelectorRequirement {
+        key: "metadata.name".into(),
+        operator: "NotIn".into(),
+        values: Some(vec![node.into()]),
+    };
+    terms.iter_mut().for_each(|term| term.match_fields.get_or_insert_default().push(other.clone()));
+}
+
 impl Template {
-    /// The chart's, then what follows from the spec, and then the pool's own.
-    pub fn new(settings: &Settings, spec: &GpuPoolSpec, device_bytes: u64) -> Result<Self, String> {
-        let in_host_memory = match spec.device() {
-            Device::Cpu => device_bytes,
-            Device::Cuda => CUDA_HOST_BYTES,
+    /// The chart's, then what follows from the spec, and then the pool's own. `device_bytes` are of each device.
+    pub fn new(
+        settings: &Settings,
+        spec: &GpuPoolSpec,
+        kind: Option<&Kind>,
+        device_bytes: u64,
+    ) -> Result<Self, String> {
+        let host_bytes = spec.host_memory.bytes();
+        let for_each_device = match (spec.device(), kind) {
+            (Device::Cpu, None) => device_bytes + host_bytes,
+            (Device::Cpu, Some(_)) => device_bytes,
+            (Device::Cuda, None) => CUDA_HOST_BYTES + host_bytes,
+            (Device::Cuda, Some(_)) => VLLM_HOST_BYTES + host_bytes,
         };
-        let memory = (in_host_memory + spec.host_memory.bytes() + OVERHEAD_BYTES).div_ceil(1 << 20);
+        let devices = kind.map_or(1, |kind| kind.gpus);
+        let memory = (u64::from(devices) * for_each_device + OVERHEAD_BYTES).div_ceil(1 << 20);
         let mut resources = json!({"requests": {"memory": format!("{memory}Mi")}});
         let mut tolerations = Value::Null;
         if let Some(device) = spec.resource() {
-            (resources["requests"][device], resources["limits"][device]) = ("1".into(), "1".into());
+            (resources["requests"][device], resources["limits"][device]) = (devices.into(), devices.into());
             tolerations = json!([{"key": device, "operator": "Exists", "effect": "NoSchedule"}]);
         }
         let cache = match (&spec.cache.claim_name, &spec.cache.host_path) {
@@ -97,7 +146,7 @@ impl Template {
             _ => json!({"name": "cache", "emptyDir": {}}),
         };
         let field = |name: &str, path: &str| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
-        let container = json!({
+        let mut container = json!({
             "name": CONTAINER,
             "args": [
                 "worker",
@@ -107,7 +156,7 @@ impl Template {
                 "--peer-certs=/etc/rouse/peer",
                 format!("--device={}", spec.device().name()),
                 format!("--memory={device_bytes}"),
-                format!("--host-memory={}", spec.host_memory.bytes()),
+                format!("--host-memory={host_bytes}"),
                 "--cache-dir=/cache",
                 format!("--cache-size={}", spec.cache.size.bytes()),
             ],
@@ -117,6 +166,9 @@ impl Template {
             "volumeMounts": [{"name": "cache", "mountPath": "/cache"}],
             "terminationMessagePolicy": "FallbackToLogsOnError",
         });
+        if let (Some(kind), Some(arguments)) = (kind, container["args"].as_array_mut()) {
+            arguments.push(format!("--vllm-gpus={}", kind.gpus).into());
+        }
         let own = json!({"spec": {"containers": [container], "volumes": [cache], "nodeSelector": spec.node_labels()}});
 
         let mut pod = settings.worker.clone();
@@ -140,31 +192,41 @@ impl Template {
                 stray.name
             ));
         }
-        Ok(Self { hash: blake3::hash(json!(pod).to_string().as_bytes()).to_hex()[..16].to_owned(), pod })
+        if let Some(kind) = kind {
+            move_into_image(merged, kind.image.as_ref().unwrap_or(&settings.vllm_image))?;
+        }
+        let hash = blake3::hash(json!(pod).to_string().as_bytes()).to_hex()[..16].to_owned();
+        Ok(Self { hash, pod, kind: kind.cloned(), device_bytes })
     }
 
     pub fn has_made(&self, pod: &Pod) -> bool {
         pod.annotations().get(TEMPLATE) == Some(&self.hash)
     }
 
-    /// `near` are the nodes that it had best run on.
+    /// `near` are the nodes that it had best run on, and `avoids` is one that it must not.
     pub fn pod(
         &self,
         settings: &Settings,
         owner: &OwnerReference,
         key: &Key,
-        device_bytes: u64,
         near: &[String],
+        avoids: Option<&str>,
     ) -> Pod {
         let PodTemplateSpec { metadata, spec } = self.pod.clone();
         let mut pod = Pod { metadata: metadata.unwrap_or_default(), spec, status: None };
         (pod.metadata.name, pod.metadata.namespace) = (Some(name(settings, key)), None);
         pod.metadata.owner_references = Some(vec![owner.clone()]);
-        pod.labels_mut()
-            .extend([(OPERATOR, &settings.name), (POOL, &key.0)].map(|(name, value)| (name.into(), value.clone())));
+        pod.labels_mut().extend(
+            [(OPERATOR, &*settings.name), (POOL, pool_of(&key.0))].map(|(name, value)| (name.into(), value.into())),
+        );
         let annotations =
-            [(NUMBER, key.1.to_string()), (TEMPLATE, self.hash.clone()), (DEVICE_BYTES, device_bytes.to_string())];
+            [(NUMBER, key.1.to_string()), (TEMPLATE, self.hash.clone()), (DEVICE_BYTES, self.device_bytes.to_string())];
         pod.annotations_mut().extend(annotations.map(|(name, value)| (name.into(), value)));
+        pod.annotations_mut().extend(self.kind.as_ref().map(|kind| (KIND.into(), json!(kind).to_string())));
+        if let Some(node) = avoids {
+            pod.annotations_mut().insert(AVOIDS.into(), node.into());
+            keep_off(pod.spec.get_or_insert_default(), node);
+        }
         for node in near {
             let affinity =
                 pod.spec.get_or_insert_default().affinity.get_or_insert_default().node_affinity.get_or_insert_default();
@@ -176,92 +238,4 @@ impl Template {
         }
         pod
     }
-}
-
-/// A number's upper half is the epoch in which it was given.
-pub fn name(settings: &Settings, (pool, number): &Key) -> String {
-    format!("{}-{pool}-{:x}-{}", settings.name, number >> 32, *number as u32)
-}
-
-pub fn key(pod: &Pod) -> Option<Key> {
-    Some((pod.labels().get(POOL)?.clone(), pod.annotations().get(NUMBER)?.parse().ok()?))
-}
-
-pub fn device_bytes(pod: &Pod) -> u64 {
-    pod.annotations().get(DEVICE_BYTES).and_then(|text| text.parse().ok()).unwrap_or_default()
-}
-
-/// The one that it was made for.
-pub fn region(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_selector.as_ref()?.get(REGION_LABEL).map(String::as_str)
-}
-
-pub fn node(pod: &Pod) -> Option<&str> {
-    pod.spec.as_ref()?.node_name.as_deref()
-}
-
-fn state(pod: &Pod) -> Option<&ContainerState> {
-    pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|it| it.name == CONTAINER)?.state.as_ref()
-}
-
-/// Once the worker runs.
-pub fn ip(pod: &Pod) -> Option<&str> {
-    state(pod)?.running.as_ref().and(pod.status.as_ref()?.pod_ip.as_deref())
-}
-
-/// Why the worker has ended, if it has, and the end of its log.
-pub fn ending(pod: &Pod) -> Option<(String, Option<&str>)> {
-    let status = pod.status.as_ref()?;
-    if let Some(end) = state(pod).and_then(|state| state.terminated.as_ref()) {
-        let reason = status.reason.as_deref().or(end.reason.as_deref()).unwrap_or("ended");
-        return Some((format!("{reason}, exit code {}", end.exit_code), end.message.as_deref()));
-    }
-    let cause =
-        || status.message.clone().or_else(|| status.reason.clone()).unwrap_or_else(|| "its pod has failed".into());
-    matches!(status.phase.as_deref(), Some("Failed" | "Succeeded")).then(|| (cause(), None))
-}
-
-/// Why a worker does not start.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Obstacle {
-    pub stall: Stall,
-    pub cause: String,
-    /// `None` if waiting will not help.
-    pub since: Option<Timestamp>,
-}
-
-impl Obstacle {
-    pub fn is_hopeless(&self, now: Timestamp, timeout: Duration) -> bool {
-        self.since.is_none_or(|since| now.duration_since(since).as_secs_f64() >= timeout.as_secs_f64())
-    }
-}
-
-pub fn obstacle(pod: &Pod, now: Timestamp, timeout: Duration) -> Option<Obstacle> {
-    let (name, since, state) = (pod.name_any(), pod.creation_timestamp().map(|time| time.0), state(pod));
-    if state.is_some_and(|state| state.running.is_some()) || ending(pod).is_some() {
-        return None;
-    }
-    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let scheduling = conditions.into_iter().find(|it| it.type_ == "PodScheduled");
-    if let Some(refusal) = scheduling.filter(|it| it.status == "False") {
-        // What follows is about preemption, and seldom of help.
-        let said =
-            refusal.message.as_deref().unwrap_or_default().split(". ").next().unwrap_or_default().trim_end_matches('.');
-        let cause = format!(
-            "no node takes the pod {name} ({said}); add a node, or change the pool's `nodeSelector`, memory or `template`"
-        );
-        return Some(Obstacle { stall: Stall::NoRoom, cause, since });
-    }
-    // The wait for a node takes nothing from the time to pull an image.
-    let since = scheduling.and_then(|it| Some(it.last_transition_time.as_ref()?.0)).or(since);
-    let reason = state.and_then(|state| state.waiting.as_ref()?.reason.as_deref()).unwrap_or("Pending");
-    let describe = format!("see `kubectl describe pod -n {} {name}`", pod.namespace().unwrap_or_default());
-    let (cause, since) = if reason.contains("Image") {
-        let image = pod.spec.iter().flat_map(|spec| &spec.containers).find(|it| it.name == CONTAINER);
-        let image = image.and_then(|it| it.image.as_deref()).unwrap_or_default();
-        (format!("the image {image} cannot be pulled; check its name and `imagePullSecrets`, and {describe}"), None)
-    } else {
-        (format!("the pod {name} does not start ({reason}); {describe}"), since.filter(|_| !reason.ends_with("Error")))
-    };
-    Some(Obstacle { stall: Stall::Broken, cause, since }).filter(|it| it.is_hopeless(now, timeout))
 }

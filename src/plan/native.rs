@@ -1,59 +1,23 @@
-//! `rouse plan`.
+//! The plan for the native engine.
 
 use std::num::NonZeroU32;
 
 use futures::future::OptionFuture;
 use rouse_api::Device;
 use rouse_api::rpc::{Quantization, Tier};
-use rouse_checkpoint::{Configs, MemoryPlan, Plans, Source, Survey, reserved_bytes};
+use rouse_checkpoint::{Config, Configs, MemoryPlan, Plans, Survey, reserved_bytes};
 use serde_json::{Value, json};
 
-use crate::device::Wish;
-use crate::gpu::{self, Gpu, WakeSpeeds};
-use crate::models::batch;
+use super::Plan;
+use crate::gpu::Gpu;
 use crate::table::{seconds, size, speed, table};
-
-#[derive(clap::Args)]
-pub struct Plan {
-    /// s3://bucket/prefix, hf://org/name[@revision] (or a bare org/name), a folder, or a config.json
-    source: Source,
-
-    /// The most tokens in a prompt and its reply [default: the checkpoint's context]
-    #[arg(long, value_name = "TOKENS", alias = "max-context")]
-    context: Option<NonZeroU32>,
-
-    /// Requests that a replica runs at once
-    #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
-    max_batch: NonZeroU32,
-
-    /// As in a Model
-    #[arg(long, value_name = "none|int8", default_value = "none")]
-    quantization: Quantization,
-
-    /// As in a Model's `speculation`
-    #[arg(long, value_name = "SOURCE")]
-    draft_source: Option<Source>,
-
-    /// Only this GPU: a name such as H100, or a size such as 48GiB. If the model does not fit it, the exit status is 1
-    #[arg(long)]
-    gpu: Option<Gpu>,
-
-    /// Whose memory plan to give; the GPUs' lines always follow cuda's [default: cuda with --gpu, and else auto]
-    #[arg(long, env = "ROUSE_DEVICE")]
-    device: Option<Wish>,
-
-    /// Print JSON instead of tables
-    #[arg(long)]
-    json: bool,
-
-    #[command(flatten)]
-    speeds: WakeSpeeds,
-}
 
 struct Fit {
     gpu: Gpu,
     /// `None` if it does not fit.
     max_context: Option<u32>,
+    /// How many it needs. More than one take vLLM.
+    gpus: Option<u32>,
     kv_tokens: u64,
     /// From parked, cached and remote.
     wakes: [f64; 3],
@@ -70,6 +34,7 @@ impl Fit {
             "name": self.gpu.name,
             "memory_bytes": self.gpu.bytes,
             "fits": self.max_context.is_some(),
+            "gpus": self.gpus,
             "max_context": self.max_context,
             "kv_tokens": self.kv_tokens,
             "concurrent_contexts": self.contexts(),
@@ -84,28 +49,25 @@ impl Fit {
                     .concat()
             }
             None if self.kv_tokens > 0 => vec![format!("with --context {}", self.kv_tokens)],
-            None => vec!["no".into()],
+            None => vec![self.gpus.map_or("no".into(), |gpus| format!("no; on {gpus} with --engine vllm"))],
         };
         [vec![self.gpu.name.clone(), size(self.gpu.bytes)], rest].concat()
     }
 }
 
 impl Plan {
-    pub async fn run(self) -> anyhow::Result<()> {
-        let Survey { config, stored_bytes } = Survey::of(&self.source).await?;
+    pub(super) async fn for_native(&self, survey: &Survey, config: Config) -> anyhow::Result<()> {
         let draft = OptionFuture::from(self.draft_source.as_ref().map(Survey::of)).await.transpose()?;
-        let stored_bytes = stored_bytes.zip(draft.as_ref().map_or(Some(0), |it| it.stored_bytes)).map(|(a, b)| a + b);
-        let configs = Configs::new(config, draft.map(|it| it.config), self.quantization)?;
+        let stored_bytes = survey.stored_bytes().zip(draft.as_ref().map_or(Some(0), Survey::stored_bytes));
+        let stored_bytes = stored_bytes.map(|(own, draft)| own + draft);
+        let in_vllm = survey.footprint().await.ok().filter(|_| !config.is_encoder()).map(|it| self.vllm_plan(it));
+        let draft = OptionFuture::from(draft.as_ref().map(Survey::config)).await.transpose()?;
+        let configs = Configs::new(config, draft, self.quantization)?;
         let plans = Plans::new(&configs, self.context.map(NonZeroU32::get), self.max_batch.get());
-        let device = match (self.device, &self.gpu) {
-            (Some(Wish::Cuda), _) | (None, Some(_)) => Device::Cuda,
-            (wish, _) => wish.unwrap_or(Wish::Auto).choose()?.device(),
-        };
+        let device = self.device()?;
         let (plan, on_gpu) = (plans.on(device), plans.on(Device::Cuda));
         (if self.gpu.is_some() { on_gpu } else { plan }).check()?;
-        if self.context.is_some_and(|asked| asked.get() > plan.context()) {
-            tracing::warn!("the checkpoint's context is only {} tokens", plan.context());
-        }
+        self.check_context(plan.context());
         let fit = |gpu: Gpu| {
             let speeds = self.speeds.on(&gpu);
             let cold = |tier, bytes| speeds.worker_start.as_secs_f64() + speeds.load_seconds(tier, bytes);
@@ -116,11 +78,14 @@ impl Plan {
             ];
             let max_context = on_gpu.fit("", gpu.usable_bytes()).ok().map(|allowance| allowance.max_context);
             let kv_tokens = on_gpu.check().map_or(0, |()| on_gpu.room_tokens(gpu.usable_bytes()));
-            Fit { max_context, kv_tokens, wakes, gpu }
+            let shards = in_vllm.as_ref().map(|plan| plan.choose(Device::Cuda, gpu.usable_bytes()));
+            let vllm_gpus = shards.filter(|it| it.gpus > 1 && it.fits(gpu.usable_bytes())).map(|it| it.gpus);
+            Fit { gpus: max_context.map(|_| 1).or(vllm_gpus), max_context, kv_tokens, wakes, gpu }
         };
-        let fits: Vec<Fit> = self.gpu.clone().map_or_else(|| gpu::known().map(fit).collect(), |gpu| vec![fit(gpu)]);
+        let fits: Vec<Fit> = self.gpu_types().into_iter().map(fit).collect();
         if self.json {
             let report = json!({
+                "engine": "native",
                 "device": device,
                 "weights_bytes": plan.weights_bytes,
                 "workspace_bytes": plan.workspace_bytes,
@@ -137,8 +102,10 @@ impl Plan {
         } else {
             self.print(plan, device, stored_bytes.is_some(), &fits);
         }
-        if let (Some(gpu), [Fit { max_context: None, kv_tokens, .. }]) = (&self.gpu, &fits[..]) {
-            let remedy = if *kv_tokens > 0 { format!(", or a context of {kv_tokens}") } else { String::new() };
+        if let (Some(gpu), [Fit { max_context: None, kv_tokens, gpus, .. }]) = (&self.gpu, &fits[..]) {
+            let shorter = (*kv_tokens > 0).then(|| format!(", or a context of {kv_tokens}"));
+            let several = gpus.map(|gpus| format!(", or {gpus} of them with `engine: vllm`"));
+            let remedy: String = shorter.into_iter().chain(several).collect();
             let (needed, has) = (size(on_gpu.total_bytes()), size(gpu.usable_bytes()));
             anyhow::bail!("the model needs {needed} but the GPU has {has} for models; choose a larger one{remedy}");
         }
