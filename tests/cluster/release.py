@@ -22,6 +22,8 @@ VALUES = {
     "domain": DOMAIN,
     "publicPort": PORT,
     "gateway": {"service": {"type": "NodePort", "nodePort": PORT}},
+    # It has no vLLM, but a worker starts in it as in any other.
+    "vllm": {"image": kube.IMAGE},
     "usage": {"claimName": "usage"},
 }
 

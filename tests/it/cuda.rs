@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-fn with_gpus(count: usize, more: &[(&'static str, &str)]) -> Variables {
+pub fn with_gpus(count: usize, more: &[(&'static str, &str)]) -> Variables {
     let count = count.to_string();
     let own = [("ROUSE_DEVICE", "auto"), ("LD_LIBRARY_PATH", rouse_cuda_standin::FOLDER), ("STANDIN_GPUS", &count)];
     own.iter().chain(more).map(|(name, value)| (*name, value.to_string())).collect()

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod cache;
+mod footprints;
 
 use std::fs;
 use std::path::Path;
@@ -39,6 +40,7 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
     ] {
         let error = granite(changes).unwrap_err().to_string();
         assert!(error.contains(mention), "{error}");
+        assert_eq!(error.contains("not supported"), error.contains("`engine: vllm`"), "{error}");
     }
 }
 

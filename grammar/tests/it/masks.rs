@@ -91,3 +91,12 @@ fn members_come_in_any_order_and_none_that_is_required_is_left_out() {
         assert_eq!(is_taken, allowed, "{written} of {members}");
     }
 }
+
+#[test]
+fn a_loosened_grammar_has_no_marks_and_allows_all_that_the_strict_one_does() {
+    let strict = grammar(sample_format("brew"));
+    let loose = rouse_grammar::loosened(serde_json::from_str(&strict).unwrap()).to_string();
+    assert!(strict.contains(r#""token""#) && !loose.contains(r#""token""#));
+    let [strict, loose] = [strict, loose].map(|text| masks_along(&compiler(&[]).compile(&text).unwrap()).concat());
+    assert!(strict != loose && strict.iter().zip(loose).all(|(strict, loose)| strict & !loose == 0));
+}
