@@ -2,9 +2,10 @@
 
 import kube
 from kube import apply, eventually, kubectl
-from release import NAMESPACE, because, model, names, pods, pool, status
+from release import NAMESPACE, ONE_THREAD, because, model, names, pods, pool, status
 
-# The tiny model has two KV heads, and four heads.
+# Only the GPUs are to be scarce.
+MODEST = {"spec": {"containers": [ONE_THREAD["spec"]["containers"][0] | {"resources": {"requests": {"memory": "64Mi"}}}]}}
 LARGE = {"engine": "vllm", "gpus": 4, "pools": ["gpu"]}
 
 
@@ -17,7 +18,7 @@ def gpus():
 def test_idle_workers_give_up_their_node_to_a_model_that_needs_all_its_gpus(rouse):
     kube.advertise_gpus(4)
     try:
-        apply(pool("gpu", **kube.PRETEND_GPU, deviceMemory="2200Mi", hostMemory="64Mi", minResidency="500ms"))
+        apply(pool("gpu", **kube.PRETEND_GPU, deviceMemory="2200Mi", minResidency="500ms", template=MODEST))
         apply(model("large", **LARGE), model("own", **LARGE, vllm={"args": ["--trust-remote-code"]}))
         apply(model("huge", **LARGE | {"gpus": 8}), *(model(name, pools=["gpu"], exclusive=True) for name in "abcd"))
         assert "vllmSettings" in because("own", "Ready", "NotAllowed")

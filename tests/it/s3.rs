@@ -86,6 +86,37 @@ async fn a_pushed_adapter_gives_the_same_answers() {
 }
 
 #[tokio::test]
+async fn vllm_reads_a_copy_in_the_cache_which_is_mended_and_evicted_as_any_entry() {
+    let (root, cache, mock) =
+        (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap(), crate::mock_vllm::Mock::new());
+    let variables = s3(root.path()).await;
+    let spec = |source| json!({"engine": "vllm", "source": source, "scaling": {"parkAfter": "100ms"}});
+    for destination in ["s3://models/m", "s3://models/other"] {
+        assert!(push(&fixture("granite"), destination, &variables).await.0);
+    }
+    let weights = fs::read(fixture("granite/model.safetensors")).unwrap();
+    let flags = ["--cache-dir", cache.path().to_str().unwrap(), "--cache-size", &(2 * weights.len()).to_string()];
+    let models = json!({"m": spec("s3://models/m"), "other": spec("s3://models/other")});
+    let (server, _folder) = crate::engines::serve(&mock, models, &flags, &variables).await;
+    mock.state().reply = vec![5];
+    let wake = async |model| {
+        server.answer(COMPLETIONS, &json!({"model": model, "prompt": [5], "max_tokens": 1})).await;
+        server.until_status(|it| it["workers"] == json!([])).await;
+        let copy = Path::new(mock.starts().last().unwrap().split(' ').nth(3).unwrap()).join("model.safetensors");
+        assert!(copy.starts_with(cache.path()) && fs::read(&copy).unwrap() == weights);
+        copy
+    };
+    let copy = wake("m").await;
+    fs::write(&copy, "torn").unwrap();
+    wake("m").await;
+    server.until_status(|it| it["models"][0]["tier"] == "cached").await;
+    fs::remove_dir_all(root.path().join("models/m")).unwrap();
+    wake("m").await;
+    wake("other").await;
+    assert!(!copy.exists() && fs::read_dir(cache.path()).unwrap().count() == 1);
+}
+
+#[tokio::test]
 async fn a_missing_bucket_or_prefix_is_named_and_the_model_serves_once_it_is_there() {
     let root = tempfile::tempdir().unwrap();
     let variables = s3(root.path()).await;

@@ -77,6 +77,15 @@ spec:
                 maxItems: 32
                 nullable: true
                 type: array
+              base:
+                description: >-
+                  Another Model of this namespace, if `source` is a PEFT LoRA adapter of it. The
+                  adapter is served by that one's replicas, and follows its pools, priority, batch
+                  and scaling.
+                maxLength: 253
+                minLength: 1
+                nullable: true
+                type: string
               capture:
                 description: >-
                   Keeps the prompt and raw output of its latest requests in memory, for the API
@@ -89,11 +98,28 @@ spec:
                 minLength: 1
                 nullable: true
                 type: string
+              engine:
+                description: >-
+                  With vllm, its worker runs a vLLM, which has more architectures and can use
+                  several GPUs, but takes far longer to start. Left out, native.
+                enum:
+                - native
+                - vllm
+                - null
+                nullable: true
+                type: string
               exclusive:
                 default: false
                 description: While it serves, no other model does on its device.
                 nullable: true
                 type: boolean
+              gpus:
+                description: "The GPUs of one node that a replica is spread over, with `engine: vllm`. Left out, as its memory plan says."
+                format: int32
+                maximum: 16.0
+                minimum: 1.0
+                nullable: true
+                type: integer
               maxBatch:
                 default: 64
                 description: Requests that a replica runs at once.
@@ -308,7 +334,7 @@ spec:
                     nullable: true
                     properties:
                       minConfidence:
-                        default: 0.8
+                        default: 0.6
                         description: Its calls are taken if it gave each of their tokens at least this probability.
                         format: double
                         maximum: 1.0
@@ -378,6 +404,30 @@ spec:
                       still held to the whole schemas.
                     nullable: true
                     type: boolean
+                type: object
+              vllm:
+                description: How vLLM is started. In a cluster, the chart must allow this to the namespace.
+                nullable: true
+                properties:
+                  args:
+                    description: Further arguments of `vllm serve`.
+                    items:
+                      type: string
+                    maxItems: 128
+                    nullable: true
+                    type: array
+                  env:
+                    additionalProperties:
+                      type: string
+                    description: Variables for vLLM's process.
+                    nullable: true
+                    type: object
+                  image:
+                    description: In a cluster, an image that has `vllm` on its PATH. Left out, the chart's.
+                    maxLength: 512
+                    minLength: 1
+                    nullable: true
+                    type: string
                 type: object
             required:
             - source
@@ -478,6 +528,10 @@ spec:
                     type: string
                   source:
                     description: As the spec had it.
+                    type: string
+                  workers:
+                    description: Which of the pool's workers served it, unless those were the native ones.
+                    nullable: true
                     type: string
                 required:
                 - exactSource

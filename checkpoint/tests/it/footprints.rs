@@ -29,7 +29,7 @@ fn llama_70b() -> Value {
 fn gpt_oss_20b() -> Value {
     let more = json!({
         "head_dim": 64, "intermediate_size": 2880, "num_local_experts": 32, "sliding_window": 128,
-        "layer_types": ["sliding_attention", "full_attention"].repeat(12),
+        "layer_types": (["sliding_attention", "full_attention"].repeat(12)),
     });
     config([201088, 2880, 24, 64, 8], more)
 }
@@ -38,7 +38,7 @@ fn qwen3_5_27b() -> Value {
     let more = json!({
         "head_dim": 256, "intermediate_size": 17408, "attn_output_gate": true, "linear_num_key_heads": 16,
         "linear_key_head_dim": 128, "linear_num_value_heads": 48, "linear_value_head_dim": 128,
-        "layer_types": ["linear_attention", "linear_attention", "linear_attention", "full_attention"].repeat(16),
+        "layer_types": (["linear_attention", "linear_attention", "linear_attention", "full_attention"].repeat(16)),
     });
     json!({"text_config": config([248320, 5120, 64, 24, 4], more), "vision_config": {"hidden_size": 1152}})
 }
@@ -56,7 +56,7 @@ fn deepseek_v4_flash() -> Value {
     let more = json!({
         "head_dim": 512, "moe_intermediate_size": 2048, "n_routed_experts": 256, "n_shared_experts": 1, "q_lora_rank": 1024,
         "o_lora_rank": 1024, "o_groups": 8, "index_n_heads": 64, "index_head_dim": 128, "sliding_window": 128,
-        "compress_ratios": [vec![0, 0], [4, 128].repeat(20), vec![4]].concat(),
+        "compress_ratios": ([vec![0, 0], [4, 128].repeat(20), vec![4]].concat()),
     });
     config([129280, 4096, 43, 64, 1], more)
 }

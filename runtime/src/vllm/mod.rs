@@ -68,7 +68,7 @@ pub struct Host {
 impl Host {
     /// The worker ends, and gateways take its requests elsewhere as they do after any crash.
     async fn fail<T>(&self, cause: String) -> T {
-        self.failure.send_modify(|first| drop(first.get_or_insert(cause)));
+        self.failure.send_modify(|first| _ = first.get_or_insert(cause));
         std::future::pending().await
     }
 }

@@ -116,6 +116,15 @@ struct Call {
     has_given: bool,
 }
 
+impl Call {
+    async fn event(&mut self, host: &Host) -> Option<Result<Event, Fault>> {
+        let pulse = &host.pulse;
+        pulse.send_modify(|it| it.waiting += 1);
+        let _waiting = OnDrop(|| pulse.send_modify(|it| it.waiting -= 1));
+        self.events.next().await.inspect(|_| pulse.send_modify(|it| it.last_answer = Some(Instant::now())))
+    }
+}
+
 impl Relay {
     fn tokens_left(&self) -> usize {
         let GenerateRequest { prompt, generated, max_tokens, .. } = &self.request;
@@ -136,17 +145,10 @@ impl Relay {
         }
     }
 
-    async fn event(&self, call: &mut Call) -> Option<Result<Event, Fault>> {
-        let pulse = &self.host.pulse;
-        pulse.send_modify(|it| it.waiting += 1);
-        let _waiting = OnDrop(|| pulse.send_modify(|it| it.waiting -= 1));
-        call.events.next().await.inspect(|_| pulse.send_modify(|it| it.last_answer = Some(Instant::now())))
-    }
-
     async fn next(&mut self) -> Result<GeneratedToken, Status> {
         loop {
             let mut call = self.call.take().unwrap_or_else(|| self.begin_call());
-            let mut token = match self.event(&mut call).await {
+            let mut token = match call.event(&self.host).await {
                 Some(Ok(Event::Token(token))) => token,
                 None | Some(Ok(Event::CachedTokens(_))) if call.has_given => continue,
                 None | Some(Ok(Event::CachedTokens(_))) => return Err(Status::internal("vLLM has given no token")),
@@ -178,7 +180,7 @@ impl Relay {
                 _ => Finish::None,
             });
             if token.finish() != Finish::None
-                && let Some(Ok(Event::CachedTokens(count))) = self.event(&mut call).await
+                && let Some(Ok(Event::CachedTokens(count))) = call.event(&self.host).await
             {
                 // A later call finds what the first has computed.
                 token.late_cached_tokens = Some(count).filter(|count| (*count as usize) < self.request.prompt.len());
