@@ -31,6 +31,7 @@ pub struct Shape {
     shared_expert_intermediate_size: Option<f64>,
     shared_intermediate_size: Option<f64>,
     first_k_dense_replace: Option<f64>,
+    mlp_only_layers: Option<Vec<usize>>,
 
     // Latent attention.
     pub q_lora_rank: Option<f64>,
@@ -89,7 +90,7 @@ impl Shape {
     }
 
     pub fn expert_layers(&self) -> f64 {
-        let dense = self.first_k_dense_replace.unwrap_or_default();
+        let dense = self.first_k_dense_replace.unwrap_or_default() + self.mlp_only_layers.iter().flatten().count() as f64;
         if self.experts() > 0.0 { (self.num_hidden_layers - dense).max(0.0) } else { 0.0 }
     }
 

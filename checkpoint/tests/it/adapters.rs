@@ -56,7 +56,7 @@ async fn an_adapter_that_does_not_fit_is_refused_by_its_tensor_or_setting() {
         (json!({"newer_config": {"rank": 1}}), good(), "`newer_config`"),
         (json!({"peft_type": "IA3"}), good(), "`IA3`"),
         (json!({"alpha_pattern": {"(": 1}}), good(), "`alpha_pattern` for `(`"),
-        (json!({"lora_alpha": 1e300}), good(), "too large"),
+        (json!({"lora_alpha": 1e300}), good(), "out of range"),
     ] {
         let error = fit(settings, tensors, &base).await.err().expect(mention).to_string();
         assert!(error.contains(mention), "{error}");
