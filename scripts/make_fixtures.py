@@ -144,8 +144,7 @@ def avoid_ties(model: Any, tokens: torch.Tensor, active: int) -> None:
     margins: list[float] = []
 
     def note(router: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        (weight,) = router.parameters()
-        scores = (weight @ inputs[0][-1]).topk(active + 1).values
+        scores = torch.nn.functional.linear(inputs[0][-1], *router.parameters()).topk(active + 1).values
         margins.append(float(scores[-2] - scores[-1]))
 
     for name, module in model.named_modules():

@@ -4,6 +4,7 @@
 mod aliases;
 mod device;
 pub mod fields;
+mod format;
 pub mod keys;
 mod manifest;
 mod name;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 pub use aliases::settle_aliases;
 pub use device::Device;
+pub use format::Format;
 pub use manifest::{ManifestError, read_manifests};
 pub use name::{InvalidName, ModelName};
 pub use spec::{MAX_BATCH, ModelSpec, Scaling};

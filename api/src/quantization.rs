@@ -1,9 +1,9 @@
-//! What each way of holding a matrix takes, and who can use it.
+//! The rounding that a user may ask for, and who can do it.
 
 use std::str::FromStr;
 
-use crate::Device;
 use crate::rpc::Quantization;
+use crate::{Device, Format};
 
 impl Quantization {
     /// The values of a row that share one F32 scale in Int8.
@@ -17,11 +17,9 @@ impl Quantization {
         }
     }
 
-    pub fn row_bytes(self, columns: usize) -> usize {
-        match self {
-            Self::None => 2 * columns,
-            Self::Int8 => columns + 4 * columns.div_ceil(Self::GROUP),
-        }
+    /// What it makes of a matrix that is stored so.
+    pub fn applied_to(self, stored: Format) -> Format {
+        if (self, stored) == (Self::Int8, Format::Bf16) { Format::Int8 } else { stored }
     }
 
     pub fn runs_on(self, device: Device) -> bool {

@@ -1,13 +1,15 @@
 //! `config.json`, parsed once into the shape of a decoder, or of an encoder. Families differ only in the values here.
 
+use rouse_api::Format;
 use rouse_api::rpc::Quantization;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::Value;
 
 use crate::Error;
 use crate::checkpoint::CONFIG;
 use crate::error::parse_json;
 use crate::experts::{Experts, RawExperts, Storage};
+use crate::narrow;
 use crate::rope::RopeParameters;
 
 /// Above any real model's sizes, and low enough that products of them fit 64 bits.
@@ -32,6 +34,9 @@ pub struct Config {
     pub max_context: u32,
     /// Per layer, how many positions a token attends to, itself included; `None` is all of them.
     pub windows: Vec<Option<usize>>,
+    /// If half of its layers have this window and the others none, each half has blocks of its own, and those that have
+    /// left the window are freed.
+    pub freed_window: Option<usize>,
     pub norm_epsilon: f32,
     /// Radians per position, for each pair of a head's dimensions.
     pub rope_frequencies: Vec<f32>,
@@ -41,6 +46,10 @@ pub struct Config {
     pub logit_scale: f32,
     /// Of the matrices once they are loaded. That is the user's choice, and not in the file.
     pub quantization: Quantization,
+    /// How the checkpoint has the projections that are quantised, if any are.
+    pub stored: Format,
+    /// Whether each head has a score of its own beside those of the keys, which takes weight and adds no value.
+    pub(crate) has_sinks: bool,
     /// Present if it makes embeddings, and no tokens.
     pub(crate) encoder: Option<Tables>,
     pub(crate) tied_head: bool,
@@ -68,13 +77,14 @@ enum Family {
     Qwen3,
     Granite,
     Granite4,
+    GptOss,
 }
 
 /// What is read first, so that a foreign model is named as such rather than as a damaged file.
 #[derive(Deserialize)]
 struct Identity {
     architectures: Option<Vec<String>>,
-    quantization_config: Option<IgnoredAny>,
+    quantization_config: Option<Value>,
 }
 
 #[derive(Deserialize)]
@@ -124,7 +134,7 @@ pub(crate) fn bounded(name: &str, value: usize, max: usize) -> Result<usize, Err
 impl Identity {
     /// And how it stores its experts, if it has any.
     fn family(&self) -> Result<(Family, Option<Storage>), Error> {
-        let family = match self.architectures.iter().flatten().next().map(String::as_str) {
+        match self.architectures.iter().flatten().next().map(String::as_str) {
             Some("BertModel") => Ok((Family::Bert, None)),
             Some("LlamaForCausalLM") => Ok((Family::Llama, None)),
             Some("MistralForCausalLM") => Ok((Family::Mistral, None)),
@@ -134,10 +144,21 @@ impl Identity {
             Some("GraniteMoeForCausalLM") => Ok((Family::Granite, Some(Storage::Stacked))),
             Some("GraniteForCausalLM") => Ok((Family::Granite, None)),
             Some("GraniteMoeHybridForCausalLM") => Ok((Family::Granite4, None)),
+            Some("GptOssForCausalLM") => Ok((Family::GptOss, Some(Storage::Blocks))),
             Some(other) => Err(unsupported(format!("the architecture `{other}`"))),
             None => Err(Error::damaged(CONFIG, "it names no architecture")),
-        }?;
-        self.quantization_config.map_or(Ok(family), |_| Err(unsupported("a quantised checkpoint".to_owned())))
+        }
+    }
+
+    fn stored(&self, family: Family) -> Result<Format, Error> {
+        match (family, narrow::format_of(self.quantization_config.as_ref())?) {
+            (Family::GptOss, Format::Mxfp4) => Ok(Format::Mxfp4),
+            (Family::GptOss, _) => Err(unsupported("a gpt-oss whose experts are not in MXFP4".to_owned())),
+            (_, Format::Mxfp4) | (Family::Bert, Format::Fp8) => {
+                Err(unsupported("this architecture quantised".to_owned()))
+            }
+            (_, format) => Ok(format),
+        }
     }
 }
 
@@ -145,6 +166,9 @@ impl Raw {
     fn windows(&self, family: Family, has_experts: bool) -> Result<Vec<Option<usize>>, Error> {
         let first_sliding = match family {
             Family::Mistral => 0,
+            Family::GptOss if self.layer_types.is_none() => {
+                return Err(Error::damaged(CONFIG, "it lacks `layer_types`"));
+            }
             Family::Qwen3 if has_experts && self.use_sliding_window == Some(true) => 0,
             Family::Qwen2 | Family::Qwen3 if self.use_sliding_window == Some(true) => {
                 self.max_window_layers.unwrap_or(28)
@@ -169,14 +193,27 @@ impl Config {
         self.encoder.is_some()
     }
 
-    /// Keys and values have 16 bits on every device. An encoder holds one layer's at a time.
+    /// The layers that a block of KV holds. An encoder holds one layer's at a time.
+    pub fn block_layers(&self) -> usize {
+        if self.is_encoder() { 1 } else { self.layers() / self.freed_window.map_or(1, |_| 2) }
+    }
+
+    /// As the back end counts them: those that keep all their KV come first.
+    pub fn kv_layer(&self, layer: usize) -> usize {
+        let is_freed = |layer: usize| self.freed_window.is_some() && self.windows[layer].is_some();
+        let earlier = (0..layer).filter(|other| is_freed(*other) == is_freed(layer)).count();
+        earlier + usize::from(is_freed(layer)) * self.block_layers()
+    }
+
+    /// Without the KV that is freed. Keys and values have 16 bits on every device.
     pub fn kv_bytes_per_token(&self) -> usize {
-        let layers = if self.is_encoder() { 1 } else { self.layers() };
-        layers * 2 * self.kv_heads * self.head_dim * 2
+        self.block_layers() * 2 * self.kv_heads * self.head_dim * 2
     }
 
     pub fn parse(json: &[u8]) -> Result<Self, Error> {
-        let (family, storage) = parse_json::<Identity>(CONFIG, json)?.family()?;
+        let identity: Identity = parse_json(CONFIG, json)?;
+        let (family, storage) = identity.family()?;
+        let stored = identity.stored(family)?;
         let mut raw: Raw = parse_json(CONFIG, json)?;
         let experts: RawExperts = parse_json(CONFIG, json)?;
         if storage.is_none() && experts.count() > 0 {
@@ -209,10 +246,16 @@ impl Config {
         }
         let is_granite = matches!(family, Family::Granite | Family::Granite4);
         let granite_scale = |value: Option<f32>| value.filter(|_| is_granite).unwrap_or(1.0);
-        let attention_bias = raw.attention_bias == Some(true) && !matches!(family, Family::Mistral | Family::Qwen2);
+        let attention_bias = raw.attention_bias.unwrap_or(family == Family::GptOss)
+            && !matches!(family, Family::Mistral | Family::Qwen2);
         let positions = bounded("max_position_embeddings", raw.max_position_embeddings as usize, 1 << 24)?;
         let token_types = bounded("type_vocab_size", raw.type_vocab_size.unwrap_or(2), MAX_DIMENSION)?;
+        let windows = raw.windows(family, storage.is_some())?;
+        let is_half = 2 * windows.iter().flatten().count() == windows.len();
         let config = Self {
+            stored,
+            has_sinks: family == Family::GptOss,
+            freed_window: windows.iter().find_map(|it| *it).filter(|_| is_half && !is_bert),
             encoder: is_bert.then_some(Tables { positions, token_types }),
             quantization: Quantization::None,
             vocab_size: bounded("vocab_size", raw.vocab_size, MAX_DIMENSION)?,
@@ -223,15 +266,12 @@ impl Config {
             kv_heads,
             head_dim,
             max_context: (positions as u32).min(if is_bert { MAX_ENCODER_CONTEXT } else { u32::MAX }),
-            windows: raw.windows(family, storage.is_some())?,
+            windows,
             norm_epsilon: if is_bert { raw.layer_norm_eps.unwrap_or(1e-12) } else { raw.rms_norm_eps.unwrap_or(1e-6) },
             rope_frequencies,
             embedding_scale: granite_scale(raw.embedding_multiplier),
-            attention_scale: if is_granite {
-                granite_scale(raw.attention_multiplier)
-            } else {
-                (head_dim as f32).powf(-0.5)
-            },
+            attention_scale: rope.score_scale()
+                * if is_granite { granite_scale(raw.attention_multiplier) } else { (head_dim as f32).powf(-0.5) },
             residual_scale: granite_scale(raw.residual_multiplier),
             logit_scale: granite_scale(raw.logits_scaling).recip(),
             tied_head: raw.tie_word_embeddings == Some(true),

@@ -1,5 +1,6 @@
 //! What `config.json` says of a mixture of experts: MLPs of which a router gives each token a few.
 
+use rouse_api::Format;
 use serde::Deserialize;
 
 use crate::Error;
@@ -22,6 +23,8 @@ pub struct Experts {
     pub intermediate: usize,
     /// Whether the weights of a token's experts add up to 1. If not, those of all experts do.
     pub normalises: bool,
+    /// If there is one, the gate is gpt-oss's: its inputs alternate, and are cut off at this.
+    pub limit: Option<f32>,
     /// Per layer, whether it has them in place of one MLP.
     pub(crate) layers: Vec<bool>,
     pub(crate) storage: Storage,
@@ -33,6 +36,8 @@ pub(crate) enum Storage {
     Stacked,
     /// As in Qwen3: each has its own.
     Apart,
+    /// As in gpt-oss: stacked, in blocks of MXFP4, and with biases.
+    Blocks,
 }
 
 #[derive(Deserialize)]
@@ -47,6 +52,7 @@ pub(crate) struct RawExperts {
     norm_topk_prob: Option<bool>,
     decoder_sparse_step: Option<usize>,
     mlp_only_layers: Option<Vec<usize>>,
+    swiglu_limit: Option<f32>,
 }
 
 impl RawExperts {
@@ -59,7 +65,7 @@ impl RawExperts {
         let count = bounded("num_experts", self.count(), MAX_EXPERTS / self.num_hidden_layers)?;
         let active = bounded("num_experts_per_tok", self.num_experts_per_tok.unwrap_or(0), count.min(MAX_ACTIVE))?;
         let (width, normalises, step, dense) = match storage {
-            Storage::Stacked => (self.intermediate_size, true, 1, &[][..]),
+            Storage::Stacked | Storage::Blocks => (self.intermediate_size, true, 1, &[][..]),
             Storage::Apart => (
                 self.moe_intermediate_size.unwrap_or(0),
                 self.norm_topk_prob == Some(true),
@@ -77,8 +83,21 @@ impl RawExperts {
                 remedy: "the native engine needs multiples of 16 and of 8, so set `engine: vllm`",
             });
         }
+        let limit = (storage == Storage::Blocks).then(|| self.swiglu_limit.unwrap_or(7.0));
+        let is_in_blocks = [self.hidden_size, intermediate].iter().all(|it| it.is_multiple_of(Format::Mxfp4.group()));
+        if limit.is_some_and(|limit| limit <= 0.0 || !is_in_blocks) {
+            return Err(Error::damaged(CONFIG, "`swiglu_limit` is not above 0, or a width is no multiple of 32"));
+        }
         let has_experts = |layer: usize| (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
         let layers: Vec<bool> = (0..self.num_hidden_layers).map(has_experts).collect();
-        Ok(layers.contains(&true).then_some(Experts { count, active, intermediate, normalises, layers, storage }))
+        Ok(layers.contains(&true).then_some(Experts {
+            count,
+            active,
+            intermediate,
+            normalises,
+            limit,
+            layers,
+            storage,
+        }))
     }
 }

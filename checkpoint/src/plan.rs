@@ -48,6 +48,8 @@ pub struct MemoryPlan {
     pub workspace_bytes: u64,
     pub kv_bytes_per_token: u64,
     pub step_tokens: usize,
+    /// The most blocks that one request has for the layers whose KV is freed. The workspace has room for that many.
+    pub window_blocks: usize,
     context: u32,
     max_batch: u32,
     device: Device,
@@ -71,7 +73,7 @@ impl MemoryPlan {
 
     fn of_one(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
         let (layout, quantization) = (Layout::of(config), config.quantization);
-        let matrices = layout.matrices.iter().map(|it| it.rows() * quantization.row_bytes(it.columns()));
+        let matrices = layout.matrices.iter().map(|it| it.rows() * it.format(quantization).row_bytes(it.columns()));
         let vectors = layout.vectors.iter().map(Weight::rows).sum::<usize>() as u64;
         let context = max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context));
         let (dense, experts) = (config.dense_width().unwrap_or(0), config.experts.as_ref());
@@ -104,7 +106,12 @@ impl MemoryPlan {
             true => (step_tokens as u64 * kv_bytes, 0),
             false => (u64::from(max_batch) * per_sequence, kv_bytes),
         };
+        // Its window, the step that the device is computing, and the next.
+        let window_tokens = config.freed_window.map_or(0, |it| it.saturating_add(2 * (step_tokens + BLOCK_TOKENS)));
+        let window_blocks = window_tokens.min(context as usize).div_ceil(BLOCK_TOKENS);
+        let more_workspace = more_workspace + (window_blocks * BLOCK_TOKENS) as u64 * kv_bytes;
         Self {
+            window_blocks,
             weights_bytes: matrices.sum::<usize>() as u64 + vectors * F32_BYTES,
             workspace_bytes: step_tokens as u64 * per_token + more_workspace + rounding,
             kv_bytes_per_token,
@@ -157,7 +164,7 @@ impl MemoryPlan {
     }
 
     fn batch_tokens(&self) -> u64 {
-        whole_blocks(self.context.into()) * u64::from(self.max_batch)
+        (whole_blocks(self.context.into()) + (self.window_blocks * BLOCK_TOKENS) as u64) * u64::from(self.max_batch)
     }
 
     /// What the model is granted on devices of `available` bytes. Its context never exceeds the KV

@@ -55,8 +55,11 @@ impl Configs {
             let what = "drafting for or by an embedding model".to_owned();
             return Err(Error::Unsupported { what, remedy: DRAFT_REMEDY });
         }
-        let draft = draft.map(|draft| Config { quantization, max_context: target.max_context, ..draft });
-        Ok(Self { target: Config { quantization, ..target }, draft })
+        let draft =
+            draft.map(|draft| Config { quantization, max_context: target.max_context, freed_window: None, ..draft });
+        // The two keep their KV under the same block numbers.
+        let freed_window = target.freed_window.filter(|_| draft.is_none());
+        Ok(Self { target: Config { quantization, freed_window, ..target }, draft })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Config> {

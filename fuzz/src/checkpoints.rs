@@ -36,7 +36,7 @@ pub fn tensor_seeds() -> Vec<Vec<u8>> {
         }
         let layout = Layout::of(&Config::parse(config.to_string().as_bytes()).expect("it is valid"));
         let (mut header, mut end) = (Map::new(), 0);
-        for Part { name, shape } in layout.parts() {
+        for Part { name, shape, .. } in layout.parts() {
             let start = end;
             end += shape.iter().product::<usize>() * width;
             header.insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
@@ -86,7 +86,8 @@ pub fn tensors(input: &[u8]) -> bool {
     layout.parts().all(|part| {
         let Ok(tensor) = index.tensor(part) else { return false };
         let stored = &shard[tensor.start as usize..][..part.rows() * tensor.row_bytes as usize];
-        assert_eq!(tensor.to_f32(stored).len(), part.rows() * part.columns());
+        let is_narrow = part.format.is_some_and(|format| format.is_narrow());
+        assert!(is_narrow || tensor.to_f32(stored).len() == part.rows() * part.columns());
         true
     })
 }

@@ -1,9 +1,9 @@
-//! The decoder of Granite, Llama, Mistral and Qwen, written once over the back-end trait.
+//! The decoder of gpt-oss, Granite, Llama, Mistral and Qwen, written once over the back-end trait.
 
 use std::ops::RangeInclusive;
 
 use rouse_backend::{
-    Allocation, AttentionShape, Backend, Batch, Norm, Precision, Result, Sample, SampleSpec, StepLimits,
+    Allocation, AttentionShape, Backend, Batch, Norm, Precision, Result, Sample, SampleSpec, Sight, StepLimits,
 };
 use rouse_checkpoint::{Config, DecoderLayout, VectorId};
 
@@ -36,7 +36,8 @@ pub struct Decoder<B: Backend> {
 
 pub fn attention_shape(config: &Config) -> AttentionShape {
     AttentionShape {
-        layers: config.layers(),
+        layers: config.block_layers(),
+        tables: config.freed_window.map_or(1, |_| 2),
         heads: config.heads,
         kv_heads: config.kv_heads,
         head_dim: config.head_dim,
@@ -117,8 +118,10 @@ impl<B: Backend> Decoder<B> {
                     normed,
                 )?;
                 project(step, normed, layer.qkv, qkv)?;
-                backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, index)?;
-                backend.attend(step, qkv, kv, index, config.windows[index], attended)?;
+                let sinks = layer.sinks.map(|id| &weights[id]);
+                let sight = Sight { layer: config.kv_layer(index), window: config.windows[index], sinks };
+                backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, sight.layer)?;
+                backend.attend(step, qkv, kv, sight, attended)?;
                 if index + 1 == layout.layers.len() {
                     // All KV is stored, so nothing more is needed of the other rows.
                     backend.keep_sampled(step, attended)?;

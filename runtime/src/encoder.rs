@@ -1,8 +1,6 @@
 //! BERT's encoder, written once over the back-end trait.
 
-use rouse_backend::{
-    Allocation, AttentionShape, BLOCK_TOKENS, Backend, Batch, LayerNorm, Precision, Result, StepLimits,
-};
+use rouse_backend::{Allocation, BLOCK_TOKENS, Backend, Batch, LayerNorm, Precision, Result, Sight, StepLimits};
 use rouse_checkpoint::{Config, EncoderLayout, LayerNormLayout};
 
 use crate::decoder::attention_shape;
@@ -34,7 +32,7 @@ impl<B: Backend> Encoder<B> {
         weights: Weights<B>,
         rows: usize,
     ) -> Result<Self> {
-        let (shape, blocks) = (AttentionShape { layers: 1, ..attention_shape(config) }, rows / BLOCK_TOKENS);
+        let (shape, blocks) = (attention_shape(config), rows / BLOCK_TOKENS);
         let (context, widest_input) = (config.max_context as usize, config.widest_input());
         let limits = StepLimits { rows, sequences: blocks, context, widest_input, vocabulary: 1 };
         let buffer = |width| backend.buffer(addresses, [rows, width], Precision::Half);
@@ -79,7 +77,7 @@ impl<B: Backend> Encoder<B> {
             weights.project(backend, step, normed, layer.qkv, qkv)?;
             // Its frequencies are 0, so nothing is rotated.
             backend.rope_and_store(step, qkv, None, kv, 0)?;
-            backend.attend(attending, qkv, kv, 0, None, attended)?;
+            backend.attend(attending, qkv, kv, Sight { layer: 0, window: None, sinks: None }, attended)?;
             weights.project(backend, step, attended, layer.output, branch)?;
             backend.add_layer_norm(residual, Some(branch), norm(layer.attention_norm), normed)?;
 

@@ -1,7 +1,7 @@
 //! The second half of a decoder's layer: one gated MLP, or a mixture of them.
 
 use rouse_backend::{Allocation, Backend, ExpertInput, Mixture, Precision, Result};
-use rouse_checkpoint::{Config, Experts, MlpLayout};
+use rouse_checkpoint::{Config, Experts, MlpLayout, Projection};
 
 use crate::weights::Adapted;
 
@@ -23,6 +23,7 @@ impl<B: Backend> Inner<B> {
 }
 
 struct Mixed<B: Backend> {
+    limit: Option<f32>,
     scores: B::Buffer,
     routes: B::Routes,
     /// These two have a row for each token and expert that it meets.
@@ -38,8 +39,9 @@ pub struct Mlps<B: Backend> {
 
 impl<B: Backend> Mlps<B> {
     pub fn new(backend: &B, addresses: &B::Addresses, config: &Config, rows: usize) -> Result<Self> {
-        let mixed = |&Experts { count, active, intermediate, normalises, .. }: &Experts| {
+        let mixed = |&Experts { count, active, intermediate, normalises, limit, .. }: &Experts| {
             Ok(Mixed {
+                limit,
                 scores: backend.buffer(addresses, [rows, count], Precision::Full)?,
                 routes: backend.routes(addresses, Mixture { experts: count, active, normalises }, rows)?,
                 inner: Inner::new(backend, addresses, rows * active, intermediate)?,
@@ -53,7 +55,7 @@ impl<B: Backend> Mlps<B> {
     }
 
     pub fn measured_bytes(&self) -> u64 {
-        let mixed = |Mixed { scores, routes, inner, outputs }: &Mixed<B>| {
+        let mixed = |Mixed { scores, routes, inner, outputs, .. }: &Mixed<B>| {
             scores.measured_bytes() + routes.measured_bytes() + inner.measured_bytes() + outputs.measured_bytes()
         };
         self.dense.as_ref().map_or(0, Inner::measured_bytes) + self.mixed.as_ref().map_or(0, mixed)
@@ -74,13 +76,19 @@ impl<B: Backend> Mlps<B> {
             backend.gate(gate_up, gated)?;
             return adapted.project(backend, step, gated, layout.down, out);
         };
-        let Mixed { scores, routes, inner: Inner { gate_up, gated }, outputs } =
+        let Mixed { limit, scores, routes, inner: Inner { gate_up, gated }, outputs } =
             self.mixed.as_mut().expect("the layout is of the same config");
         weights.project(backend, step, input, router, scores)?;
         backend.route(scores, routes)?;
-        backend.project_experts(step, routes, ExpertInput::Tokens(input), &weights[layout.gate_up.matrix], gate_up)?;
-        backend.gate(gate_up, gated)?;
-        backend.project_experts(step, routes, ExpertInput::Grouped(gated), &weights[layout.down.matrix], outputs)?;
+        let mut project = |input: ExpertInput<'_, B>, Projection { matrix, bias }, out: &mut B::Buffer| {
+            backend.project_experts(step, routes, input, &weights[matrix], bias.map(|id| &weights[id]), out)
+        };
+        project(ExpertInput::Tokens(input), layout.gate_up, gate_up)?;
+        match *limit {
+            Some(limit) => backend.gate_limited(gate_up, limit, gated)?,
+            None => backend.gate(gate_up, gated)?,
+        }
+        project(ExpertInput::Grouped(gated), layout.down, outputs)?;
         backend.mix(routes, outputs, out)
     }
 }

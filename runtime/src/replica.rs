@@ -10,7 +10,7 @@ use crate::adapters::Residents;
 use crate::decoder::Sizes;
 use crate::decoders::Decoders;
 use crate::draft::Drafter;
-use crate::kv::{Fill, InHost, KvCache, Prefixes, Spill};
+use crate::kv::{Fill, InHost, KvCache, Prefixes, Spill, Window};
 use crate::load::{Packed, Uploaded};
 use crate::meter::Meter;
 use crate::scheduler::Scheduler;
@@ -61,16 +61,18 @@ impl<B: Backend> Replica<B> {
         plan: &MemoryPlan,
         Grant { allowance, device_bytes, kept, spill }: Grant,
     ) -> Result<Self> {
-        let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS;
+        let blocks = |tokens: u64| tokens as usize / BLOCK_TOKENS + plan.window_blocks;
         let (floor, limit) = (blocks(plan.floor_tokens()), blocks(plan.usable_tokens(device_bytes)));
         let (step_tokens, max_batch) = (plan.step_tokens, allowance.max_batch as usize);
         let sizes =
             Sizes { step_tokens, max_batch, max_context: allowance.max_context as usize, blocks: floor..=limit };
         let decoders = Decoders::new(backend, model, uploaded, &sizes)?;
         let drafter = kept.drafter.unwrap_or_else(|| Drafter::new(model.notes.clone()));
-        let in_host = InHost { prefixes: kept.prefixes, spill: spill.clone() };
+        let mut kv = KvCache::new(floor, InHost { prefixes: kept.prefixes, spill: spill.clone() });
+        // One step is planned while another is launched.
+        kv.window = model.configs.target.freed_window.map(|tokens| Window { tokens, ahead: 2 * step_tokens });
         Ok(Self {
-            scheduler: Scheduler::new(KvCache::new(floor, in_host), drafter, max_batch, step_tokens),
+            scheduler: Scheduler::new(kv, drafter, max_batch, step_tokens),
             short_since: None,
             launched: None,
             measured_bytes: decoders.measured_bytes(),

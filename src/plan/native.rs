@@ -3,8 +3,8 @@
 use std::num::NonZeroU32;
 
 use futures::future::OptionFuture;
-use rouse_api::Device;
 use rouse_api::rpc::{Quantization, Tier};
+use rouse_api::{Device, Format};
 use rouse_checkpoint::{Config, Configs, MemoryPlan, Plans, Survey, reserved_bytes};
 use serde_json::{Value, json};
 
@@ -100,7 +100,7 @@ impl Plan {
             });
             say!("{report:#}");
         } else {
-            self.print(plan, device, stored_bytes.is_some(), &fits);
+            self.print(plan, device, configs.target.stored, stored_bytes.is_some(), &fits);
         }
         if let (Some(gpu), [Fit { max_context: None, kv_tokens, gpus, .. }]) = (&self.gpu, &fits[..]) {
             let shorter = (*kv_tokens > 0).then(|| format!(", or a context of {kv_tokens}"));
@@ -112,10 +112,15 @@ impl Plan {
         Ok(())
     }
 
-    fn print(&self, plan: &MemoryPlan, device: Device, has_headers: bool, fits: &[Fit]) {
+    fn print(&self, plan: &MemoryPlan, device: Device, stored: Format, has_headers: bool, fits: &[Fit]) {
         let (floor, per_token) = (plan.floor_tokens(), plan.kv_bytes_per_token);
         let origin = if has_headers { "checked against the tensor headers" } else { "from the config alone" };
-        let form = if self.quantization == Quantization::Int8 { "Int8" } else { "BF16" };
+        let usual = if self.quantization == Quantization::Int8 { "Int8" } else { "BF16" };
+        let form = match stored {
+            Format::Fp8 => format!("FP8 and {usual}"),
+            Format::Mxfp4 => format!("MXFP4 and {usual}, without the padding that vLLM adds"),
+            Format::Bf16 | Format::Int8 => usual.to_owned(),
+        };
         let parts = [
             ("weights", plan.weights_bytes, format!("as {form}, {origin}")),
             ("workspace", plan.workspace_bytes, format!("for {} requests at once", self.max_batch)),

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Checkpoint, Error, Part, TensorIndex};
 pub use fit::{Change, Site, Sites};
+use rouse_api::Format;
 use settings::Scales;
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -37,7 +38,11 @@ pub struct Adapter(BTreeMap<String, Module>);
 
 impl Module {
     fn tensors(&self, name: &str) -> [Part; 2] {
-        let part = |ending, shape: [usize; 2]| Part { name: format!("{PREFIX}{name}{ending}"), shape: shape.into() };
+        let part = |ending, shape: [usize; 2]| Part {
+            name: format!("{PREFIX}{name}{ending}"),
+            shape: shape.into(),
+            format: Some(Format::Bf16),
+        };
         [part(ENDINGS[0], [self.rank, self.inputs]), part(ENDINGS[1], [self.outputs, self.rank])]
     }
 }

@@ -16,13 +16,8 @@ use shape::Shape;
 use storage::Storage;
 
 /// Those that the native engine lacks, and whose estimates have been checked against their publishers' counts.
-const CHECKED: [&str; 5] = [
-    "DeepseekV3ForCausalLM",
-    "DeepseekV4ForCausalLM",
-    "DeepseekV41ForCausalLM",
-    "GptOssForCausalLM",
-    "Qwen3_5ForConditionalGeneration",
-];
+const CHECKED: [&str; 4] =
+    ["DeepseekV3ForCausalLM", "DeepseekV4ForCausalLM", "DeepseekV41ForCausalLM", "Qwen3_5ForConditionalGeneration"];
 /// In the names of tensors that vLLM leaves off the device, when it serves text without a draft head.
 const UNLOADED: [&str; 6] = ["mtp.", "visual.", "vision", "audio_tower.", "aligner.", "engram.embed"];
 

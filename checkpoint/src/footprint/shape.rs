@@ -90,7 +90,8 @@ impl Shape {
     }
 
     pub fn expert_layers(&self) -> f64 {
-        let dense = self.first_k_dense_replace.unwrap_or_default() + self.mlp_only_layers.iter().flatten().count() as f64;
+        let dense =
+            self.first_k_dense_replace.unwrap_or_default() + self.mlp_only_layers.iter().flatten().count() as f64;
         if self.experts() > 0.0 { (self.num_hidden_layers - dense).max(0.0) } else { 0.0 }
     }
 

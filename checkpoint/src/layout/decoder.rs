@@ -9,6 +9,7 @@ pub struct LayerLayout {
     pub qkv: Projection,
     /// The norms of each query head and of each key head.
     pub qk_norm: Option<(VectorId, VectorId)>,
+    pub sinks: Option<VectorId>,
     pub output: Projection,
     pub mlp_norm: VectorId,
     pub mlp: MlpLayout,
@@ -64,14 +65,15 @@ impl Layout {
         let qkv = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         LayerLayout {
             attention_norm: self.norm(layer, "input_layernorm", hidden),
-            qkv: self.projection(attention, &qkv, hidden, config.qkv_bias),
+            qkv: self.inner_projection(config, attention, &qkv, hidden, config.qkv_bias),
             qk_norm: config
                 .qk_norm
                 .then(|| (self.norm(attention, "q_norm", head_dim), self.norm(attention, "k_norm", head_dim))),
-            output: self.projection(attention, &[("o_proj", hidden)], queries, config.output_bias),
+            sinks: config.has_sinks.then(|| self.vector(format!("{attention}sinks"), config.heads)),
+            output: self.inner_projection(config, attention, &[("o_proj", hidden)], queries, config.output_bias),
             mlp_norm: self.norm(layer, "post_attention_layernorm", hidden),
             mlp: match config.experts.as_ref().filter(|experts| experts.layers[index]) {
-                Some(experts) => self.experts(layer, hidden, experts),
+                Some(experts) => self.experts(layer, config, experts),
                 None => self.mlp(layer, config),
             },
         }
@@ -85,8 +87,8 @@ impl Layout {
         };
         MlpLayout {
             router: None,
-            gate_up: self.projection(layer, gate_up, hidden, config.mlp_bias),
-            down: self.projection(layer, &[(down, hidden)], intermediate, config.mlp_bias),
+            gate_up: self.inner_projection(config, layer, gate_up, hidden, config.mlp_bias),
+            down: self.inner_projection(config, layer, &[(down, hidden)], intermediate, config.mlp_bias),
         }
     }
 }

@@ -4,9 +4,13 @@
 mod decoder;
 mod encoder;
 mod experts;
+mod gpt_oss;
 
 pub use decoder::{DecoderLayout, MlpLayout};
 pub use encoder::{EncoderLayout, LayerNormLayout};
+
+use rouse_api::Format;
+use rouse_api::rpc::Quantization;
 
 use crate::Config;
 
@@ -14,14 +18,16 @@ use crate::Config;
 #[derive(Debug)]
 pub struct Part {
     pub name: String,
-    /// A vector's length, a matrix's rows and columns, or a number of matrices and then those.
+    /// A vector's length or a matrix's rows and columns, perhaps after the number of those that it stacks.
     pub shape: Vec<usize>,
+    /// `None` for a vector. BF16 stands for F16 and F32 too.
+    pub format: Option<Format>,
 }
 
 impl Part {
     /// 1 for a vector.
     pub fn columns(&self) -> usize {
-        self.shape[1..].last().copied().unwrap_or(1)
+        self.format.and(self.shape.last().copied()).unwrap_or(1)
     }
 
     pub fn rows(&self) -> usize {
@@ -42,6 +48,11 @@ impl Weight {
 
     pub fn columns(&self) -> usize {
         self.parts[0].columns()
+    }
+
+    /// Of a matrix, once it is loaded.
+    pub fn format(&self, quantization: Quantization) -> Format {
+        quantization.applied_to(self.parts[0].format.unwrap_or(Format::Bf16))
     }
 }
 
@@ -84,6 +95,7 @@ impl Layout {
             let part = |&(module, rows): &(&str, usize)| Part {
                 name: format!("{prefix}{module}.{kind}"),
                 shape: [&[rows], columns].concat(),
+                format: columns.first().map(|_| Format::Bf16),
             };
             modules.iter().map(part).collect()
         };
@@ -94,12 +106,27 @@ impl Layout {
         }
     }
 
+    /// The same, of one that a checkpoint in FP8 has in that.
+    fn inner_projection(
+        &mut self,
+        config: &Config,
+        prefix: &str,
+        modules: &[(&str, usize)],
+        columns: usize,
+        bias: bool,
+    ) -> Projection {
+        let projection = self.projection(prefix, modules, columns, bias);
+        let parts = self.matrices[projection.matrix.0].parts.iter_mut();
+        parts.filter(|_| config.stored == Format::Fp8).for_each(|part| part.format = Some(Format::Fp8));
+        projection
+    }
+
     fn norm(&mut self, prefix: &str, module: &str, width: usize) -> VectorId {
         self.vector(format!("{prefix}{module}.weight"), width)
     }
 
     fn vector(&mut self, name: String, width: usize) -> VectorId {
-        self.fused_vector(vec![Part { name, shape: vec![width] }])
+        self.fused_vector(vec![Part { name, shape: vec![width], format: None }])
     }
 
     fn fused_vector(&mut self, parts: Vec<Part>) -> VectorId {

@@ -29,7 +29,12 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
         (json!({"num_local_experts": 8}), "mixture of experts"),
         (json!({"layer_types": ["attention", "mamba"]}), "`mamba` layers"),
         (json!({"quantization_config": {}}), "quantised"),
-        (json!({"rope_scaling": {"type": "yarn"}}), "`yarn`"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "`awq`"),
+        (json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}), "`fp8`"),
+        (json!({"quantization_config": {"quant_method": "mxfp4"}}), "this architecture quantised"),
+        (json!({"architectures": ["GptOssForCausalLM"]}), "not in MXFP4"),
+        (json!({"rope_scaling": {"type": "longrope"}}), "`longrope`"),
+        (json!({"rope_scaling": {"type": "yarn"}}), "lacks `factor`"),
         (json!({"hidden_act": "gelu"}), "`gelu`"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_key_value_heads": 3}), "does not divide"),
@@ -90,6 +95,25 @@ fn the_plan_of_experts_agrees_with_what_vllm_logs_on_a_gpu() {
     let ratio = plan.weights_bytes as f64 / f64::from(1 << 30) / 56.88;
     assert!((0.999..1.001).contains(&ratio), "{ratio}");
     assert_eq!(plan.kv_bytes_per_token, 98_304);
+}
+
+#[test]
+fn narrow_weights_are_planned_as_they_are_stored_and_a_window_keeps_no_kv() {
+    let gpt_oss = granite(json!({
+        "architectures": ["GptOssForCausalLM"], "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880,
+        "num_hidden_layers": 24, "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128,
+        "layer_types": (["sliding_attention", "full_attention"].repeat(12)), "tie_word_embeddings": false,
+        "num_local_experts": 32, "num_experts_per_tok": 4, "quantization_config": {"quant_method": "mxfp4"},
+    }));
+    let fp8 = qwen3_moe(json!({"quantization_config": {"quant_method": "fp8"}}));
+    // Billions of weights: the narrow ones with their bytes, and the others.
+    for (config, billions, kv_bytes) in
+        [(gpt_oss, 19.11 * 17.0 / 32.0 + 1.81 * 2.0, 24_576), (fp8, 29.90 * 33.0 / 32.0 + 0.635 * 2.0, 98_304)]
+    {
+        let plan = MemoryPlan::new(&config.unwrap().into(), Device::Cuda, None, 64);
+        let ratio = plan.weights_bytes as f64 / 1e9 / billions;
+        assert!((0.998..1.002).contains(&ratio) && plan.kv_bytes_per_token == kv_bytes, "{ratio} {plan:?}");
+    }
 }
 
 #[test]

@@ -15,6 +15,8 @@ pub enum Token {
 pub struct Batch {
     tokens: Vec<Token>,
     blocks: Vec<u32>,
+    /// If sequences have a second table, it lies here as the first does in `blocks`.
+    second_blocks: Vec<u32>,
     spans: Vec<Span>,
 }
 
@@ -39,6 +41,13 @@ impl Batch {
         assert!(rows.len() >= samples.max(1) && position + rows.len() <= blocks.len() * BLOCK_TOKENS);
         self.spans.push(Span { rows, position, samples, blocks: self.blocks.len()..self.blocks.len() + blocks.len() });
         self.blocks.extend_from_slice(blocks);
+    }
+
+    /// Gives the last span its second table, which is as long as its first. What its rows do not see may be any block
+    /// that is full.
+    pub fn push_second_table(&mut self, blocks: impl IntoIterator<Item = u32>) {
+        self.second_blocks.extend(blocks);
+        assert_eq!(self.second_blocks.len(), self.blocks.len());
     }
 
     /// For a model that has only `vocabulary` tokens: any other becomes its first.
@@ -77,8 +86,8 @@ impl Batch {
         self.spans.iter().all(|span| span.samples == span.rows.len())
     }
 
-    pub fn blocks(&self) -> &[u32] {
-        &self.blocks
+    pub fn blocks(&self, table: usize) -> &[u32] {
+        [&self.blocks, &self.second_blocks][table]
     }
 
     pub fn spans(&self) -> &[Span] {

@@ -16,8 +16,8 @@ pub use batch::{Batch, Span, Token};
 pub use bytes::Bytes;
 pub use experts::{ExpertInput, Mixture};
 pub use half::bf16;
-pub use rouse_api::Device;
 pub use rouse_api::rpc::{DeviceReport, Quantization};
+pub use rouse_api::{Device, Format};
 pub use sampling::{Adjustment, Logprobs, MAX_ALTERNATIVES, Sample, SampleSpec};
 
 /// Tokens in one block of KV.
@@ -31,7 +31,10 @@ pub type Result<T> = std::result::Result<T, DeviceError>;
 
 #[derive(Clone, Debug)]
 pub struct AttentionShape {
+    /// In a block.
     pub layers: usize,
+    /// The block tables that each sequence has: 1 or 2. Layers are counted through those of the first, and on.
+    pub tables: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -45,22 +48,24 @@ pub struct AttentionShape {
 pub struct MatrixShape {
     pub rows: usize,
     pub columns: usize,
-    pub quantization: Quantization,
+    pub format: Format,
 }
 
 impl MatrixShape {
     pub fn panel_bytes<B: Backend>(&self) -> usize {
-        B::PANEL_ROWS * self.quantization.row_bytes(self.columns)
+        B::PANEL_ROWS * self.format.row_bytes(self.columns)
     }
 
     pub fn packed_bytes<B: Backend>(&self) -> usize {
         self.rows.div_ceil(B::PANEL_ROWS) * self.panel_bytes::<B>()
     }
 
-    /// A whole matrix, from little-endian BF16 values.
+    /// A whole matrix, from rows as [`Backend::pack`] takes them.
     pub fn pack<B: Backend>(self, values: &[u8]) -> Bytes {
         let mut packed = vec![0; self.packed_bytes::<B>()];
-        let panels = packed.chunks_mut(self.panel_bytes::<B>()).zip(values.chunks(B::PANEL_ROWS * self.columns * 2));
+        let panels = packed
+            .chunks_mut(self.panel_bytes::<B>())
+            .zip(values.chunks(B::PANEL_ROWS * self.format.given_bytes(self.columns)));
         panels.for_each(|(panel, rows)| B::pack(self, panel, 0, rows));
         packed.into()
     }
@@ -77,6 +82,15 @@ pub struct LayerNorm<'a, B: Backend> {
     pub weight: &'a B::Vector,
     pub bias: &'a B::Vector,
     pub epsilon: f32,
+}
+
+/// What the queries of one layer attend to.
+pub struct Sight<'a, B: Backend> {
+    pub layer: usize,
+    /// The last so many positions of their sequence, or all.
+    pub window: Option<usize>,
+    /// For each head, one more score, whose value is nothing.
+    pub sinks: Option<&'a B::Vector>,
 }
 
 /// How many tokens the scheduler should put in a step.
@@ -175,7 +189,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
     // Packing, allocating and loading may happen on any thread, while other models run.
 
-    /// Stores whole rows of little-endian BF16 values in a panel, from its row `first_row` on.
+    /// Stores whole rows in a panel, from its row `first_row` on. They are little-endian, as [`Format::given_bytes`] says.
     fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]);
     /// Copies packed weights to the host memory that [`Self::upload_all`] reads fastest.
     fn pin(&self, packed: &Bytes) -> Result<Bytes>;
@@ -284,30 +298,34 @@ pub trait Backend: Sized + Send + Sync + 'static {
         layer: usize,
     ) -> Result<()>;
 
-    /// Causal attention of each row over the last `window` positions of its sequence.
+    /// Causal attention.
     fn attend(
         &self,
         step: &Self::Step,
         qkv: &Self::Buffer,
         kv: &Self::Kv,
-        layer: usize,
-        window: Option<usize>,
+        sight: Sight<'_, Self>,
         out: &mut Self::Buffer,
     ) -> Result<()>;
 
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
+    /// `out = gate * sigmoid(1.702 * gate) * (up + 1)`, where the values of `gate_up` alternate. Each is first cut off above
+    /// `limit`, and `up` below its negative too.
+    fn gate_limited(&self, gate_up: &Self::Buffer, limit: f32, out: &mut Self::Buffer) -> Result<()>;
+
     /// Chooses each row's experts by its scores.
     fn route(&self, scores: &Self::Buffer, routes: &mut Self::Routes) -> Result<()>;
 
-    /// Projects each row by its expert's part of the matrix, which is whole panels. `out` is grouped.
+    /// Projects each row by its expert's part of the matrix, which is whole panels, and of the bias. `out` is grouped.
     fn project_experts(
         &self,
         step: &mut Self::Step,
         routes: &Self::Routes,
         input: ExpertInput<'_, Self>,
         matrix: &Self::Matrix,
+        bias: Option<&Self::Vector>,
         out: &mut Self::Buffer,
     ) -> Result<()>;
 

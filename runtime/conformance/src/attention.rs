@@ -3,7 +3,7 @@
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rouse_backend::Precision::Half;
-use rouse_backend::{AttentionShape, BLOCK_TOKENS, Backend, Batch, Norm, Result, StepLimits, Token};
+use rouse_backend::{AttentionShape, BLOCK_TOKENS, Backend, Batch, Norm, Result, Sight, StepLimits, Token};
 
 use crate::rig::{EPSILON, Rig, SMALLEST, dot, normed, values, widened};
 use crate::{Case, Operation, Trial};
@@ -44,9 +44,12 @@ pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
         let rope_frequencies = (0..head_dim / 2).map(frequency).collect();
         // Scores spread over about ±4, so that single keys matter.
         let scale = 4.0 / (head_dim as f32).sqrt();
-        let shape = AttentionShape { layers: LAYER + 2, heads, kv_heads, head_dim, scale, rope_frequencies };
+        // Those with a window have sinks, and the second of two tables.
+        let (tables, sinks) = (1 + usize::from(window.is_some()), window.map(|_| values(rng, heads)));
+        let shape = AttentionShape { layers: LAYER + 2, tables, heads, kv_heads, head_dim, scale, rope_frequencies };
         let norms = (operation == Rope && index % 2 == 1).then(|| [(); 2].map(|()| values(rng, head_dim)));
-        let case = Attention::new(rng, shape, window, lengths, norms, operation == Blocks);
+        let sinks = sinks.map(|all| all.iter().map(|sink| 4.0 + 2.0 * sink).collect());
+        let case = Attention { sinks, ..Attention::new(rng, shape, window, lengths, norms, operation == Blocks) };
         Trial {
             operation,
             name: format!(
@@ -72,6 +75,7 @@ struct Sequence {
 pub struct Attention {
     shape: AttentionShape,
     window: Option<usize>,
+    sinks: Option<Vec<f32>>,
     norms: Option<[Vec<f32>; 2]>,
     sequences: Vec<Sequence>,
     blocks: usize,
@@ -98,11 +102,20 @@ impl Attention {
             let blocks = [vec![own[0]; first / BLOCK_TOKENS], own].concat();
             Sequence { first, stored, end, qkv: values(rng, (end - first) * width), blocks }
         };
-        Self { sequences: lengths.iter().map(sequence).collect(), shape, window, norms, blocks, moves }
+        Self { sequences: lengths.iter().map(sequence).collect(), shape, window, sinks: None, norms, blocks, moves }
     }
 
     fn width(&self) -> usize {
         (self.shape.heads + 2 * self.shape.kv_heads) * self.shape.head_dim
+    }
+
+    /// The blocks are in the last table.
+    fn push(&self, batch: &mut Batch, positions: std::ops::Range<usize>, blocks: &[u32], samples: usize) {
+        let (tokens, decoy) = (positions.clone().map(|_| Token::Known(0)), vec![0; blocks.len()]);
+        batch.push(tokens, positions.start, if self.shape.tables == 1 { blocks } else { &decoy }, samples);
+        if self.shape.tables == 2 {
+            batch.push_second_table(blocks.iter().copied());
+        }
     }
 
     /// Each sequence's stored tokens, or else those of the step, on the blocks that `place` gives.
@@ -113,12 +126,7 @@ impl Attention {
             qkv.extend(&rows[(positions.start - first) * self.width()..][..positions.len() * self.width()]);
             if !positions.is_empty() {
                 let blocks: Vec<u32> = blocks.iter().copied().map(&place).collect();
-                batch.push(
-                    positions.clone().map(|_| Token::Known(0)),
-                    positions.start,
-                    &blocks,
-                    usize::from(!is_stored),
-                );
+                self.push(&mut batch, positions, &blocks, usize::from(!is_stored));
             }
         }
         (batch, qkv)
@@ -133,16 +141,18 @@ impl Attention {
         let mut kv = backend.kv(&rig.addresses, &self.shape, self.blocks..=most)?;
         let mut step = backend.step(&rig.addresses, &self.shape, limits)?;
         let weights = self.norms.iter().flatten().map(|weight| rig.vector(weight)).collect::<Result<Vec<_>>>()?;
+        let layer = (self.shape.tables - 1) * self.shape.layers + LAYER;
+        let sinks = self.sinks.as_ref().map(|sinks| rig.vector(sinks)).transpose()?;
         let mut store = |kv: &mut B::Kv, (batch, rows): (Batch, Vec<f32>)| {
             let norms =
                 weights.first_chunk().map(|both| both.each_ref().map(|weight| Norm { weight, epsilon: EPSILON }));
             let mut qkv = rig.filled(&rows, self.width(), Half)?;
             backend.stage(&mut step, &batch)?;
-            backend.rope_and_store(&step, &mut qkv, norms, kv, LAYER).map(|()| (qkv, batch.tokens().len()))
+            backend.rope_and_store(&step, &mut qkv, norms, kv, layer).map(|()| (qkv, batch.tokens().len()))
         };
 
         let mut everywhere = Batch::default();
-        everywhere.push(vec![Token::Known(0); rows], 0, &(0..blocks).collect::<Vec<_>>(), 0);
+        self.push(&mut everywhere, 0..rows, &(0..blocks).collect::<Vec<_>>(), 0);
         store(&mut kv, (everywhere, vec![f32::NAN; rows * self.width()]))?;
         if self.sequences.iter().any(|it| it.stored > 0) {
             store(&mut kv, self.batch(true, |block| block))?;
@@ -157,7 +167,7 @@ impl Attention {
         let (qkv, rows) =
             store(&mut kv, self.batch(false, |block| if self.moves && block < 2 { block + blocks } else { block }))?;
         let mut out = rig.empty(rows, self.shape.heads * self.shape.head_dim, Half)?;
-        backend.attend(&step, &qkv, &kv, LAYER, self.window, &mut out)?;
+        backend.attend(&step, &qkv, &kv, Sight { layer, window: self.window, sinks: sinks.as_ref() }, &mut out)?;
         backend.read_rows(&out)
     }
 
@@ -187,7 +197,8 @@ impl Attention {
                 let seen = &rows[(own + 1).saturating_sub(self.window.unwrap_or(usize::MAX))..=own];
                 let weight = |row: &Vec<Vec<f64>>| (dot(&rows[own][head], &row[key]) * f64::from(scale)).exp();
                 let weights: Vec<f64> = seen.iter().map(weight).collect();
-                let total: f64 = weights.iter().sum();
+                let total =
+                    weights.iter().sum::<f64>() + self.sinks.as_ref().map_or(0.0, |all| f64::from(all[head]).exp());
                 let mix =
                     |dim: usize| seen.iter().zip(&weights).map(|(row, w)| w * row[key + kv_heads][dim]).sum::<f64>();
                 out.extend((0..head_dim).map(|dim| mix(dim) / total));

@@ -2,30 +2,39 @@
 
 use rand::rngs::StdRng;
 use rouse_backend::Precision::{Full, Half};
-use rouse_backend::{Backend, ExpertInput, Mixture, Result, StepLimits};
+use rouse_backend::{Backend, ExpertInput, Format, Mixture, Result, StepLimits};
 
 use crate::rig::{Rig, SMALLEST, dot, values, widened};
+use crate::weights::Weights;
 use crate::{Case, Operation, Trial};
 
 /// Three roundings to BF16.
 const TOLERANCE: f32 = 0.015;
-const INNER: usize = 48;
+const INNER: usize = 96;
 const OUTPUTS: usize = 80;
 
 pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
     // Idle experts and more than a warp of them; several tiles of rows for each; one expert a token; and all of them.
-    let shapes = [(2, 40, 16, true, 136), (75, 5, 3, false, 40), (9, 3, 1, true, 8), (3, 2, 2, false, 1056)];
-    let trial = |(rows, experts, active, normalises, columns): (usize, usize, usize, bool, usize)| {
+    let shapes = [
+        (2, 40, 16, true, 136, Format::Bf16),
+        (75, 5, 3, false, 40, Format::Bf16),
+        (9, 3, 1, true, 8, Format::Bf16),
+        (3, 2, 2, false, 1056, Format::Bf16),
+        (5, 3, 2, true, 264, Format::Fp8),
+        (40, 3, 2, true, 160, Format::Mxfp4),
+    ];
+    let trial = |(rows, experts, active, normalises, columns, format): (usize, usize, usize, bool, usize, Format)| {
         let case = Experts {
             mixture: Mixture { experts, active, normalises },
             // So few different ones that many tie.
             scores: values(rng, rows * experts).iter().map(|score| (4.0 * score).round() / 2.0 + 0.25).collect(),
             input: values(rng, rows * columns).iter().map(|value| value / 8.0).collect(),
-            first: values(rng, experts * INNER * columns),
-            second: values(rng, experts * OUTPUTS * INNER).iter().map(|value| value / 4.0).collect(),
+            first: Weights::new(rng, format, [experts * INNER, columns], 1.0),
+            second: Weights::new(rng, format, [experts * OUTPUTS, INNER], 0.25),
+            bias: (format == Format::Mxfp4).then(|| values(rng, experts * INNER)),
             columns,
         };
-        let name = format!("{rows} x {columns} through {active} of {experts}");
+        let name = format!("{rows} x {columns} through {active} of {experts} in {format:?}");
         Trial { operation: Operation::Experts, name, tolerance: TOLERANCE, case: Case::Experts(case) }
     };
     shapes.map(trial).into()
@@ -35,8 +44,10 @@ pub struct Experts {
     mixture: Mixture,
     scores: Vec<f32>,
     input: Vec<f32>,
-    first: Vec<f32>,
-    second: Vec<f32>,
+    first: Weights,
+    second: Weights,
+    /// Of the first, so that a wrong sign does not cancel itself.
+    bias: Option<Vec<f32>>,
     columns: usize,
 }
 
@@ -49,11 +60,12 @@ impl Experts {
         let routes = &mut backend.routes(&rig.addresses, self.mixture, rows)?;
         let (input, mut inner) = (rig.filled(&self.input, self.columns, Half)?, rig.empty(rows * active, INNER, Half)?);
         let (mut outputs, mut mixed) = (rig.empty(rows * active, OUTPUTS, Half)?, rig.empty(rows, OUTPUTS, Half)?);
-        let (first, second) = (rig.matrix(&self.first, self.columns)?, rig.matrix(&self.second, INNER)?);
+        let (first, second) = (rig.weights(&self.first)?, rig.weights(&self.second)?);
+        let bias = self.bias.as_ref().map(|bias| rig.vector(bias)).transpose()?;
         let scores = rig.filled(&self.scores, experts, Full)?;
         backend.route(&scores, routes)?;
-        backend.project_experts(step, routes, ExpertInput::Tokens(&input), &first, &mut inner)?;
-        backend.project_experts(step, routes, ExpertInput::Grouped(&inner), &second, &mut outputs)?;
+        backend.project_experts(step, routes, ExpertInput::Tokens(&input), &first, bias.as_ref(), &mut inner)?;
+        backend.project_experts(step, routes, ExpertInput::Grouped(&inner), &second, None, &mut outputs)?;
         backend.mix(routes, &outputs, &mut mixed)?;
         backend.read_rows(&mixed)
     }
@@ -71,7 +83,10 @@ impl Experts {
             let total: f64 = order[..if normalises { active } else { experts }].iter().map(share).sum();
             let mut sums = vec![0.0; OUTPUTS];
             for expert in &order[..active] {
-                let outputs = through(&self.second, *expert, &through(&self.first, *expert, &widened(input)));
+                let mut inner = through(&self.first.values, *expert, &widened(input));
+                let bias = self.bias.iter().flatten().skip(expert * INNER);
+                inner.iter_mut().zip(bias).for_each(|(value, bias)| *value += f64::from(*bias));
+                let outputs = through(&self.second.values, *expert, &inner);
                 sums.iter_mut().zip(outputs).for_each(|(sum, output)| *sum += share(expert) / total * output);
             }
             sums

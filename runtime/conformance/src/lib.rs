@@ -9,6 +9,7 @@ mod experts;
 mod rig;
 mod rows;
 mod sampling;
+mod weights;
 
 use rand::SeedableRng;
 use rand::rngs::StdRng;
@@ -44,7 +45,7 @@ impl Operation {
             Self::Decode => "decode attention",
             Self::Blocks => "KV copies",
             Self::Gate => "gate",
-            Self::Experts => "experts",
+            Self::Experts => "experts and FP8",
             Self::Adapters => "adapters",
             Self::Pick => "sampling",
             Self::Logprobs => "log probabilities",

@@ -3,8 +3,10 @@
 use rand::Rng;
 use rand::rngs::StdRng;
 use rouse_backend::{
-    AttentionShape, Backend, Bytes, MatrixShape, Packing, Precision, Quantization, Result, StepLimits, bf16,
+    AttentionShape, Backend, Bytes, Format, MatrixShape, Packing, Precision, Result, StepLimits, bf16,
 };
+
+use crate::weights::Weights;
 
 pub const EPSILON: f32 = 1e-2;
 pub const SMALLEST: StepLimits = StepLimits { rows: 1, sequences: 1, context: 16, widest_input: 8, vocabulary: 8 };
@@ -29,7 +31,7 @@ pub fn normed(values: &[f64], weight: &[f32]) -> Vec<f64> {
 
 pub fn packed<B: Backend>(values: &[f32], columns: usize) -> (Bytes, MatrixShape) {
     let bytes: Vec<u8> = values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect();
-    let shape = MatrixShape { rows: values.len() / columns, columns, quantization: Quantization::None };
+    let shape = MatrixShape { rows: values.len() / columns, columns, format: Format::Bf16 };
     (shape.pack::<B>(&bytes), shape)
 }
 
@@ -52,6 +54,7 @@ impl<B: Backend> Rig<'_, B> {
     pub fn step(&self, limits: StepLimits) -> Result<B::Step> {
         let shape = AttentionShape {
             layers: 1,
+            tables: 1,
             heads: 1,
             kv_heads: 1,
             head_dim: 16,
@@ -68,9 +71,16 @@ impl<B: Backend> Rig<'_, B> {
     }
 
     pub fn matrix(&self, values: &[f32], columns: usize) -> Result<B::Matrix> {
-        let (host, shape) = &packed::<B>(values, columns);
-        let packing = Packing { host, store: &self.stored(host)? };
-        self.backend.matrix(&packing, 0..host.len(), *shape)
+        let (host, shape) = packed::<B>(values, columns);
+        self.placed(&host, shape)
+    }
+
+    pub fn weights(&self, Weights { shape, given, .. }: &Weights) -> Result<B::Matrix> {
+        self.placed(&shape.pack::<B>(given), *shape)
+    }
+
+    fn placed(&self, host: &Bytes, shape: MatrixShape) -> Result<B::Matrix> {
+        self.backend.matrix(&Packing { host, store: &self.stored(host)? }, 0..host.len(), shape)
     }
 
     pub fn vector(&self, values: &[f32]) -> Result<B::Vector> {

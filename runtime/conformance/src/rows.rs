@@ -2,9 +2,10 @@
 
 use rand::rngs::StdRng;
 use rouse_backend::Precision::{Full, Half};
-use rouse_backend::{Backend, Batch, Norm, Precision, Result, StepLimits, Token};
+use rouse_backend::{Backend, Batch, Format, Norm, Precision, Result, StepLimits, Token};
 
 use crate::rig::{EPSILON, Rig, SMALLEST, dot, normed, values, widened};
+use crate::weights::Weights;
 use crate::{Case, Operation, Trial};
 
 /// Two roundings to BF16, of which one may be that of another device.
@@ -21,16 +22,26 @@ pub fn trials(rng: &mut StdRng) -> Vec<Trial> {
         let branch = has_branch.then(|| values(rng, rows * width));
         add(Operation::Norm, format!("{rows} x {width}"), Case::Norm(AddNorm { residual, branch, weight }));
         let gate_up = values(rng, rows * 2 * width).iter().map(|value| 8.0 * value).collect();
-        add(Operation::Gate, format!("{rows} x {width}"), Case::Gate(Gate { gate_up, width }));
+        add(Operation::Gate, format!("{rows} x {width}"), Case::Gate(Gate { gate_up, width, limit: None }));
     }
-    for (rows, columns, outputs, has_bias, precision) in
-        [(1, 1024, 136, false, Half), (37, 88, 64, true, Half), (3, 64, 341, false, Full), (130, 136, 40, false, Full)]
-    {
+    let gate_up = values(rng, 3 * 2 * 264).iter().map(|value| 8.0 * value).collect();
+    add(Operation::Gate, "3 x 264 with a limit".into(), Case::Gate(Gate { gate_up, width: 264, limit: Some(5.0) }));
+    for (rows, columns, outputs, has_bias, precision, format) in [
+        (1, 1024, 136, false, Half, Format::Bf16),
+        (37, 88, 64, true, Half, Format::Bf16),
+        (3, 64, 341, true, Full, Format::Bf16),
+        (130, 136, 40, false, Full, Format::Bf16),
+        (1, 1160, 88, false, Half, Format::Fp8),
+        (35, 264, 80, true, Half, Format::Fp8),
+    ] {
         // Sums stay near 1, where rounding before the bias and after it differ by little.
         let input = values(rng, rows * columns).iter().map(|value| value / 8.0).collect();
-        let (matrix, bias) = (values(rng, outputs * columns), has_bias.then(|| values(rng, outputs)));
+        let (matrix, bias) =
+            (Weights::new(rng, format, [outputs, columns], 1.0), has_bias.then(|| values(rng, outputs)));
         let case = Case::Projection(Projection { input, matrix, bias, columns, precision });
-        add(Operation::Projection, format!("{rows} x {columns} to {outputs}"), case);
+        // On a GPU, the experts' kernel takes those that are narrow.
+        let operation = if format.is_narrow() { Operation::Experts } else { Operation::Projection };
+        add(operation, format!("{rows} x {columns} to {outputs} in {format:?}"), case);
     }
     all
 }
@@ -106,17 +117,26 @@ impl AddNorm {
 pub struct Gate {
     gate_up: Vec<f32>,
     width: usize,
+    limit: Option<f32>,
 }
 
 impl Gate {
     pub fn run<B: Backend>(&self, rig: &Rig<'_, B>) -> Result<Vec<f32>> {
         let mut out = rig.empty(self.gate_up.len() / 2 / self.width, self.width, Half)?;
-        rig.backend.gate(&rig.filled(&self.gate_up, 2 * self.width, Half)?, &mut out)?;
+        let gate_up = rig.filled(&self.gate_up, 2 * self.width, Half)?;
+        match self.limit {
+            Some(limit) => rig.backend.gate_limited(&gate_up, limit, &mut out)?,
+            None => rig.backend.gate(&gate_up, &mut out)?,
+        }
         rig.backend.read_rows(&out)
     }
 
     pub fn expected(&self) -> Vec<f64> {
         let all = widened(&self.gate_up);
+        if let Some(limit) = self.limit.map(f64::from) {
+            let pairs = all.chunks(2).map(|pair| (pair[0].min(limit), pair[1].clamp(-limit, limit)));
+            return pairs.map(|(gate, up)| gate / (1.0 + (-1.702 * gate).exp()) * (up + 1.0)).collect();
+        }
         let pairs = all.chunks(2 * self.width).flat_map(|row| row.iter().zip(&row[self.width..]));
         pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
     }
@@ -124,7 +144,7 @@ impl Gate {
 
 pub struct Projection {
     input: Vec<f32>,
-    matrix: Vec<f32>,
+    matrix: Weights,
     bias: Option<Vec<f32>>,
     columns: usize,
     precision: Precision,
@@ -132,9 +152,9 @@ pub struct Projection {
 
 impl Projection {
     pub fn run<B: Backend>(&self, rig: &Rig<'_, B>) -> Result<Vec<f32>> {
-        let (rows, outputs) = (self.input.len() / self.columns, self.matrix.len() / self.columns);
+        let (rows, outputs) = (self.input.len() / self.columns, self.matrix.shape.rows);
         let mut step = rig.step(StepLimits { rows, widest_input: self.columns, ..SMALLEST })?;
-        let (input, matrix) = (rig.filled(&self.input, self.columns, Half)?, rig.matrix(&self.matrix, self.columns)?);
+        let (input, matrix) = (rig.filled(&self.input, self.columns, Half)?, rig.weights(&self.matrix)?);
         let bias = self.bias.as_ref().map(|bias| rig.vector(bias)).transpose()?;
         let mut out = rig.empty(rows, outputs, self.precision)?;
         rig.backend.project(&mut step, &input, &matrix, bias.as_ref(), &mut out)?;
@@ -142,7 +162,7 @@ impl Projection {
     }
 
     pub fn expected(&self) -> Vec<f64> {
-        let (input, matrix) = (widened(&self.input), widened(&self.matrix));
+        let (input, matrix) = (widened(&self.input), widened(&self.matrix.values));
         let bias = |output: usize| self.bias.as_ref().map_or(0.0, |bias| f64::from(bias[output]));
         let outputs = || matrix.chunks(self.columns).enumerate();
         let row = |row| outputs().map(move |(output, weights)| dot(row, weights) + bias(output));

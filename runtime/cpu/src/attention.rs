@@ -4,8 +4,9 @@
 use std::cell::RefCell;
 
 use half::f16;
-use rouse_backend::{AttentionShape, BLOCK_TOKENS, Span};
+use rouse_backend::{AttentionShape, BLOCK_TOKENS, Sight, Span};
 
+use crate::Cpu;
 use crate::buffer::Buffer;
 use crate::kernels::{AttentionTask, Kernels};
 use crate::kv::Kv;
@@ -32,8 +33,7 @@ pub struct Attention<'a> {
     pub step: &'a Step,
     pub qkv: &'a Buffer,
     pub kv: &'a Kv,
-    pub layer: usize,
-    pub window: Option<usize>,
+    pub sight: Sight<'a, Cpu>,
 }
 
 impl Attention<'_> {
@@ -61,15 +61,17 @@ impl Attention<'_> {
     }
 
     fn task(&self, kernels: Kernels, mut task: Task<'_>, scratch: &mut Vec<f32>) {
-        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = self.step.shape;
+        let AttentionShape { layers, heads, kv_heads, head_dim, scale, .. } = self.step.shape;
         let group = heads / kv_heads;
         let (tokens, width) = (task.out.len(), group * head_dim);
         let position = task.span.position + task.first_row - task.span.rows.start;
-        let window = self.window.unwrap_or(usize::MAX);
+        let Sight { layer, window, sinks } = self.sight;
+        let (window, sinks) = (window.unwrap_or(usize::MAX), sinks.map(|all| &all[task.kv_head * group..][..group]));
         let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
-        let blocks = &self.step.batch.blocks()[task.span.blocks.clone()]
+        let blocks = &self.step.batch.blocks(layer / layers)[task.span.blocks.clone()]
             [first_block..(position + tokens).div_ceil(BLOCK_TOKENS)];
-        let tiles: Vec<&[f16]> = blocks.iter().map(|block| self.kv.tile(*block, self.layer, task.kv_head)).collect();
+        let tiles: Vec<&[f16]> =
+            blocks.iter().map(|block| self.kv.tile(*block, layer % layers, task.kv_head)).collect();
 
         // Aligned to a cache line, so that no vector straddles two.
         let needed = 2 * tokens * width + tokens * group * tiles.len() * BLOCK_TOKENS;
@@ -81,7 +83,18 @@ impl Attention<'_> {
             query.copy_from_slice(&self.qkv.row(task.first_row + token)[task.kv_head * width..][..width]);
         }
         let position = position - first_block * BLOCK_TOKENS;
-        kernels.attend(AttentionTask { queries, tiles: &tiles, head_dim, group, position, window, scale, scores, out });
+        kernels.attend(AttentionTask {
+            queries,
+            tiles: &tiles,
+            head_dim,
+            group,
+            position,
+            window,
+            sinks,
+            scale,
+            scores,
+            out,
+        });
         task.out.iter_mut().zip(out.chunks_exact(width)).for_each(|(row, values)| row.copy_from_slice(values));
     }
 }

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 use half::f16;
 use rouse_backend::{
     AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
-    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits, Token,
+    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, Sight, StepBudget, StepLimits, Token,
 };
 
 use crate::adapter::{self, Adapter};
@@ -241,7 +241,7 @@ impl Backend for Cpu {
         kv: &mut Kv,
         layer: usize,
     ) -> Result<()> {
-        let AttentionShape { heads, kv_heads, head_dim, .. } = step.shape;
+        let AttentionShape { layers, heads, kv_heads, head_dim, .. } = step.shape;
         let (rows, kv_width) = (qkv.rows(), 2 * kv_heads * head_dim);
         let mut narrowed = vec![f16::ZERO; rows * kv_width];
         self.threads.for_each(
@@ -257,28 +257,26 @@ impl Backend for Cpu {
                 narrow(&mut qkv[heads * head_dim..], narrowed);
             },
         );
-        for (&(block, slot), keys_values) in step.slots.iter().zip(narrowed.chunks_exact(kv_width)) {
-            kv.store(block, slot, layer, keys_values);
+        for (&(block, slot), keys_values) in step.slots[layer / layers].iter().zip(narrowed.chunks_exact(kv_width)) {
+            kv.store(block, slot, layer % layers, keys_values);
         }
         Ok(())
     }
 
-    fn attend(
-        &self,
-        step: &Step,
-        qkv: &Buffer,
-        kv: &Kv,
-        layer: usize,
-        window: Option<usize>,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        Attention { step, qkv, kv, layer, window }.run(self.kernels, &self.threads, out);
+    fn attend(&self, step: &Step, qkv: &Buffer, kv: &Kv, sight: Sight<'_, Self>, out: &mut Buffer) -> Result<()> {
+        Attention { step, qkv, kv, sight }.run(self.kernels, &self.threads, out);
         Ok(())
     }
 
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         self.threads
             .for_each(out.rows_mut(gate_up.rows()), ROW_GRAIN, |row, out| self.kernels.gate(gate_up.row(row), out));
+        Ok(())
+    }
+
+    fn gate_limited(&self, gate_up: &Buffer, limit: f32, out: &mut Buffer) -> Result<()> {
+        let gate = |row, out: &mut [f32]| self.kernels.gate_limited(gate_up.row(row), limit, out);
+        self.threads.for_each(out.rows_mut(gate_up.rows()), ROW_GRAIN, gate);
         Ok(())
     }
 
@@ -293,10 +291,16 @@ impl Backend for Cpu {
         routes: &Routes,
         input: ExpertInput<'_, Self>,
         matrix: &Matrix,
+        bias: Option<&Vec<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
         let (projection, rows) = (self.kernels.projection(&self.threads, matrix), routes.grouped(input));
         projection.run_groups(routes.counts(), &rows, &mut step.packed, out.resize(rows.len()));
+        if let Some(bias) = bias {
+            let biases =
+                bias.chunks(out.width()).zip(routes.counts()).flat_map(|(own, rows)| std::iter::repeat_n(own, *rows));
+            out.rows_mut(rows.len()).zip(biases).for_each(|(row, bias)| self.kernels.add_scaled(row, bias, 1.0));
+        }
         Ok(())
     }
 

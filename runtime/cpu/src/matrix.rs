@@ -4,9 +4,10 @@
 //! row's two BF16 values. That is the operand of the BF16 dot product as it stands, and a shift or
 //! a mask turns it into F32.
 //!
-//! In Int8 a pair of columns is half a line, and a line of the rows' F32 scales precedes each group of them.
+//! In Int8 a pair of columns is half a line, and a line of the rows' F32 scales precedes each group of them. FP8 lies
+//! in the same way, and so does MXFP4, with a byte for a pair and for a scale.
 
-use rouse_backend::{Allocation, Bytes, DeviceError, MatrixShape, Quantization, Result};
+use rouse_backend::{Allocation, Bytes, DeviceError, Format, MatrixShape, Quantization, Result};
 
 use crate::Cpu;
 use crate::kernels::{GROUP_PAIRS, LANES, Word, quantize, transpose};
@@ -23,11 +24,28 @@ const SCALES_BYTES: usize = 4 * LANES;
 const GROUP_BYTES: usize = SCALES_BYTES + GROUP_PAIRS * 2 * LANES;
 
 pub fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
-    match shape.quantization {
-        Quantization::None => pack_bf16(panel, first_row, rows),
-        Quantization::Int8 => {
-            (first_row..).zip(rows.chunks(2 * shape.columns)).for_each(|(row, values)| pack_int8(panel, row, values))
-        }
+    let numbered = (first_row..).zip(rows.chunks(shape.format.given_bytes(shape.columns)));
+    match shape.format {
+        Format::Bf16 => pack_bf16(panel, first_row, rows),
+        Format::Int8 => numbered.for_each(|(row, values)| pack_int8(panel, row, values)),
+        Format::Fp8 => numbered.for_each(|(row, given)| pack_narrow::<2>(shape, panel, row, given)),
+        Format::Mxfp4 => numbered.for_each(|(row, given)| pack_narrow::<1>(shape, panel, row, given)),
+    }
+}
+
+fn pack_narrow<const PAIR_BYTES: usize>(
+    MatrixShape { format, columns, .. }: MatrixShape,
+    panel: &mut [u8],
+    row: usize,
+    given: &[u8],
+) {
+    let (values, scales) = given.split_at(format.value_bytes(columns));
+    let own = values.chunks(format.value_bytes(format.group())).zip(scales.chunks(format.scale_bytes()));
+    for (group, (values, scale)) in panel.chunks_mut(LANES * format.row_bytes(format.group())).zip(own) {
+        let (scales, lines) = group.split_at_mut(LANES * scale.len());
+        scales[row * scale.len()..][..scale.len()].copy_from_slice(scale);
+        let lines: &mut [[[u8; PAIR_BYTES]; LANES]] = lines.as_chunks_mut().0.as_chunks_mut().0;
+        lines.iter_mut().zip(values.as_chunks().0).for_each(|(line, pair)| line[row] = *pair);
     }
 }
 
@@ -83,10 +101,14 @@ impl Matrix {
         bytemuck::cast_slice(&self.packed[first * self.shape.panel_bytes::<Cpu>()..])
     }
 
+    pub(crate) fn panel(&self, index: usize) -> &[u8] {
+        &self.packed[index * self.shape.panel_bytes::<Cpu>()..][..self.shape.panel_bytes::<Cpu>()]
+    }
+
     pub(crate) fn read_row(&self, row: usize, scale: f32, out: &mut [f32]) {
-        assert!(row < self.shape.rows);
+        assert!(row < self.shape.rows && !self.shape.format.is_narrow());
         let (panel, row, pairs) = (self.panels(row / LANES), row % LANES, out.as_chunks_mut().0);
-        if self.shape.quantization == Quantization::None {
+        if self.shape.format == Format::Bf16 {
             for (pair, word) in pairs.iter_mut().zip(panel[row..].iter().step_by(LANES)) {
                 *pair = [f32::from_bits(word << 16) * scale, f32::from_bits(word & 0xffff_0000) * scale];
             }

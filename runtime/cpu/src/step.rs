@@ -8,8 +8,8 @@ use crate::pages::Pages;
 pub struct Step {
     pub(crate) shape: AttentionShape,
     pub(crate) batch: Batch,
-    /// Each row's block, and its place in it.
-    pub(crate) slots: Vec<(u32, usize)>,
+    /// By table: each row's block, and its place in it.
+    pub(crate) slots: [Vec<(u32, usize)>; 2],
     /// For each row, the cosines and then the sines of its position's angles.
     pub(crate) rotations: Vec<f32>,
     /// A projection's input, in the order in which the kernels read it.
@@ -29,7 +29,7 @@ impl Step {
         Ok(Self {
             shape: shape.clone(),
             batch: Batch::default(),
-            slots: Vec::new(),
+            slots: Default::default(),
             rotations: Vec::new(),
             packed,
             picks: Vec::new(),
@@ -38,12 +38,16 @@ impl Step {
 
     pub(crate) fn stage(&mut self, batch: &Batch) {
         self.batch.clone_from(batch);
-        self.slots.clear();
+        self.slots.iter_mut().for_each(Vec::clear);
         self.rotations.clear();
         for span in batch.spans() {
-            let blocks = &batch.blocks()[span.blocks.clone()];
             for position in span.position..span.position + span.rows.len() {
-                self.slots.push((blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS));
+                for (table, slots) in self.slots[..self.shape.tables].iter_mut().enumerate() {
+                    slots.push((
+                        batch.blocks(table)[span.blocks.start + position / BLOCK_TOKENS],
+                        position % BLOCK_TOKENS,
+                    ));
+                }
                 let angles = self.shape.rope_frequencies.iter().map(|frequency| position as f32 * frequency);
                 self.rotations.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
             }

@@ -8,6 +8,8 @@
 
 #include "reduce.cuh"
 
+constexpr float LOG2_E = 1.44269504f;
+
 // One block's work, for each KV head.
 struct Tile {
     // Of the sequence's first token in this step.
@@ -130,8 +132,8 @@ struct Lines {
 // The grid is KV heads by tiles. `head_dim` is a multiple of 8 up to `DIM`, and `scale` gives powers of two.
 template <int DIM, int WARPS, int KEYS, int STAGES>
 __device__ __forceinline__ void attend(const Tile* tiles, const unsigned* tables, const bf16* qkv, int heads,
-                                       int head_dim, const bf16* kv, u64 block_stride, int window, float scale,
-                                       float* partials, bf16* out) {
+                                       int head_dim, const bf16* kv, u64 block_stride, int window, const float* sinks,
+                                       float scale, float* partials, bf16* out) {
     __shared__ __align__(16) Chunk<DIM, KEYS> chunks[STAGES];
     const Tile tile = tiles[blockIdx.y];
     if (tile.lines == 0) return;
@@ -160,6 +162,11 @@ __device__ __forceinline__ void attend(const Tile* tiles, const unsigned* tables
         lines.largest[half] = minus_infinity();
         lines.position[half] = line < tile.lines ? tile.position + (tile.first_line + line) / group : -1;
         if (line >= tile.lines) continue;
+        if (sinks && tile.split == 0) {
+            // It counts as a first key, of one lane.
+            lines.largest[half] = sinks[blockIdx.x * group + (tile.first_line + line) % group] * LOG2_E;
+            lines.total[half] = column == 0 ? 1.0f : 0.0f;
+        }
         const bf16* query = qkv + line_offset(tile, line, group, heads + 2 * gridDim.x, head_dim) + column;
 #pragma unroll
         for (int d = 0; d < DIM / 8; d++) {

@@ -3,14 +3,14 @@
 
 extern "C" __global__ void __launch_bounds__(32) decode_64(
     const Tile* tiles, const unsigned* tables, const bf16* qkv, int heads, int head_dim, const bf16* kv,
-    u64 block_stride, int window, float scale, float* partials, bf16* out) {
-    attend<64, 1, 16, 4>(tiles, tables, qkv, heads, head_dim, kv, block_stride, window, scale, partials, out);
+    u64 block_stride, int window, const float* sinks, float scale, float* partials, bf16* out) {
+    attend<64, 1, 16, 4>(tiles, tables, qkv, heads, head_dim, kv, block_stride, window, sinks, scale, partials, out);
 }
 
 extern "C" __global__ void __launch_bounds__(32) decode_128(
     const Tile* tiles, const unsigned* tables, const bf16* qkv, int heads, int head_dim, const bf16* kv,
-    u64 block_stride, int window, float scale, float* partials, bf16* out) {
-    attend<128, 1, 16, 3>(tiles, tables, qkv, heads, head_dim, kv, block_stride, window, scale, partials, out);
+    u64 block_stride, int window, const float* sinks, float scale, float* partials, bf16* out) {
+    attend<128, 1, 16, 3>(tiles, tables, qkv, heads, head_dim, kv, block_stride, window, sinks, scale, partials, out);
 }
 
 // Joins partial results, on the grid that left them. The blocks of a tile's splits share its values among them.

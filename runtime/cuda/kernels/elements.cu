@@ -33,6 +33,18 @@ extern "C" __global__ void add_bias(bf16* values, const float* bias, int width) 
     value = narrow(widen(value) + bias[column]);
 }
 
+extern "C" __global__ void add_precise_bias(float* values, const float* bias, int width, int stride) {
+    if (own_column() < width) values[u64(blockIdx.y) * stride + own_column()] += bias[own_column()];
+}
+
+// A word of `gate_up` has a gate and its up value.
+extern "C" __global__ void gate_limited(const unsigned* gate_up, int width, float limit, bf16* out) {
+    if (own_column() >= width) return;
+    const u64 at = u64(blockIdx.y) * width + own_column();
+    const float gate = fminf(low_half(gate_up[at]), limit), up = fmaxf(fminf(high_half(gate_up[at]), limit), -limit);
+    out[at] = narrow(gate / (1.0f + expf(-1.702f * gate)) * (up + 1.0f));
+}
+
 // Scales the logits. What is masked, is no number, or pads the row to `stride`, can never be picked.
 extern "C" __global__ void mask_logits(const float* logits, int stride, int vocabulary, float scale, const Spec* specs,
                                        const unsigned* masks, float* scores) {

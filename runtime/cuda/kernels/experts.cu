@@ -1,6 +1,7 @@
 // A mixture of experts. Each token makes `active` choices, best first, and a choice has an expert, a weight, and a place
 // among the grouped rows. `tokens` has the token of each grouped row, and `starts` where each expert's begin and the last end.
 #include "reduce.cuh"
+#include "weights.cuh"
 
 // Larger for a higher score, and of equal ones for the first expert. It is never 0, and orders what is no number too.
 __device__ __forceinline__ u64 rank_of(float score, int expert) {
@@ -60,17 +61,21 @@ __device__ __forceinline__ uint4 load_or_zeros(const bf16* row, int column, bool
     return is_valid ? *reinterpret_cast<const uint4*>(row + column) : make_uint4(0, 0, 0, 0);
 }
 
-// A row of the grid for each expert, and a warp for 16 of its outputs, which takes 32 of its rows at a time. `tokens` is
+// A row of the grid for each share, and a warp for 16 of its outputs, which takes 32 of its rows at a time. `tokens` is
 // null if the input is grouped. A product may take its columns in any order that both sides agree on, so each lane loads 8
 // neighbours straight into its fragments.
-extern "C" __global__ void __launch_bounds__(128) project_experts(const bf16* input, const int* tokens, const int* starts,
-                                                                  const bf16* matrix, int columns, int outputs, bf16* out) {
+template <int FORMAT>
+__device__ __forceinline__ void project_shares(const bf16* input, const int* tokens, const int* starts, int all_rows,
+                                               const unsigned char* matrix, const float* bias, int columns, int outputs,
+                                               bf16* out) {
     constexpr int TILES = 4, TILE_ROWS = 8;
     const int lane = threadIdx.x % WARP, line = lane / 4, part = lane % 4;
-    const int output = (blockIdx.x * blockDim.x + threadIdx.x) / WARP * 16 + line, end = starts[blockIdx.y + 1];
+    const Share share = own_share(starts, all_rows, outputs);
+    const int output = (blockIdx.x * blockDim.x + threadIdx.x) / WARP * 16 + line, end = share.end;
     if (output >= outputs) return;
-    const bf16* weights = matrix + (u64(blockIdx.y) * outputs + output) * columns;
-    for (int first = starts[blockIdx.y]; first < end; first += TILES * TILE_ROWS) {
+    const WeightRow upper_row = weight_row(FORMAT, matrix, share.first_output + output, columns);
+    const WeightRow lower_row = weight_row(FORMAT, matrix, share.first_output + output + 8, columns);
+    for (int first = share.first; first < end; first += TILES * TILE_ROWS) {
         float sums[TILES][4];
         const bf16* rows[TILES];
 #pragma unroll
@@ -83,8 +88,8 @@ extern "C" __global__ void __launch_bounds__(128) project_experts(const bf16* in
 #pragma unroll 4
         for (int start = 0; start < columns; start += 32) {
             const int column = start + 8 * part;
-            const uint4 upper = load_or_zeros(weights, column, column < columns);
-            const uint4 lower = load_or_zeros(weights + u64(8) * columns, column, column < columns);
+            const uint4 upper = column < columns ? eight_weights(FORMAT, upper_row, column) : make_uint4(0, 0, 0, 0);
+            const uint4 lower = column < columns ? eight_weights(FORMAT, lower_row, column) : make_uint4(0, 0, 0, 0);
             const unsigned left[4] = {upper.x, lower.x, upper.y, lower.y}, right[4] = {upper.z, lower.z, upper.w, lower.w};
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
@@ -98,11 +103,30 @@ extern "C" __global__ void __launch_bounds__(128) project_experts(const bf16* in
         for (int tile = 0; tile < TILES; tile++) {
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const int row = first + tile * TILE_ROWS + 2 * part + i % 2;
-                if (row < end) out[u64(row) * outputs + output + i / 2 * 8] = narrow(sums[tile][i]);
+                const int row = first + tile * TILE_ROWS + 2 * part + i % 2, own = output + i / 2 * 8;
+                if (row >= end || own >= outputs) continue;
+                out[u64(row) * outputs + own] = narrow(sums[tile][i] + (bias ? bias[share.first_output + own] : 0.0f));
             }
         }
     }
+}
+
+extern "C" __global__ void __launch_bounds__(128) project_bf16(
+    const bf16* input, const int* tokens, const int* starts, int rows, const unsigned char* matrix, const float* bias,
+    int columns, int outputs, bf16* out) {
+    project_shares<BF16>(input, tokens, starts, rows, matrix, bias, columns, outputs, out);
+}
+
+extern "C" __global__ void __launch_bounds__(128) project_fp8(
+    const bf16* input, const int* tokens, const int* starts, int rows, const unsigned char* matrix, const float* bias,
+    int columns, int outputs, bf16* out) {
+    project_shares<FP8>(input, tokens, starts, rows, matrix, bias, columns, outputs, out);
+}
+
+extern "C" __global__ void __launch_bounds__(128) project_mxfp4(
+    const bf16* input, const int* tokens, const int* starts, int rows, const unsigned char* matrix, const float* bias,
+    int columns, int outputs, bf16* out) {
+    project_shares<MXFP4>(input, tokens, starts, rows, matrix, bias, columns, outputs, out);
 }
 
 // A thread for each value.

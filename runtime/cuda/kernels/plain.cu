@@ -1,6 +1,6 @@
 // A plain twin of each fast kernel, and of cuBLASLt's product: no shared memory, no tensor core, and no thread that
 // knows of another. The fast ones are checked against these, and are replaced by them if they differ.
-#include "common.cuh"
+#include "weights.cuh"
 
 __device__ __forceinline__ int own_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
@@ -39,17 +39,26 @@ extern "C" __global__ void plain_project(const bf16* input, const bf16* matrix, 
     if (precise_out) precise_out[at] = sum;
 }
 
-// A row of the grid for each expert, and a thread for each of its outputs. `tokens` is null if the input is grouped.
-extern "C" __global__ void plain_project_experts(const bf16* input, const int* tokens, const int* starts,
-                                                 const bf16* matrix, int columns, int outputs, bf16* out) {
+// A row of the grid for each share, and a thread for each of its outputs. `tokens` is null if the input is grouped.
+extern "C" __global__ void plain_project_shares(const bf16* input, const int* tokens, const int* starts, int rows,
+                                                const unsigned char* matrix, const float* bias, int columns, int outputs,
+                                                bf16* out, int format) {
     const int output = own_index();
     if (output >= outputs) return;
-    const bf16* weights = matrix + (u64(blockIdx.y) * outputs + output) * columns;
-    for (int row = starts[blockIdx.y]; row < starts[blockIdx.y + 1]; row++) {
+    const Share share = own_share(starts, rows, outputs);
+    const WeightRow weights = weight_row(format, matrix, share.first_output + output, columns);
+    for (int row = share.first; row < share.end; row++) {
         const bf16* values = input + u64(tokens ? tokens[row] : row) * columns;
         float sum = 0.0f;
-        for (int i = 0; i < columns; i++) sum += widen(values[i]) * widen(weights[i]);
-        out[u64(row) * outputs + output] = narrow(sum);
+        for (int column = 0; column < columns; column += 8) {
+            const uint4 eight = eight_weights(format, weights, column);
+            const unsigned pairs[4] = {eight.x, eight.y, eight.z, eight.w};
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                sum += widen(values[column + i]) * (i % 2 ? high_half(pairs[i / 2]) : low_half(pairs[i / 2]));
+            }
+        }
+        out[u64(row) * outputs + output] = narrow(sum + (bias ? bias[share.first_output + output] : 0.0f));
     }
 }
 
@@ -87,13 +96,13 @@ extern "C" __global__ void plain_rope_store(const Row* rows, bf16* qkv, int head
 // A thread for each 64 dimensions of each query head. More would make the driver enlarge every thread's stack.
 extern "C" __global__ void plain_attend(const Row* rows, const unsigned* tables, const bf16* qkv, int heads,
                                         int kv_heads, int head_dim, const bf16* kv, u64 block_stride, int window,
-                                        float scale, bf16* out) {
+                                        const float* sinks, float scale, bf16* out) {
     constexpr int SLICE = 64;
     const int head = own_index() % heads, first = own_index() / heads * SLICE, dims = min(head_dim - first, SLICE);
     const Row row = rows[blockIdx.y];
     if (dims <= 0 || row.position < 0) return;
     const bf16* query = qkv + (u64(blockIdx.y) * (heads + 2 * kv_heads) + head) * head_dim;
-    float sums[SLICE] = {}, largest = minus_infinity(), total = 0.0f;
+    float sums[SLICE] = {}, largest = sinks ? sinks[head] : minus_infinity(), total = sinks ? 1.0f : 0.0f;
     for (int position = max(row.position + 1 - window, 0); position <= row.position; position++) {
         const unsigned block = tables[row.table + position / BLOCK_TOKENS];
         const bf16* key = kv + kv_offset(block, block_stride, head / (heads / kv_heads), head_dim) +

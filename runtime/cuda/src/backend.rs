@@ -4,8 +4,9 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
-    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, StepBudget, StepLimits,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, Format, LayerNorm,
+    MatrixShape, Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, Sight, StepBudget,
+    StepLimits,
 };
 
 use crate::adapter::{self, Adapter};
@@ -32,7 +33,7 @@ impl Backend for Cuda {
     const COPIES_WEIGHTS: bool = true;
     const LOGITS_FOLLOW_MASKS: bool = false;
     const PACKING: &'static str = "cuda-bf16-rows16";
-    /// With widths that are multiples of 8, every matrix then starts at a multiple of 256 bytes.
+    /// With widths that are multiples of 8, every matrix of a model in BF16 then starts at a multiple of 256 bytes.
     const PANEL_ROWS: usize = 16;
 
     fn report(&self) -> DeviceReport {
@@ -48,9 +49,13 @@ impl Backend for Cuda {
         self.context.fault()
     }
 
-    fn pack(_: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
-        let start = panel.len() / Self::PANEL_ROWS * first_row;
-        panel[start..][..rows.len()].copy_from_slice(rows);
+    fn pack(MatrixShape { format, columns, .. }: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
+        let (all_values, all_scales) = panel.split_at_mut(Self::PANEL_ROWS * format.value_bytes(columns));
+        for (row, given) in (first_row..).zip(rows.chunks(format.row_bytes(columns))) {
+            let (values, scales) = given.split_at(format.value_bytes(columns));
+            all_values[row * values.len()..][..values.len()].copy_from_slice(values);
+            all_scales[row * scales.len()..][..scales.len()].copy_from_slice(scales);
+        }
     }
 
     fn pin(&self, packed: &Bytes) -> Result<Bytes> {
@@ -74,12 +79,12 @@ impl Backend for Cuda {
     }
 
     fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: MatrixShape) -> Result<Weights> {
-        assert!(shape.quantization.runs_on(Self::DEVICE));
-        check_width(shape.columns).map(|()| weights.store.part(range))
+        assert_ne!(shape.format, Format::Int8);
+        check_width(shape.columns).map(|()| weights.store.part(range, shape.format))
     }
 
     fn vector(&self, weights: &Packing<'_, Self>, range: Range<usize>) -> Weights {
-        weights.store.part(range)
+        weights.store.part(range, Format::Bf16)
     }
 
     fn buffer(&self, addresses: &Addresses, shape: [usize; 2], precision: Precision) -> Result<Buffer> {
@@ -194,20 +199,16 @@ impl Backend for Cuda {
         attention::rope_and_store(self, step, qkv, qk_norm, kv, layer)
     }
 
-    fn attend(
-        &self,
-        step: &Step,
-        qkv: &Buffer,
-        kv: &Kv,
-        layer: usize,
-        window: Option<usize>,
-        out: &mut Buffer,
-    ) -> Result<()> {
-        attention::attend(self, step, qkv, (kv, layer), window, out)
+    fn attend(&self, step: &Step, qkv: &Buffer, kv: &Kv, sight: Sight<'_, Self>, out: &mut Buffer) -> Result<()> {
+        attention::attend(self, step, qkv, kv, sight, out)
     }
 
     fn gate(&self, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
         operations::gate(self, gate_up, out)
+    }
+
+    fn gate_limited(&self, gate_up: &Buffer, limit: f32, out: &mut Buffer) -> Result<()> {
+        operations::gate_limited(self, gate_up, limit, out)
     }
 
     fn route(&self, scores: &Buffer, routes: &mut Routes) -> Result<()> {
@@ -220,9 +221,10 @@ impl Backend for Cuda {
         routes: &Routes,
         input: ExpertInput<'_, Self>,
         matrix: &Weights,
+        bias: Option<&Weights>,
         out: &mut Buffer,
     ) -> Result<()> {
-        experts::project(self, routes, input, matrix, out)
+        experts::project(self, routes, input, matrix, bias, out)
     }
 
     fn mix(&self, routes: &Routes, grouped: &Buffer, out: &mut Buffer) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use rouse_backend::Precision::{Full, Half};
-use rouse_backend::{Allocation, ExpertInput, Mixture, Result};
+use rouse_backend::{Allocation, ExpertInput, Format, Mixture, Result};
 use rouse_conformance::Operation;
 
 use crate::Cuda;
@@ -13,9 +13,10 @@ use crate::driver::{Address, Addresses, Context, Region};
 use crate::kernels::{WARP, launch, spread};
 use crate::store::Weights;
 
-/// The outputs of a warp of `project_experts`, and the warps of a block.
+/// The outputs of a warp of `project_shares`, the warps of a block, and the rows of a share that is no expert's.
 const WARP_OUTPUTS: usize = 16;
 const WARPS: usize = 4;
+const SHARE_ROWS: usize = 32;
 
 /// Lists of 4-byte items, which `experts.cu` describes.
 pub struct Routes {
@@ -77,24 +78,66 @@ pub fn project(
     routes: &Routes,
     input: ExpertInput<'_, Cuda>,
     matrix: &Weights,
+    bias: Option<&Weights>,
     out: &mut Buffer,
 ) -> Result<()> {
+    assert!(out.width.is_multiple_of(WARP_OUTPUTS));
     let (input, tokens) = match input {
         ExpertInput::Tokens(input) => (input, routes.at(List::Tokens)),
         ExpertInput::Grouped(input) => (input, 0),
     };
-    let outputs = out.width;
-    assert!(outputs.is_multiple_of(WARP_OUTPUTS));
-    let (kernel, (blocks, threads)) = if cuda.plain.contains(&Operation::Experts) {
-        (&cuda.kernels.plain_project_experts, spread(outputs))
-    } else {
-        (&cuda.kernels.project_experts, (outputs.div_ceil(WARPS * WARP_OUTPUTS), WARPS * WARP))
-    };
-    launch!(
-        kernel, [blocks, routes.mixture.experts], threads;
-        input.address(Half), tokens, routes.at(List::Starts), matrix.address, input.width, outputs,
-        out.fill(routes.choices(), Half),
-    )
+    let shares =
+        Shares { count: routes.mixture.experts, starts: routes.at(List::Starts), tokens, rows: routes.choices() };
+    shares.project(cuda, input, matrix, bias, out)
+}
+
+/// cuBLASLt cannot take a narrow matrix, so that is projected as if it were the only expert.
+pub fn project_alone(
+    cuda: &Cuda,
+    input: &Buffer,
+    matrix: &Weights,
+    bias: Option<&Weights>,
+    out: &mut Buffer,
+) -> Result<()> {
+    let shares = Shares { count: input.rows.div_ceil(SHARE_ROWS), starts: 0, tokens: 0, rows: input.rows };
+    shares.project(cuda, input, matrix, bias, out)
+}
+
+/// As `weights.cuh` has them.
+struct Shares {
+    count: usize,
+    starts: Address,
+    tokens: Address,
+    rows: usize,
+}
+
+impl Shares {
+    fn project(
+        &self,
+        cuda: &Cuda,
+        input: &Buffer,
+        matrix: &Weights,
+        bias: Option<&Weights>,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        let (&Self { count, starts, tokens, rows }, kernels) = (self, &cuda.kernels);
+        let (kernel, format) = match matrix.format {
+            Format::Bf16 | Format::Int8 => (&kernels.project_bf16, 0usize),
+            Format::Fp8 => (&kernels.project_fp8, 1),
+            Format::Mxfp4 => (&kernels.project_mxfp4, 2),
+        };
+        let (columns, outputs, bias) = (input.width, out.width, bias.map_or(0, |bias| bias.address));
+        let (input, matrix, out) = (input.address(Half), matrix.address, out.fill(rows, Half));
+        if cuda.plain.contains(&Operation::Experts) {
+            let (blocks, threads) = spread(outputs);
+            return launch!(
+                kernels.plain_project_shares, [blocks, count], threads;
+                input, tokens, starts, rows, matrix, bias, columns, outputs, out, format,
+            );
+        }
+        let grid = [outputs.div_ceil(WARPS * WARP_OUTPUTS), count];
+        launch!(kernel, grid, WARPS * WARP; input, tokens, starts, rows, matrix, bias, columns, outputs, out)
+    }
 }
 
 pub fn mix(cuda: &Cuda, routes: &Routes, grouped: &Buffer, out: &mut Buffer) -> Result<()> {

@@ -13,7 +13,7 @@ macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
 
-const HEADERS: &[Source] = sources!("attention.cuh", "common.cuh", "ptx.cuh", "reduce.cuh");
+const HEADERS: &[Source] = sources!("attention.cuh", "common.cuh", "ptx.cuh", "reduce.cuh", "weights.cuh");
 
 macro_rules! kernels {
     ($($file:literal: $($name:ident),*;)*) => {
@@ -34,15 +34,15 @@ macro_rules! kernels {
 }
 
 kernels! {
-    "elements.cu": receive, embed, keep_rows, add_bias, mask_logits, adjust_scores;
+    "elements.cu": receive, embed, keep_rows, add_bias, add_precise_bias, gate_limited, mask_logits, adjust_scores;
     "fused.cu": add_norm, gate, rope_store;
     "encoder.cu": add_positions, add_layer_norm, gelu;
-    "experts.cu": choose_experts, group_choices, project_experts, mix_experts;
+    "experts.cu": choose_experts, group_choices, project_bf16, project_fp8, project_mxfp4, mix_experts;
     "adapters.cu": adapt;
     "prefill.cu": prefill_64, prefill_128;
     "decode.cu": decode_64, decode_128, merge_attention;
     "sampling.cu": pick, logprobs;
-    "plain.cu": plain_add_norm, plain_gate, plain_project, plain_project_experts, plain_rope_store, plain_attend,
+    "plain.cu": plain_add_norm, plain_gate, plain_project, plain_project_shares, plain_rope_store, plain_attend,
         plain_pick, plain_logprobs;
 }
 

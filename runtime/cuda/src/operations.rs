@@ -55,8 +55,16 @@ pub fn gate(cuda: &Cuda, gate_up: &Buffer, out: &mut Buffer) -> Result<()> {
     launch!(kernel, [blocks, rows], threads; gate_up.address(Half), width, out.fill(rows, Half))
 }
 
+pub fn gate_limited(cuda: &Cuda, gate_up: &Buffer, limit: f32, out: &mut Buffer) -> Result<()> {
+    let (rows, width, (blocks, threads)) = (gate_up.rows, out.width, spread(out.width));
+    launch!(cuda.kernels.gate_limited, [blocks, rows], threads; gate_up.address(Half), width, limit, out.fill(rows, Half))
+}
+
 /// The padding of `out` gets the products of the zeros that fill the matrix's last panel.
 pub fn project(cuda: &Cuda, input: &Buffer, matrix: &Weights, bias: Option<&Weights>, out: &mut Buffer) -> Result<()> {
+    if matrix.format.is_narrow() {
+        return crate::experts::project_alone(cuda, input, matrix, bias, out);
+    }
     let (rows, columns, outputs, precision) = (input.rows, input.width, out.stride(), out.precision);
     let (from, to, (blocks, threads)) = (input.address(Half), out.fill(rows, precision), spread(outputs));
     if cuda.plain.contains(&Operation::Projection) {
@@ -65,10 +73,13 @@ pub fn project(cuda: &Cuda, input: &Buffer, matrix: &Weights, bias: Option<&Weig
     } else if rows > 0 {
         cuda.blas.multiply(Product { rows, columns, outputs, precision }, from, matrix.address, to)?;
     }
-    bias.map_or(
-        Ok(()),
-        |bias| launch!(cuda.kernels.add_bias, [blocks, rows], threads; out.address(Half), bias.address, outputs),
-    )
+    match (bias, precision) {
+        (None, _) => Ok(()),
+        (Some(bias), Half) => launch!(cuda.kernels.add_bias, [blocks, rows], threads; to, bias.address, outputs),
+        (Some(bias), Full) => {
+            launch!(cuda.kernels.add_precise_bias, [blocks, rows], threads; to, bias.address, out.width, outputs)
+        }
+    }
 }
 
 pub fn add_positions(cuda: &Cuda, step: &Step, tables: [&Weights; 2], out: &mut Buffer) -> Result<()> {

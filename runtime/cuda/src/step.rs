@@ -13,7 +13,7 @@ use crate::adapter::Adapter;
 use crate::driver::{Address, Addresses, Context, Mailbox};
 use crate::graphs::bucket;
 use crate::sampler::Sampler;
-use crate::tiles::{DECODE, Kind, PREFILL, Tile, Tiler};
+use crate::tiles::{DECODE, PREFILL, Tile, Tiler};
 
 /// Of each list, as the widest access of its items needs.
 const ALIGNMENT: usize = 32;
@@ -72,17 +72,25 @@ pub struct Tiles {
     pub may_be_split: bool,
 }
 
+/// The batch as the layers of one block table see it.
+#[derive(Clone, Copy, Default)]
+pub struct View {
+    pub rows: List,
+    pub decode: Tiles,
+    pub prefill: Tiles,
+}
+
 #[derive(Default)]
 pub struct Staged {
     pub is_for_graph: bool,
     pub frequencies: List,
     /// The table of each row's adapter, if any has one.
     pub adapters: Option<List>,
+    pub views: [View; 2],
+    /// The first view's.
     pub rows: List,
     /// The rows that are sampled, unless all are.
     pub sources: Option<List>,
-    pub decode: Tiles,
-    pub prefill: Tiles,
     pub tables: List,
 }
 
@@ -112,15 +120,8 @@ impl Step {
         let (tiler, StepLimits { rows, sequences, .. }) = (Tiler::new(shape, context.gpu.multiprocessors), limits);
         let tiles = |kind| tiler.most(kind, rows, sequences) * size_of::<Tile>();
         let tables = sequences * limits.context.div_ceil(BLOCK_TOKENS) * 4;
-        let sizes = [
-            shape.head_dim * 2,
-            rows * size_of::<Address>(),
-            rows * size_of::<Row>(),
-            sequences * 4,
-            tiles(DECODE),
-            tiles(PREFILL),
-            tables,
-        ];
+        let of_table = [rows * size_of::<Row>(), tiles(DECODE), tiles(PREFILL), tables].repeat(shape.tables);
+        let sizes = [vec![shape.head_dim * 2, rows * size_of::<Address>(), sequences * 4], of_table].concat();
         Ok(Self {
             shape: shape.clone(),
             staged: Staged::default(),
@@ -133,49 +134,53 @@ impl Step {
     }
 
     pub(crate) fn stage(&mut self, cuda: &Cuda, batch: &Batch, adapters: &[Option<&Adapter>]) -> Result<()> {
-        let (spans, mut rows) = (batch.spans(), Vec::with_capacity(batch.tokens().len()));
-        for span in spans {
-            for (token, position) in batch.tokens()[span.rows.clone()].iter().zip(span.position..) {
-                let token = match *token {
-                    Token::Known(token) => token as i32,
-                    Token::Picked(row) => !(row as i32),
-                };
-                let block = batch.blocks()[span.blocks.start + position / BLOCK_TOKENS];
-                rows.push(Row { token, position: position as i32, block, table: span.blocks.start as i32 });
-            }
-        }
-        let sources: Vec<i32> = batch.sampled_rows().map(|row| row as i32).collect();
+        let (spans, sources) = (batch.spans(), Vec::from_iter(batch.sampled_rows().map(|row| row as i32)));
         let is_for_graph = batch.only_decodes() && spans.iter().all(|span| self.tiler.kind_of(span) == DECODE);
-        if is_for_graph {
-            rows.resize(bucket(rows.len()).min(self.max_sequences), FILLER);
-        }
+        let count = if is_for_graph { bucket(sources.len()).min(self.max_sequences) } else { batch.tokens().len() };
         let adapters = adapters.iter().any(Option::is_some).then(|| {
             let of_rows = spans
                 .iter()
                 .zip(adapters)
                 .flat_map(|(span, it)| span.rows.clone().map(|_| it.map_or(0, Adapter::table)));
-            of_rows.chain(std::iter::repeat(0)).take(rows.len()).collect::<Vec<Address>>()
+            of_rows.chain(std::iter::repeat(0)).take(count).collect::<Vec<Address>>()
         });
-        let cut = |kind: Kind, lists: &mut Lists<'_>| {
-            let (mut tiles, is_filled) = (self.tiler.cut(kind, spans), is_for_graph && kind == DECODE);
-            if is_filled {
-                tiles.resize(self.tiler.most(kind, rows.len(), rows.len()), Tile::default());
+        let view = |table: usize, lists: &mut Lists<'_>| {
+            // The tables lie one after the other.
+            let (blocks, start, mut rows) =
+                (batch.blocks(table), table * batch.blocks(0).len(), Vec::with_capacity(count));
+            for span in spans {
+                for (token, position) in batch.tokens()[span.rows.clone()].iter().zip(span.position..) {
+                    let token = match *token {
+                        Token::Known(token) => token as i32,
+                        Token::Picked(row) => !(row as i32),
+                    };
+                    let (block, table) =
+                        (blocks[span.blocks.start + position / BLOCK_TOKENS], start + span.blocks.start);
+                    rows.push(Row { token, position: position as i32, block, table: table as i32 });
+                }
             }
-            Tiles { list: lists.add(&tiles), may_be_split: is_filled || tiles.iter().any(Tile::is_split) }
+            rows.resize(count, FILLER);
+            let rows = lists.add(&rows);
+            let [decode, prefill] = [DECODE, PREFILL].map(|kind| {
+                let (mut tiles, is_filled) = (self.tiler.cut(kind, spans, start), is_for_graph && kind == DECODE);
+                if is_filled {
+                    tiles.resize(self.tiler.most(kind, count, count), Tile::default());
+                }
+                Tiles { list: lists.add(&tiles), may_be_split: is_filled || tiles.iter().any(Tile::is_split) }
+            });
+            View { rows, decode, prefill }
         };
         let mut lists = Lists::open(&mut self.mailbox)?;
-        self.staged = Staged {
-            is_for_graph,
-            frequencies: lists.add(&self.shape.rope_frequencies),
-            // Before the rows, by whose place a graph is found: a step with adapters has more operations.
-            adapters: adapters.map(|tables| lists.add(&tables)),
-            rows: lists.add(&rows),
-            sources: (!batch.only_decodes()).then(|| lists.add(&sources)),
-            decode: cut(DECODE, &mut lists),
-            prefill: cut(PREFILL, &mut lists),
-            // Last, since its length varies.
-            tables: lists.add(batch.blocks()),
-        };
+        let frequencies = lists.add(&self.shape.rope_frequencies);
+        // Before the rows, by whose place a graph is found: a step with adapters has more operations.
+        let adapters = adapters.map(|tables| lists.add(&tables));
+        let views =
+            [0, 1].map(|table| if table < self.shape.tables { view(table, &mut lists) } else { View::default() });
+        let sources = (!batch.only_decodes()).then(|| lists.add(&sources));
+        // Last, since their length varies.
+        let tables = lists.add(batch.blocks(0));
+        lists.extend(batch.blocks(1));
+        self.staged = Staged { is_for_graph, frequencies, adapters, rows: views[0].rows, views, sources, tables };
         let used = lists.used;
         self.mailbox.send(&cuda.kernels.receive, used)
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use rouse_backend::{Allocation, Bytes, Result};
+use rouse_backend::{Allocation, Bytes, Format, Result};
 
 use crate::driver::{Address, Addresses, Context, Lent, Parcel, Pinned, Region, lock};
 
@@ -80,6 +80,8 @@ pub struct Store {
 /// A matrix or a vector, which keeps the store.
 pub struct Weights {
     pub(crate) address: Address,
+    /// Of a matrix.
+    pub(crate) format: Format,
     bytes: usize,
     _store: Arc<Store>,
 }
@@ -97,8 +99,8 @@ impl Store {
         Ok(Arc::new(Self { context: context.clone(), start, state }))
     }
 
-    pub(crate) fn part(self: &Arc<Self>, range: Range<usize>) -> Weights {
-        Weights { address: self.start + range.start as u64, bytes: range.len(), _store: self.clone() }
+    pub(crate) fn part(self: &Arc<Self>, range: Range<usize>, format: Format) -> Weights {
+        Weights { address: self.start + range.start as u64, format, bytes: range.len(), _store: self.clone() }
     }
 
     /// Memory is mapped as it is needed, so that the first copy need not wait for all of it.

@@ -72,7 +72,8 @@ impl Tiler {
     }
 
     /// The tiles of those spans that are of this kind. Long contexts are split until the work fills the GPU.
-    pub fn cut(&self, kind: Kind, spans: &[Span]) -> Vec<Tile> {
+    /// Their block tables lie from `start` on.
+    pub fn cut(&self, kind: Kind, spans: &[Span], start: usize) -> Vec<Tile> {
         let mut whole = Vec::new();
         for span in spans.iter().filter(|span| self.kind_of(span) == kind) {
             let all_lines = span.rows.len() * self.group;
@@ -80,7 +81,8 @@ impl Tiler {
                 let lines = kind.lines.min(all_lines - first_line);
                 let blocks = (span.position + (first_line + lines - 1) / self.group) / BLOCK_TOKENS + 1;
                 let [row, position, first_line, lines, table] =
-                    [span.rows.start, span.position, first_line, lines, span.blocks.start].map(|value| value as i32);
+                    [span.rows.start, span.position, first_line, lines, start + span.blocks.start]
+                        .map(|value| value as i32);
                 whole.push((blocks, Tile { row, position, first_line, lines, table, ..Tile::default() }));
             }
         }
@@ -121,7 +123,7 @@ mod tests {
             (vec![(20_000, 30), (9, 4)], PREFILL, 48),
         ] {
             let span = |&(position, rows): &(usize, usize)| Span { rows: 0..rows, position, samples: 1, blocks: 0..0 };
-            let tiles = h100.cut(kind, &lengths.iter().map(span).collect::<Vec<_>>());
+            let tiles = h100.cut(kind, &lengths.iter().map(span).collect::<Vec<_>>(), 0);
             assert_eq!(tiles.len(), count, "{:?}", lengths[0]);
             assert!(count <= h100.most(kind, lengths.iter().map(|(_, rows)| rows).sum(), lengths.len()));
             let parts = tiles.iter().filter(|tile| tile.splits > 1).map(|tile| tile.partial + tile.split + 1).max();

@@ -36,14 +36,19 @@ pub fn named_shape(name: &str) -> Option<Vec<u8>> {
 
 /// It blocks.
 pub fn write_checkpoint(folder: &Path, config_json: &[u8]) -> anyhow::Result<()> {
-    let layout = Layout::of(&Config::parse(config_json)?);
+    let config = Config::parse(config_json)?;
+    anyhow::ensure!(
+        !config.stored.is_narrow(),
+        "a shape is measured in BF16; give a config without `quantization_config`"
+    );
+    let layout = Layout::of(&config);
     fs::create_dir_all(folder)?;
     fs::write(folder.join("config.json"), config_json)?;
     let tokenizer = json!({"decoder": {"type": "ByteLevel"}, "model": {"vocab": {}}});
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;
 
     let (mut entries, mut end) = (Map::new(), 0);
-    for Part { name, shape } in layout.parts() {
+    for Part { name, shape, .. } in layout.parts() {
         let start = end;
         end += 2 * shape.iter().product::<usize>();
         entries.insert(name.clone(), json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));

@@ -1,7 +1,8 @@
 //! Brings an adapter into host memory, packed for the back end and for its base: from the node's cache, or else from its
 //! source.
 
-use rouse_api::rpc::{AdapterOrder, Quantization, Revision};
+use rouse_api::Format;
+use rouse_api::rpc::{AdapterOrder, Revision};
 use rouse_backend::{Backend, Bytes, LowRank, MatrixShape, PackedAdapter, Placed, Up};
 use rouse_checkpoint::{Adapter, Cache, Change, Checkpoint, Config, Entry, Error, Part, Site, Sites, TensorIndex};
 use tokio::task::spawn_blocking;
@@ -20,7 +21,7 @@ pub struct Loaded {
 fn place<B: Backend>(sites: &Sites) -> (Vec<Option<LowRank>>, usize) {
     let mut end = 0;
     let mut next = |rows, columns| {
-        let (shape, start) = (MatrixShape { rows, columns, quantization: Quantization::None }, end);
+        let (shape, start) = (MatrixShape { rows, columns, format: Format::Bf16 }, end);
         end += shape.packed_bytes::<B>();
         Placed { range: start..end, shape }
     };

@@ -7,6 +7,7 @@
 mod prefixes;
 mod siblings;
 mod spill;
+mod window;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
@@ -16,8 +17,12 @@ use rouse_backend::{BLOCK_TOKENS, Bytes};
 pub use prefixes::Prefixes;
 use siblings::{Place, Siblings};
 pub use spill::Spill;
+pub use window::Window;
+use window::{Recent, key_beside};
 
 pub type Key = blake3::Hash;
+/// A block by its number, or its content.
+type Found = (Key, Result<u32, Bytes>);
 
 /// What must be copied into a block, or out of it.
 #[derive(Debug, PartialEq)]
@@ -50,11 +55,19 @@ pub struct Lease {
     chain: Key,
     /// Of its blocks that another sequence has published first.
     outdone: Vec<Key>,
+    /// If the cache has a window.
+    recent: Option<Recent>,
 }
 
 impl Lease {
     pub fn blocks(&self) -> &[u32] {
         &self.blocks
+    }
+
+    /// As long as the first. Its first block is full by the time that another has left the window, and stands in.
+    pub fn second_table(&self) -> Option<impl Iterator<Item = u32>> {
+        let recent = self.recent.as_ref()?;
+        Some((0..self.blocks.len()).map(|place| recent.get(place).unwrap_or(self.blocks[0])))
     }
 }
 
@@ -75,6 +88,7 @@ impl Block {
 
 pub struct KvCache {
     capacity: usize,
+    pub window: Option<Window>,
     /// Grows on demand, so that memory which is never needed is never touched.
     blocks: Vec<Block>,
     empty: Vec<u32>,
@@ -97,6 +111,7 @@ impl KvCache {
     pub fn new(capacity: usize, in_host: InHost) -> Self {
         Self {
             capacity,
+            window: None,
             blocks: Vec::new(),
             empty: Vec::new(),
             cached: BTreeMap::new(),
@@ -134,21 +149,46 @@ impl KvCache {
         self.held_blocks() + blocks <= self.capacity
     }
 
+    /// The most that a sequence of that length holds.
+    pub fn blocks_for(&self, tokens: usize) -> usize {
+        let blocks = tokens.div_ceil(BLOCK_TOKENS);
+        blocks + self.window.map_or(0, |window| window.most_blocks().min(blocks))
+    }
+
+    /// On the device, or else in host memory.
+    fn find(&self, key: Key) -> Option<Found> {
+        let in_host = || self.in_host.prefixes.get(&key).or_else(|| self.in_host.spill.get(&key)).map(Err);
+        Some((key, self.index.get(&key).copied().map(Ok).or_else(in_host)?))
+    }
+
+    /// Shortens a prefix until the window before its end is found, and gives that.
+    fn find_window(&self, window: Window, found: &mut Vec<Found>) -> Vec<Found> {
+        let mut recent = Vec::new();
+        while found.len() - recent.len() > window.places(found.len() * BLOCK_TOKENS, 0).start {
+            let place = found.len() - recent.len() - 1;
+            match self.find(key_beside(&found[place].0)) {
+                Some(block) => recent.push(block),
+                None => _ = (found.truncate(place), recent.clear()),
+            }
+        }
+        recent.reverse();
+        recent
+    }
+
     /// Takes room for all of `tokens`, if there is that much, and says how many of them are already
     /// computed. The last one never is, since its logits are needed.
     pub fn acquire(&mut self, tenant: &str, tokens: &[u32]) -> Option<(Lease, usize)> {
-        let mut chain = blake3::hash(tenant.as_bytes());
-        let mut found: Vec<(Key, Result<u32, Bytes>)> = Vec::new();
+        let (root, mut found) = (blake3::hash(tenant.as_bytes()), Vec::<Found>::new());
         for block_tokens in tokens[..tokens.len() - 1].chunks_exact(BLOCK_TOKENS) {
-            let key = next_key(&chain, block_tokens);
-            let in_host = || self.in_host.prefixes.get(&key).or_else(|| self.in_host.spill.get(&key)).map(Err);
-            let Some(place) = self.index.get(&key).copied().map(Ok).or_else(in_host) else { break };
-            found.push((key, place));
-            chain = key;
+            let Some(block) = self.find(next_key(found.last().map_or(&root, |it| &it.0), block_tokens)) else { break };
+            found.push(block);
         }
-        let on_device = || found.iter().filter_map(|(_, place)| Some(*place.as_ref().ok()? as usize));
+        let recent = self.window.map(|window| self.find_window(window, &mut found)).unwrap_or_default();
+        let (chain, whole) = (found.last().map_or(root, |it| it.0), found.len() * BLOCK_TOKENS);
+        let places = self.window.map(|window| window.places(whole, tokens.len()));
+        let on_device = || found.iter().chain(&recent).filter_map(|(_, place)| Some(*place.as_ref().ok()? as usize));
         let shared = on_device().filter(|number| self.blocks[*number].holders > 0).count();
-        if !self.has_room(tokens.len().div_ceil(BLOCK_TOKENS) - shared) {
+        if !self.has_room(tokens.len().div_ceil(BLOCK_TOKENS) + places.as_ref().map_or(0, |it| it.len()) - shared) {
             return None;
         }
         for number in on_device() {
@@ -158,14 +198,22 @@ impl KvCache {
             }
             block.holders += 1;
         }
-        let blocks: Vec<u32> =
-            found.into_iter().map(|(key, place)| place.unwrap_or_else(|content| self.restore(key, content))).collect();
-        let mut lease = Lease { published: blocks.len(), blocks, chain, outdone: Vec::new() };
-        let whole = lease.published * BLOCK_TOKENS;
+        let mut place = |(key, place): Found| place.unwrap_or_else(|content| self.restore(key, content));
+        let blocks: Vec<u32> = found.into_iter().map(&mut place).collect();
+        let recent = places.map(|it| Recent {
+            first: it.start,
+            blocks: recent.into_iter().map(place).collect(),
+            computed: whole,
+        });
+        let mut lease = Lease { published: blocks.len(), blocks, chain, outdone: Vec::new(), recent };
         // Growing may evict that block, but nothing is written to it before the copy.
         let next = &tokens[whole..(whole + BLOCK_TOKENS).min(tokens.len() - 1)];
-        let (shared, from) =
-            self.siblings.nearest(&chain, next).map(|(shared, key)| (shared, self.index[&key])).unzip();
+        let (shared, from) = self
+            .siblings
+            .nearest(&chain, next)
+            .filter(|_| self.window.is_none())
+            .map(|(shared, key)| (shared, self.index[&key]))
+            .unzip();
         assert!(self.grow(&mut lease, tokens.len()), "the room was counted above");
         let to = lease.blocks[lease.published];
         self.fills.extend(from.filter(|from| *from != to).map(|from| (to, Fill::FromBlock(from))));
@@ -199,7 +247,8 @@ impl KvCache {
                 moves.insert(from, to);
             }
         }
-        leases.flat_map(|lease| &mut lease.blocks).for_each(|number| *number = *moves.get(number).unwrap_or(number));
+        let held = leases.flat_map(|it| it.blocks.iter_mut().chain(it.recent.iter_mut().flat_map(|it| &mut it.blocks)));
+        held.for_each(|number| *number = *moves.get(number).unwrap_or(number));
         moves
     }
 
@@ -219,7 +268,8 @@ impl KvCache {
     /// The blocks that the lease has published are awaited until then, also those that another had published first.
     pub fn await_sequel(&mut self, lease: &Lease, until: Instant) {
         let firsts = lease.outdone.iter().filter_map(|key| self.index.get(key));
-        for &number in lease.blocks[..lease.published].iter().chain(firsts) {
+        let recent = lease.recent.iter().flat_map(|it| it.blocks.iter().take(lease.published.saturating_sub(it.first)));
+        for &number in lease.blocks[..lease.published].iter().chain(firsts).chain(recent) {
             let Block { rank, holders, .. } = &mut self.blocks[number as usize];
             let was_cached = *holders == 0 && self.cached.remove(rank).is_some();
             rank.awaited_until = rank.awaited_until.max(Some(until));
@@ -255,12 +305,21 @@ impl KvCache {
         }
     }
 
+    /// The blocks that each table of a lease lacks for `tokens` positions.
+    pub fn missing(&self, lease: &Lease, tokens: usize) -> [usize; 2] {
+        let recent = self.window.zip(lease.recent.as_ref());
+        let recent = recent
+            .map(|(window, it)| window.places(it.computed, tokens).end.saturating_sub(it.first + it.blocks.len()));
+        [tokens.div_ceil(BLOCK_TOKENS).saturating_sub(lease.blocks.len()), recent.unwrap_or_default()]
+    }
+
     /// Makes the lease cover `tokens` positions. Without room for that, it changes nothing.
     pub fn grow(&mut self, lease: &mut Lease, tokens: usize) -> bool {
-        let missing = tokens.div_ceil(BLOCK_TOKENS).saturating_sub(lease.blocks.len());
-        let fits = self.has_room(missing);
+        let [missing, of_window] = self.missing(lease, tokens);
+        let fits = self.has_room(missing + of_window);
         if fits {
             lease.blocks.extend((0..missing).map(|_| self.take()));
+            lease.recent.iter_mut().for_each(|recent| recent.blocks.extend((0..of_window).map(|_| self.take())));
         }
         fits
     }
@@ -277,17 +336,23 @@ impl KvCache {
         number
     }
 
-    /// Lets other sequences find the blocks that `computed` fills.
+    /// Lets other sequences find the blocks that `computed` fills, and frees those that it leaves behind a window.
     pub fn publish(&mut self, lease: &mut Lease, computed: &[u32]) {
         for tokens in computed.chunks_exact(BLOCK_TOKENS).skip(lease.published) {
             self.publish_next(lease, tokens);
+        }
+        if let Some((window, recent)) = self.window.zip(lease.recent.as_mut()) {
+            let first = window.places(computed.len(), 0).start;
+            recent.blocks.drain(..first - recent.first).for_each(|number| self.let_go(number));
+            (recent.first, recent.computed) = (first, computed.len());
         }
     }
 
     /// And the one that it only begins, of a sequence that has ended.
     pub fn publish_rest(&mut self, lease: &mut Lease, computed: &[u32]) {
         let rest = &computed[lease.published * BLOCK_TOKENS..];
-        if self.siblings.nearest(&lease.chain, rest).map_or(0, |(shared, _)| shared) < rest.len() {
+        let known = self.siblings.nearest(&lease.chain, rest).map_or(0, |(shared, _)| shared);
+        if known < rest.len() && self.window.is_none() {
             self.publish_next(lease, rest);
         }
     }
@@ -301,22 +366,32 @@ impl KvCache {
         } else {
             lease.outdone.push(key);
         }
+        if let Some(number) = lease.recent.as_ref().and_then(|recent| recent.get(lease.published)) {
+            let key = key_beside(&key);
+            match *self.index.entry(key).or_insert(number) == number {
+                true => self.blocks[number as usize].key = Some(key),
+                false => lease.outdone.push(key),
+            }
+        }
         (lease.chain, lease.published) = (key, lease.published + 1);
     }
 
     pub fn release(&mut self, lease: Lease) {
         // Last block first, so that a prefix is evicted from its end and its start stays of use.
-        for number in lease.blocks.into_iter().rev() {
-            let block = &mut self.blocks[number as usize];
-            block.holders -= 1;
-            if block.holders == 0 && block.key.is_some() {
-                self.releases += 1;
-                block.rank.release = self.releases;
-                self.cached.insert(block.rank, number);
-            } else if block.holders == 0 {
-                block.rank = Rank::default();
-                self.empty.push(number);
-            }
+        let recent = lease.recent.into_iter().flat_map(|recent| recent.blocks);
+        lease.blocks.into_iter().rev().chain(recent).for_each(|number| self.let_go(number));
+    }
+
+    fn let_go(&mut self, number: u32) {
+        let block = &mut self.blocks[number as usize];
+        block.holders -= 1;
+        if block.holders == 0 && block.key.is_some() {
+            self.releases += 1;
+            block.rank.release = self.releases;
+            self.cached.insert(block.rank, number);
+        } else if block.holders == 0 {
+            block.rank = Rank::default();
+            self.empty.push(number);
         }
     }
 }

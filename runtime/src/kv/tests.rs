@@ -106,3 +106,41 @@ fn whatever_is_found_holds_the_prompts_own_kv() {
     }
     assert!(within_blocks > 10_000);
 }
+
+/// As above, with prompts that are computed in steps, side by side, and in little room.
+#[test]
+fn a_window_holds_few_blocks_and_all_that_it_sees_is_the_prompts_own() {
+    use rand::{Rng, SeedableRng};
+    const WINDOW: usize = 21;
+    let (mut rng, mut memory) = (rand::rngs::StdRng::seed_from_u64(2), vec![vec![(0, Vec::new()); BLOCK_TOKENS]; 36]);
+    let mut cache = KvCache::new(36, InHost::default());
+    cache.window = Some(Window { tokens: WINDOW, ahead: 20 });
+    assert_eq!(cache.blocks_for(220), 14 + 4);
+    let mut found = 0;
+    for _ in 0..300 {
+        let mut both = [(); 2].map(|()| {
+            let prompt: Vec<u32> = (0..rng.random_range(1..=220)).map(|_| u32::from(rng.random_bool(0.005))).collect();
+            let (lease, cached) = cache.acquire("", &prompt).unwrap();
+            found += cached;
+            (prompt, lease, cached)
+        });
+        for turn in 0..2 * 220 {
+            let (prompt, lease, computed) = &mut both[turn % 2];
+            let end = prompt.len().min(*computed + rng.random_range(1..=20));
+            assert!(cache.grow(lease, prompt.len()));
+            let tables = [lease.blocks().to_vec(), lease.second_table().unwrap().collect()];
+            for (table, reach) in [(0, usize::MAX), (1, WINDOW)].into_iter().filter(|_| end > *computed) {
+                for position in (*computed + 1).saturating_sub(reach)..end {
+                    let slot = &mut memory[tables[table][position / BLOCK_TOKENS] as usize][position % BLOCK_TOKENS];
+                    assert!(position >= *computed || (slot.0, &slot.1[..]) == (table, &prompt[..=position]));
+                    *slot = (table, prompt[..=position].to_vec());
+                }
+            }
+            cache.publish(lease, &prompt[..end]);
+            *computed = end;
+        }
+        both.into_iter().for_each(|(_, lease, _)| cache.release(lease));
+        assert_eq!(cache.held_blocks(), 0);
+    }
+    assert!(found > 5000, "{found}");
+}

@@ -9,6 +9,8 @@ use rouse_checkpoint::{Config, Configs, Layout};
 use crate::weights::Weights;
 
 const ALIGNMENT: usize = 64;
+/// What cuBLASLt asks of a matrix, and BF16 ones have by their sizes alone.
+const NARROW_ALIGNMENT: usize = 256;
 const DRAFT_ALIGNMENT: usize = 4096;
 
 /// One checkpoint's part.
@@ -34,13 +36,17 @@ impl Image {
 
     fn of<B: Backend>(config: &Config, mut end: usize) -> Self {
         let (layout, quantization) = (Layout::of(config), config.quantization);
+        let alignment = if config.stored.is_narrow() { NARROW_ALIGNMENT } else { ALIGNMENT };
         let mut place = |length: usize| {
-            let start = end.next_multiple_of(ALIGNMENT);
+            let start = end.next_multiple_of(alignment);
             end = start + length;
             start..end
         };
-        let shapes =
-            layout.matrices.iter().map(|it| MatrixShape { rows: it.rows(), columns: it.columns(), quantization });
+        let shapes = layout.matrices.iter().map(|it| MatrixShape {
+            rows: it.rows(),
+            columns: it.columns(),
+            format: it.format(quantization),
+        });
         let matrices = shapes.map(|shape| (place(shape.packed_bytes::<B>()), shape)).collect();
         let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();
         Self { layout, matrices, vectors, end }

@@ -5,9 +5,10 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use futures::{StreamExt, TryStreamExt, stream};
 use memmap2::MmapOptions;
 use rouse_backend::{Backend, Bytes, DeviceError, MatrixShape};
-use rouse_checkpoint::{Checkpoint, Tensor, TensorIndex, progress_bar};
+use rouse_checkpoint::{Checkpoint, Scales, Tensor, TensorIndex, progress_bar};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
@@ -17,6 +18,8 @@ use super::{Image, LoadError, Upload};
 const RANGE_BYTES: u64 = 16 << 20;
 /// Ranges in flight. One connection to S3 carries somewhat under 100 MB/s.
 const LANES: usize = 16;
+/// Of a lane. The scales of narrow tensors lie elsewhere, and are read before their range.
+const PARALLEL_SCALES: usize = 4;
 
 /// A panel of a matrix, or a whole vector. Two tensors that are fused may share one.
 struct Slot<'a> {
@@ -72,13 +75,13 @@ impl Piece<'_> {
         self.rows.len() * self.part.tensor.row_bytes as usize
     }
 
-    fn store<B: Backend>(&self, target: &Target<'_, B>, stored: &[u8]) -> Result<(), DeviceError> {
+    fn store<B: Backend>(&self, target: &Target<'_, B>, stored: &[u8], scales: &Scales) -> Result<(), DeviceError> {
         let Part { tensor, first_slot, slot_rows, .. } = self.part;
         let row = self.part.first_row + self.rows.start;
         let Slot { offset, bytes } = &target.slots[first_slot + row / slot_rows];
         let mut slot = bytes.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(shape) = self.part.matrix {
-            B::pack(shape, &mut slot, row % slot_rows, &tensor.to_bf16(stored));
+            B::pack(shape, &mut slot, row % slot_rows, &tensor.to_rows(stored, self.rows.start, scales));
         } else {
             let places = &mut slot.as_chunks_mut().0[row..];
             places.iter_mut().zip(tensor.to_f32(stored)).for_each(|(place, value)| *place = value.to_le_bytes());
@@ -136,22 +139,28 @@ fn ranges(parts: &[Part]) -> Vec<Vec<Piece<'_>>> {
 async fn read<B: Backend>(
     checkpoint: &Checkpoint,
     target: &Target<'_, B>,
-    mut pieces: &[Piece<'_>],
+    pieces: &[Piece<'_>],
     count: impl Fn(usize) + Sync,
 ) -> Result<(), LoadError> {
     let (file, range) = (&pieces[0].part.tensor.file, pieces[0].range().start..pieces[pieces.len() - 1].range().end);
-    let (mut begun, mut outcome) = (Vec::new(), Ok(()));
+    let parts: Vec<_> = pieces.chunk_by(|one, other| std::ptr::eq(one.part, other.part)).collect();
+    let reads =
+        parts.iter().map(|own| own[0].part.tensor.scales(checkpoint, own[0].rows.start..own[own.len() - 1].rows.end));
+    let scales: Vec<Scales> = stream::iter(Vec::from_iter(reads)).buffered(PARALLEL_SCALES).try_collect().await?;
+    let scaled = parts.iter().zip(&scales).flat_map(|(own, scales)| own.iter().map(move |piece| (piece, scales)));
+    let (scaled, mut begun, mut outcome) = (Vec::from_iter(scaled), Vec::new(), Ok(()));
+    let mut pieces = &scaled[..];
     let sink = |mut chunk: &[u8]| {
         count(chunk.len());
-        while let Some(piece) = pieces.first().filter(|_| outcome.is_ok()) {
+        while let Some((piece, scales)) = pieces.first().filter(|_| outcome.is_ok()) {
             let Some((end, rest)) = chunk.split_at_checked(piece.bytes() - begun.len()) else {
                 return begun.extend_from_slice(chunk);
             };
             if begun.is_empty() {
-                outcome = piece.store(target, end);
+                outcome = piece.store(target, end, scales);
             } else {
                 begun.extend_from_slice(end);
-                outcome = piece.store(target, &begun);
+                outcome = piece.store(target, &begun, scales);
                 begun.clear();
             }
             (chunk, pieces) = (rest, &pieces[1..]);

@@ -48,10 +48,6 @@ impl Running {
         self.sequence.tokens.len() + usize::from(self.launched.pick.is_some() && !self.sequence.is_before_last())
     }
 
-    fn blocks(&self) -> usize {
-        self.length().div_ceil(BLOCK_TOKENS)
-    }
-
     /// Of the first token that no step has taken.
     fn position(&self) -> usize {
         self.computed + self.launched.tokens
@@ -96,10 +92,6 @@ pub struct Scheduler {
     longest: usize,
     /// Stalled sequences are then handed back, since no more KV will come.
     pub is_draining: bool,
-}
-
-fn blocks_of(sequence: &Sequence) -> usize {
-    sequence.tokens.len().div_ceil(BLOCK_TOKENS)
 }
 
 impl Scheduler {
@@ -149,11 +141,12 @@ impl Scheduler {
 
     /// Fills in what it could use now.
     pub fn claim(&self, fixed: Claim) -> Claim {
-        let missing = self.running.iter().map(|running| running.blocks().saturating_sub(running.lease.blocks().len()));
+        let blocks_of = |sequence: &Sequence| self.kv.blocks_for(sequence.tokens.len());
+        let missing = self.running.iter().flat_map(|running| self.kv.missing(&running.lease, running.length()));
         let next = self.waiting.iter().take(self.max_batch - self.running.len()).map(blocks_of);
         Claim {
             current: self.kv.capacity(),
-            running: self.running.iter().map(Running::blocks).max().unwrap_or_default(),
+            running: self.running.iter().map(|it| self.kv.blocks_for(it.length())).max().unwrap_or_default(),
             waiting: self.waiting.iter().map(blocks_of).max().unwrap_or_default(),
             working: self.kv.held_blocks() + missing.chain(next).sum::<usize>(),
             cached: self.kv.cached_blocks(),
@@ -191,8 +184,9 @@ impl Scheduler {
     /// Chooses the next step, all but its drafts.
     pub fn plan(&mut self, budget: StepBudget, now: Instant) {
         self.kv.lapse(now);
-        self.waiting
-            .retain_mut(|sequence| sequence.keeps_waiting(blocks_of(sequence) > self.longest, self.is_draining, now));
+        self.waiting.retain_mut(|sequence| {
+            sequence.keeps_waiting(self.kv.blocks_for(sequence.tokens.len()) > self.longest, self.is_draining, now)
+        });
         self.retire(|running| running.sequence.has_ended());
         let Some(preempted) = self.make_room() else { return };
         self.plan_prompts(budget, !preempted);
@@ -219,6 +213,7 @@ impl Scheduler {
             let draft = running.sequence.draft.iter().map(|token| Token::Known(*token));
             let samples = usize::from(samples) + draft.len();
             batch.push(tokens.chain(draft), position, running.lease.blocks(), samples);
+            running.lease.second_table().into_iter().for_each(|table| batch.push_second_table(table));
             picks += samples;
         }
         assert!(self.requests() > 0 || self.kv.held_blocks() == 0, "a lease was lost");

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rouse_backend::StepBudget;
 
-use super::{Part, Running, Scheduler, blocks_of};
+use super::{Part, Running, Scheduler};
 use crate::sequence::Sequence;
 
 /// What is left of a tenant's recent rows after each step.
@@ -59,7 +59,7 @@ impl Scheduler {
         // One that waits a step finds the prefix cached which it would otherwise compute a second time.
         let may_start = |sequence: &Sequence| {
             !sequence.awaits_adapter
-                && blocks_of(sequence) <= self.longest
+                && self.kv.blocks_for(sequence.tokens.len()) <= self.longest
                 && !self.running.iter().any(|it| it.is_computing_start_of(sequence))
         };
         let waiting = self.waiting.iter().enumerate().filter(|_| self.running.len() < self.max_batch);

@@ -18,7 +18,7 @@ on_every_back_end!(
 const GRAMMAR: &str = r#"{"type": "structural_tag", "format": {"type": "regex", "pattern": "([a-m]{2}[0-9])+!{500}"}}"#;
 
 /// Greedy and seeded, with and without a grammar and penalties, some sharing a prefix.
-fn mixed_requests() -> Vec<GenerateRequest> {
+pub fn mixed_requests() -> Vec<GenerateRequest> {
     let mut rng = StdRng::seed_from_u64(4);
     let one = |index: u64| {
         let shared = (0..if index % 4 == 1 { 40 } else { 0 })
@@ -39,7 +39,7 @@ fn mixed_requests() -> Vec<GenerateRequest> {
     (0..16).map(one).collect()
 }
 
-fn speculating(request: GenerateRequest) -> GenerateRequest {
+pub fn speculating(request: GenerateRequest) -> GenerateRequest {
     GenerateRequest { speculates: true, ..request }
 }
 

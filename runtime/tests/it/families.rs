@@ -5,6 +5,8 @@ use super::*;
 on_every_back_end!(every_family_matches_transformers_with_every_kernel_set,);
 
 const FAMILIES: [&str; 8] = ["granite", "granite3", "granite-moe", "llama", "mistral", "qwen2", "qwen3", "qwen3-moe"];
+/// Those whose checkpoints are quantised. Their references are what `transformers` makes of those same files.
+const NARROW: [&str; 3] = ["gpt-oss", "llama-fp8", "qwen3-moe-fp8"];
 
 async fn worst_error<B: Tested>(tiny: Tiny, bed: Bed<B>) -> f32 {
     worst_error_of(&Hosted::<B>::new(tiny, bed, 256).await, &fixture(tiny.name), "").await
@@ -36,7 +38,7 @@ pub async fn worst_error_of<B: Tested>(hosted: &Hosted<B>, fixture: &std::path::
 }
 
 async fn every_family_matches_transformers_with_every_kernel_set<B: Tested>() {
-    for family in FAMILIES {
+    for family in FAMILIES.into_iter().chain(NARROW) {
         for bed in B::all() {
             let (name, tolerance) = (bed.name.clone(), bed.tolerance);
             let error = worst_error(family.into(), bed).await;

@@ -31,6 +31,7 @@ mod harness;
 mod operations;
 mod residency;
 mod sharing;
+mod windows;
 
 use futures::{StreamExt, TryStreamExt};
 use rouse_api::rpc::worker_server::Worker as _;

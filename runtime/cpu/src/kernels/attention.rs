@@ -24,6 +24,8 @@ pub struct AttentionTask<'a> {
     /// The first token's position, counted from the first tile.
     pub position: usize,
     pub window: usize,
+    /// Of the group's heads.
+    pub sinks: Option<&'a [f32]>,
     pub scale: f32,
     /// Scratch: for each query, a score for each place in the tiles.
     pub scores: &'a mut [f32],
@@ -49,7 +51,7 @@ struct Product {
 /// The CPU must have `S`'s features.
 #[inline(always)]
 pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
-    let AttentionTask { queries, tiles, head_dim, group, position, window, scale, scores, out } = task;
+    let AttentionTask { queries, tiles, head_dim, group, position, window, sinks, scale, scores, out } = task;
     let (rows, places) = (queries.len() / head_dim, tiles.len() * LANES);
     let length = position + rows / group;
     assert!(head_dim.is_multiple_of(LANES) && tiles.iter().all(|tile| tile.len() == 2 * LANES * head_dim));
@@ -76,7 +78,9 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
         let end = position + row / group + 1;
         scores[..end.saturating_sub(window)].fill(f32::NEG_INFINITY);
         scores[end..].fill(f32::NEG_INFINITY);
-        totals.push(exponentiate(scores, max(scores), scale));
+        let largest = max(scores);
+        let of_sink = sinks.map_or(0.0, |sinks| (sinks[row % group] - largest * scale).exp());
+        totals.push(exponentiate(scores, largest, scale) + of_sink);
     }
 
     for block in 0..tiles.len() {

@@ -5,8 +5,10 @@
 //! multiplies a block of tiles, which stays in the second cache, by a run of weight panels.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+use std::cell::RefCell;
 use std::ops::Range;
 
+use super::Kernels;
 use super::simd::{LANES, Simd, tile_height, tile_width, with_constant};
 use crate::matrix::Matrix;
 use crate::threads::Threads;
@@ -19,6 +21,11 @@ const BLOCK_PAIRS: usize = 512;
 const GROUP_PANELS: usize = 4;
 /// Tasks per thread, so that a slow thread costs little.
 const TASKS_PER_THREAD: usize = 8;
+
+thread_local! {
+    /// A group of panels of a narrow matrix, in BF16.
+    static WIDENED: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) };
+}
 
 /// How one kind of weights is multiplied.
 pub trait Arithmetic {
@@ -63,6 +70,7 @@ unsafe impl Sync for SharedOutput {}
 
 /// Rows of input, and a matrix. It has the CPU features that `products` needs.
 pub struct Projection<'a> {
+    pub(super) kernels: Kernels,
     pub(super) products: &'a Products,
     pub(super) threads: &'a Threads,
     pub(super) matrix: &'a Matrix,
@@ -118,7 +126,12 @@ impl Projection<'_> {
         let (&Self { products, matrix, .. }, rows, panels) = (self, input.len(), self.part_panels(1));
         let (pairs, width) = (matrix.shape().columns / 2, panels * LANES);
         assert!(input.iter().all(|row| row.len() == 2 * pairs));
-        assert!(rows > 0 && width <= out_stride && (rows - 1) * out_stride + width <= out.len());
+        assert!(
+            !matrix.shape().format.is_narrow()
+                && rows > 0
+                && width <= out_stride
+                && (rows - 1) * out_stride + width <= out.len()
+        );
         let (row_words, tile_rows) = ((products.input_words)(pairs), products.tile_rows);
         for (tile, packed) in input.chunks(tile_rows).zip(packed[..rows * row_words].chunks_mut(tile_rows * row_words))
         {
@@ -140,7 +153,7 @@ impl Projection<'_> {
         packed: &mut [u32],
         out: &mut [f32],
     ) {
-        let (&Self { products, threads, matrix }, rows) = (self, input.len());
+        let (&Self { products, threads, matrix, .. }, rows) = (self, input.len());
         let (columns, out_stride) = (matrix.shape().columns, part_panels * LANES);
         assert!(input.iter().all(|row| row.len() == columns) && out.len() == rows * out_stride);
         assert!(runs.iter().flat_map(|run| [run.start, run.end]).chain([part_panels]).is_sorted());
@@ -166,8 +179,28 @@ impl Projection<'_> {
             };
             // SAFETY: the CPU has the features. The task's rows were packed above, matrix and output are
             // both padded to whole panels, and no other task has these rows and panels.
-            unsafe { (products.multiply)(&task) };
+            let multiply = |task: &Task| unsafe { (products.multiply)(task) };
+            match matrix.shape().format.is_narrow() {
+                true => {
+                    WIDENED.with_borrow_mut(|scratch| self.widening(&task, panel + panels.start, scratch, multiply))
+                }
+                false => multiply(&task),
+            }
         });
+    }
+
+    /// Cuts a task on a narrow matrix, from the panel `first` on, into tasks on BF16.
+    fn widening(&self, task: &Task, first: usize, scratch: &mut Vec<u32>, multiply: impl Fn(&Task)) {
+        let words = task.pairs * LANES;
+        scratch.resize(scratch.len().max(GROUP_PANELS * words + LANES), 0);
+        let aligned = scratch.as_ptr().align_offset(4 * LANES).min(LANES);
+        for start in (0..task.panels).step_by(GROUP_PANELS) {
+            let (panels, widened) = (GROUP_PANELS.min(task.panels - start), &mut scratch[aligned..]);
+            for (panel, out) in widened.chunks_mut(words).take(panels).enumerate() {
+                self.kernels.widen(self.matrix.shape().format, self.matrix.panel(first + start + panel), out);
+            }
+            multiply(&Task { weights: widened.as_ptr(), panels, out: task.out.wrapping_add(start * LANES), ..*task });
+        }
     }
 }
 

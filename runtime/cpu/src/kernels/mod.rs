@@ -6,6 +6,7 @@ mod bf16;
 mod ceilings;
 mod gemm;
 mod int8;
+mod narrow;
 mod rows;
 mod simd;
 mod transpose;
@@ -16,7 +17,7 @@ pub(crate) use attention::AttentionTask;
 pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
-use rouse_backend::Quantization;
+use rouse_backend::Format;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
 
@@ -35,6 +36,8 @@ struct Table {
     norm: unsafe fn(&mut [f32], &[f32], f32),
     rotate: unsafe fn(&mut [f32], &[f32]),
     gate: unsafe fn(&[f32], &mut [f32]),
+    gate_limited: unsafe fn(&[f32], f32, &mut [f32]),
+    widen: unsafe fn(Format, &[u8], &mut [u32]),
     centre: unsafe fn(&mut [f32]),
     gelu: unsafe fn(&mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
@@ -68,6 +71,8 @@ macro_rules! table {
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
             rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
             gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
+            gate_limited: entry!(rows::gate_limited, [(gate_up: &[f32], limit: f32, out: &mut [f32]) -> ()]),
+            widen: entry!(narrow::widen, [(format: Format, panel: &[u8], out: &mut [u32]) -> ()]),
             centre: entry!(rows::centre, [(values: &mut [f32]) -> ()]),
             gelu: entry!(rows::gelu, [(values: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
@@ -127,11 +132,8 @@ impl Kernels {
     }
 
     pub(crate) fn projection<'a>(self, threads: &'a Threads, matrix: &'a Matrix) -> Projection<'a> {
-        let products = match matrix.shape().quantization {
-            Quantization::None => &self.0.bf16,
-            Quantization::Int8 => &self.0.int8,
-        };
-        Projection { products, threads, matrix }
+        let products = if matrix.shape().format == Format::Int8 { &self.0.int8 } else { &self.0.bf16 };
+        Projection { kernels: self, products, threads, matrix }
     }
 }
 
@@ -153,6 +155,8 @@ safe_entries! {
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);
     rotate(head: &mut [f32], rotation: &[f32]);
     gate(gate_up: &[f32], out: &mut [f32]);
+    gate_limited(gate_up: &[f32], limit: f32, out: &mut [f32]);
+    widen(format: Format, panel: &[u8], out: &mut [u32]);
     centre(values: &mut [f32]);
     gelu(values: &mut [f32]);
     max(values: &[f32]) -> f32;

@@ -72,6 +72,14 @@ pub fn gate(gate_up: &[f32], out: &mut [f32]) {
     }
 }
 
+#[inline(always)]
+pub fn gate_limited(gate_up: &[f32], limit: f32, out: &mut [f32]) {
+    for (out, &[gate, up]) in out.iter_mut().zip(gate_up.as_chunks().0) {
+        let (gate, up) = (gate.clamp(f32::MIN, limit), up.clamp(-limit, limit));
+        *out = gate / (1.0 + exp(-1.702 * gate)) * (up + 1.0);
+    }
+}
+
 /// Takes away the mean.
 #[inline(always)]
 pub fn centre(values: &mut [f32]) {

@@ -16,7 +16,7 @@ fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<us
         let (mut input, mut out) = (upload(cpu, rows), buffer(cpu, rows.len(), width));
         cpu.stage(&mut step, &batch).unwrap();
         cpu.rope_and_store(&step, &mut input, None, &mut kv, 1).unwrap();
-        cpu.attend(&step, &input, &kv, 1, window, &mut out).unwrap();
+        cpu.attend(&step, &input, &kv, rouse_backend::Sight { layer: 1, window, sinks: None }, &mut out).unwrap();
         download(cpu, &out, width)
     };
     run(&vec![vec![f32::NAN; qkv[0].len()]; 112], 0);

@@ -14,7 +14,15 @@ fn cpu(kernels: Kernels, threads: usize) -> Cpu {
 }
 
 fn shape(heads: usize, kv_heads: usize, head_dim: usize) -> AttentionShape {
-    AttentionShape { layers: 2, heads, kv_heads, head_dim, scale: 0.5, rope_frequencies: vec![0.0; head_dim / 2] }
+    AttentionShape {
+        layers: 2,
+        tables: 1,
+        heads,
+        kv_heads,
+        head_dim,
+        scale: 0.5,
+        rope_frequencies: vec![0.0; head_dim / 2],
+    }
 }
 
 /// Values that BF16 and F16 both hold exactly.

@@ -11,7 +11,11 @@ fn project(
     quantization: Quantization,
     specs: Option<&[SampleSpec]>,
 ) -> Vec<Vec<f32>> {
-    let form = MatrixShape { rows: weights.len(), columns: input[0].len(), quantization };
+    let form = MatrixShape {
+        rows: weights.len(),
+        columns: input[0].len(),
+        format: quantization.applied_to(rouse_backend::Format::Bf16),
+    };
     let bytes: Vec<u8> = weights.concat().into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect();
     let host = &form.pack::<Cpu>(&bytes);
     let matrix = cpu.matrix(&Packing { host, store: &() }, 0..host.len(), form).unwrap();

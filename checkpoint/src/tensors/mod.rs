@@ -1,10 +1,11 @@
-//! Where each tensor lies, from the safetensors headers alone, and what its bytes mean.
+//! Where each tensor lies, from the safetensors headers alone.
 
-use std::borrow::Cow;
+mod values;
+
 use std::collections::{BTreeSet, HashMap};
 
 use futures::{StreamExt, TryStreamExt};
-use half::{bf16, f16};
+use rouse_api::Format;
 use rouse_api::rpc::File;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -13,11 +14,14 @@ use crate::checkpoint::MAX_METADATA_BYTES;
 use crate::config::VLLM_REMEDY;
 use crate::error::parse_json;
 use crate::{Checkpoint, Error, Layout, Part};
+use values::Scaling;
+pub use values::{Scales, Tensor};
 
 const LENGTH_BYTES: u64 = 8;
 /// Of all shards together, which have equal shares.
 const MAX_HEADERS_BYTES: u64 = 256 << 20;
 const PARALLEL_HEADERS: usize = 8;
+const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
 pub struct TensorIndex {
     shards: Vec<Shard>,
@@ -28,15 +32,6 @@ struct Shard {
     file: File,
     data_start: u64,
     metadata: Metadata,
-}
-
-/// A tensor whose shape and type have been checked.
-#[derive(Clone)]
-pub struct Tensor {
-    pub file: File,
-    pub start: u64,
-    pub row_bytes: u64,
-    dtype: Dtype,
 }
 
 impl Shard {
@@ -107,46 +102,60 @@ impl TensorIndex {
         layout.parts().try_for_each(|part| self.tensor(part).map(drop))
     }
 
-    pub fn tensor(&self, part @ Part { name, shape: wanted }: &Part) -> Result<Tensor, Error> {
+    /// In any shape.
+    fn find(&self, name: &str) -> Result<(Tensor, &[usize]), Error> {
         let found = self.shard_of.get(name).map(|index| &self.shards[*index]);
-        let Some((shard, TensorInfo { dtype, shape, data_offsets })) =
-            found.and_then(|shard| Some((shard, shard.metadata.info(name)?)))
-        else {
-            return Err(Error::damaged(
-                "the checkpoint",
-                format!("its config calls for the tensor {name}, which it lacks"),
-            ));
+        let lacks =
+            || Error::damaged("the checkpoint", format!("its config calls for the tensor {name}, which it lacks"));
+        let (shard, TensorInfo { dtype, shape, data_offsets }) =
+            found.and_then(|shard| Some((shard, shard.metadata.info(name)?))).ok_or_else(lacks)?;
+        let start = shard.data_start + data_offsets.0 as u64;
+        Ok((Tensor { file: shard.file.clone(), start, row_bytes: 0, dtype: *dtype, scaling: None }, shape))
+    }
+
+    /// In one of the `shapes`, whose index it gives, and of one of the `types`. A row has that many `elements`.
+    fn checked(
+        &self,
+        name: &str,
+        shapes: &[Vec<usize>],
+        types: &[Dtype],
+        elements: impl Fn(usize) -> usize,
+    ) -> Result<(Tensor, usize), Error> {
+        let (tensor, shape) = self.find(name)?;
+        if !types.contains(&tensor.dtype) {
+            return Err(Error::Unsupported {
+                what: format!("the type {:?} of {name}", tensor.dtype),
+                remedy: VLLM_REMEDY,
+            });
+        }
+        let cause = || format!("{name} has the shape {shape:?}, but the config calls for {:?}", shapes[0]);
+        let index =
+            shapes.iter().position(|it| it == shape).ok_or_else(|| Error::damaged(&tensor.file.path, cause()))?;
+        Ok((Tensor { row_bytes: (elements(index) * tensor.dtype.bitsize() / 8) as u64, ..tensor }, index))
+    }
+
+    pub fn tensor(&self, part @ Part { name, shape, format }: &Part) -> Result<Tensor, Error> {
+        let (rows, columns, format) = (part.rows(), part.columns(), format.unwrap_or(Format::Bf16));
+        let (group, groups) = (format.group(), columns.div_ceil(format.group()));
+        let plain = |types| self.checked(name, std::slice::from_ref(shape), types, |_| columns).map(|it| it.0);
+        let (tensor, scales, shared_rows) = match format {
+            Format::Bf16 | Format::Int8 => return plain(&FLOATS),
+            Format::Fp8 => {
+                let (tensor, inverse) = (plain(&[Dtype::F8_E4M3])?, format!("{name}_scale_inv"));
+                // The two names mean the same. There is one for each block, for each row, or for all.
+                let name = if self.shard_of.contains_key(&inverse) { inverse } else { format!("{name}_scale") };
+                let shapes = [vec![rows.div_ceil(group), groups], vec![rows, 1], vec![rows], vec![1], vec![]];
+                let (scales, kind) =
+                    self.checked(&name, &shapes, &FLOATS, |kind| if kind == 0 { groups } else { 1 })?;
+                (tensor, scales, [group, 1, 1, rows, rows][kind])
+            }
+            Format::Mxfp4 => {
+                let shaped = |last: &[usize]| [[&shape[..shape.len() - 1], last].concat()];
+                let (tensor, _) = self.checked(name, &shaped(&[groups, group / 2]), &[Dtype::U8], |_| columns / 2)?;
+                let name = format!("{}scales", name.trim_end_matches("blocks"));
+                (tensor, self.checked(&name, &shaped(&[groups]), &[Dtype::U8], |_| groups)?.0, 1)
+            }
         };
-        if shape != wanted {
-            let cause = format!("{name} has the shape {shape:?}, but the config calls for {wanted:?}");
-            return Err(Error::damaged(&shard.file.path, cause));
-        }
-        if !matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32) {
-            return Err(Error::Unsupported { what: format!("the type {dtype:?} of {name}"), remedy: VLLM_REMEDY });
-        }
-        Ok(Tensor {
-            file: shard.file.clone(),
-            start: shard.data_start + data_offsets.0 as u64,
-            row_bytes: (part.columns() * dtype.bitsize() / 8) as u64,
-            dtype: *dtype,
-        })
-    }
-}
-
-impl Tensor {
-    /// From stored values to little-endian BF16.
-    pub fn to_bf16<'a>(&self, stored: &'a [u8]) -> Cow<'a, [u8]> {
-        match self.dtype {
-            Dtype::BF16 => stored.into(),
-            _ => self.to_f32(stored).into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-        }
-    }
-
-    pub fn to_f32(&self, stored: &[u8]) -> Vec<f32> {
-        match self.dtype {
-            Dtype::BF16 => stored.as_chunks().0.iter().map(|bytes| bf16::from_le_bytes(*bytes).to_f32()).collect(),
-            Dtype::F16 => stored.as_chunks().0.iter().map(|bytes| f16::from_le_bytes(*bytes).to_f32()).collect(),
-            _ => stored.as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect(),
-        }
+        Ok(Tensor { scaling: Some(Box::new(Scaling { scales, shared_rows, groups })), ..tensor })
     }
 }
