@@ -16,7 +16,12 @@ from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
 BLOCK, LARGEST = 128, 448.0
-YARN: dict[str, Any] = {"rope_type": "yarn", "rope_theta": 150.0, "factor": 32.0, "original_max_position_embeddings": 64}
+YARN: dict[str, Any] = {
+    "rope_type": "yarn",
+    "rope_theta": 150.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 def in_blocks(name: str, weight: torch.Tensor) -> Tensors:
@@ -67,7 +72,9 @@ def write(
         for part, parameter in model.named_parameters():
             parameter.copy_(tensors[part].float() * tensors.get(f"{part}_scale", torch.ones(1)).float())
     else:
-        reading = (transformers.Mxfp4Config if narrow is in_mxfp4 else transformers.FineGrainedFP8Config)(dequantize=True)
+        reading = (transformers.Mxfp4Config if narrow is in_mxfp4 else transformers.FineGrainedFP8Config)(
+            dequantize=True
+        )
         model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=reading, dtype=torch.bfloat16, attn_implementation="eager"
         )

@@ -5,7 +5,9 @@ from kube import apply, eventually, kubectl
 from release import NAMESPACE, ONE_THREAD, because, model, names, pods, pool, status
 
 # Only the GPUs are to be scarce.
-MODEST = {"spec": {"containers": [ONE_THREAD["spec"]["containers"][0] | {"resources": {"requests": {"memory": "64Mi"}}}]}}
+MODEST = {
+    "spec": {"containers": [ONE_THREAD["spec"]["containers"][0] | {"resources": {"requests": {"memory": "64Mi"}}}]}
+}
 LARGE = {"engine": "vllm", "gpus": 4, "pools": ["gpu"]}
 
 

@@ -48,7 +48,9 @@ def record(body):
     assert status == 200, text
     *events, done = (event.removeprefix("data: ") for event in text.strip().split("\n\n"))
     assert done == "[DONE]"
-    events = [json.loads(it, object_hook=lambda it: {k: v for k, v in it.items() if k not in UNRECORDED}) for it in events]
+    events = [
+        json.loads(it, object_hook=lambda it: {k: v for k, v in it.items() if k not in UNRECORDED}) for it in events
+    ]
     with TAPE.open("a") as file:
         print(json.dumps({"key": key(json.loads(body)), "events": events}, separators=(",", ":")), file=file)
 
