@@ -1,7 +1,7 @@
 """Writes the tiny quantised checkpoints in tests/fixtures, each in its publisher's tensor layout.
 
-The logits beside each are those of transformers, which has read those very files. It needs another package for Red Hat's
-layout, so that one's weights are multiplied out here. Run it with the packages of scripts/requirements.txt.
+The logits beside each are those of transformers, which has read those very files. It needs another package for Red
+Hat's layout, so that one's weights are multiplied out here. Run it with the packages of scripts/requirements.txt.
 """
 
 import json
@@ -61,7 +61,8 @@ def write(
     (folder / "generation_config.json").unlink(missing_ok=True)
     write_tokenizer(folder)
 
-    tensors, ending = {}, "_proj" if narrow is in_mxfp4 else "_proj.weight"
+    tensors: Tensors = {}
+    ending = "_proj" if narrow is in_mxfp4 else "_proj.weight"
     for part, weight in load_file(folder / "model.safetensors").items():
         tensors |= narrow(part, weight.float()) if part.endswith(ending) else {part: weight.clone()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -139,8 +139,8 @@ impl Serve {
     pub async fn run(self) -> anyhow::Result<()> {
         let choice = self.settings.common.device.choose()?;
         let (device, fleet) = (choice.device(), self.fleet(&choice)?);
-        let native = Group::new(POOL, device, fleet);
-        let native = Group { region: self.region.clone(), price_per_hour: self.price_per_hour, ..native };
+        let (native, cache_bytes) = (Group::new(POOL, device, fleet), self.settings.cache().max_bytes);
+        let native = Group { region: self.region.clone(), price_per_hour: self.price_per_hour, cache_bytes, ..native };
         let children = Children::new(native, &choice);
         let models = self.models.follow(children.groups_for(), self.region).await?;
         if let Some(folder) = &self.usage_dir {

@@ -47,11 +47,14 @@ impl std::str::FromStr for Engine {
 pub struct VllmFields {
     /// In a cluster, an image that has `vllm` on its PATH. Left out, the chart's.
     #[schemars(length(min = 1, max = 512))]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
     /// Further arguments of `vllm serve`.
     #[schemars(length(max = 128))]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub args: Option<Vec<String>>,
     /// Variables for vLLM's process.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub env: Option<BTreeMap<String, String>>,
 }
 

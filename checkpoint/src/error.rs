@@ -40,6 +40,12 @@ pub enum Error {
     #[error("{0}")]
     NoRoom(String),
 
+    #[error(
+        "vLLM reads its {} of files from the cache, which has {}; raise --cache-size (`cache.size` in a GpuPool)",
+        ByteSize(*needed), ByteSize(*size),
+    )]
+    CacheTooSmall { needed: u64, size: u64 },
+
     #[error("its draft model cannot be used: {0}")]
     Draft(Box<Error>),
 

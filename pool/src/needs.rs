@@ -1,7 +1,7 @@
 //! What a model needs of a worker, in either engine.
 
 use rouse_api::rpc::Allowance;
-use rouse_checkpoint::{Error, Plans, Recipe, VllmPlan};
+use rouse_checkpoint::{Error, Plans, Recipe, Source, VllmPlan};
 
 use crate::Group;
 
@@ -59,7 +59,14 @@ impl Needs {
                 let id = serde_json::json!([id, order.arguments, order.environment]).to_string();
                 let allowance;
                 (allowance, order.kv_bytes) = plan.fit(&id, group.device, gpus, group.bytes_per_device())?;
-                Ok(allowance)
+                let (files, is_folder) =
+                    (&recipe.revision.files, matches!(recipe.revision.source.parse(), Ok(Source::Folder(_))));
+                match files.iter().map(|file| file.size).sum::<u64>() {
+                    needed if needed > group.cache_bytes && !is_folder => {
+                        Err(Error::CacheTooSmall { needed, size: group.cache_bytes })
+                    }
+                    _ => Ok(allowance),
+                }
             }
             _ => Err(Error::NoRoom("no pool has workers for its `engine`".into())),
         }

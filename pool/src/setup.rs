@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use rouse_api::rpc::Quantization;
 use rouse_api::rpc::{Access, Catalogue};
-use rouse_api::{Device, ModelSpec};
+use rouse_api::{Device, ModelSpec, Vllm};
 
 use crate::machine::{Condition, Fleet};
 use crate::needs::Needs;
@@ -35,6 +35,7 @@ pub struct Pinned {
     pub max_batch: NonZeroU32,
     pub quantization: Quantization,
     pub draft_source: Option<String>,
+    pub vllm: Option<Box<Vllm>>,
     /// With a commit in place of a branch or tag.
     pub exact_source: String,
     pub exact_draft_source: Option<String>,
@@ -55,6 +56,8 @@ pub struct Group {
     pub hosts: BTreeMap<u64, String>,
     pub unplaced: BTreeSet<u64>,
     pub device: Device,
+    /// What its workers may keep on disk.
+    pub cache_bytes: u64,
     pub region: Option<String>,
     /// Of a worker.
     pub price_per_hour: f64,
@@ -79,6 +82,7 @@ impl Group {
             hosts: BTreeMap::new(),
             unplaced: BTreeSet::new(),
             device,
+            cache_bytes: u64::MAX,
             region: None,
             price_per_hour: 0.0,
             fleet,

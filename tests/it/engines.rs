@@ -94,6 +94,27 @@ async fn a_reply_keeps_to_its_grammar_whatever_vllm_makes_of_that() {
 }
 
 #[tokio::test]
+async fn vllm_is_never_sent_a_list_of_tokens_that_would_end_it() {
+    let (mock, folder) = (Mock::new(), copy_of("granite"));
+    let edit = |name: &str, change: &dyn Fn(&mut Value)| {
+        let mut file = serde_json::from_slice(&std::fs::read(folder.path().join(name)).unwrap()).unwrap();
+        change(&mut file);
+        std::fs::write(folder.path().join(name), file.to_string()).unwrap();
+    };
+    edit("config.json", &|config| config["vocab_size"] = 2000.into());
+    edit("tokenizer.json", &|it| (400..2000).for_each(|id| it["model"]["vocab"][format!("7{id}")] = id.into()));
+    let (server, _folder) =
+        serve(&mock, json!({"m": {"source": folder.path()}}), &["--engine", "vllm"], &Vec::new()).await;
+    // The mock takes no notice of a bias.
+    assert_eq!(text(&complete(&server, &mock, "ax", json!({"guided_regex": "a[0-9]+"})).await), ["a0", "stop"]);
+    assert_eq!(calls(&mock), format!("3g {}4a 5", "4 ".repeat(24)));
+    let refused = mock.state().reply[1].to_string();
+    assert_eq!(mock.state().calls[1]["logit_bias"], json!({refused: -100.0}));
+    let bias = Value::from_iter((0..1001).map(|token| (token.to_string(), 1)));
+    server.refuses(COMPLETIONS, json!({"model": "m", "prompt": "a", "logit_bias": bias}), 400, "`logit_bias`").await;
+}
+
+#[tokio::test]
 async fn a_reply_goes_on_after_vllm_has_died_and_nothing_outlives_a_killed_worker() {
     let mock = Mock::new();
     let (server, _folder) = serve(&mock, json!({"m": {"engine": "vllm"}}), &[], &Vec::new()).await;
@@ -164,14 +185,42 @@ async fn on_gpus_it_sleeps_and_trades_them_with_native_workers() {
 
 #[tokio::test]
 async fn a_model_of_higher_priority_keeps_its_device() {
+    keeps_its_device(json!({"priority": 1})).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_must_stay_keeps_its_device() {
+    keeps_its_device(json!({"scaling": {"minReplicas": 1}})).await;
+}
+
+async fn keeps_its_device(native: Value) {
     let mock = Mock::new();
-    let models = json!({"m": {"engine": "vllm", "scaling": {"maxWait": "1500ms"}}, "a": {"priority": 1}});
+    let models = json!({"m": {"engine": "vllm", "scaling": {"maxWait": "1500ms"}}, "a": native});
     let (server, _folder) = serve(&mock, models, &["--min-residency", "100ms"], &Vec::new()).await;
     server.answer(COMPLETIONS, &json!({"model": "a", "prompt": "a", "max_tokens": 1})).await;
     let (worker, response) =
         (server.worker().await, server.post(COMPLETIONS, json!({"model": "m", "prompt": "a"})).await);
     assert!(response.text().await.unwrap().contains("hold the devices"));
     assert_eq!((server.worker().await, mock.starts().len()), (worker, 0));
+}
+
+#[tokio::test]
+async fn a_model_changes_its_engine_on_the_device_that_its_own_replica_must_keep() {
+    let (mock, scaling) = (Mock::new(), json!({"minReplicas": 1}));
+    let (server, folder) =
+        serve(&mock, json!({"m": {"scaling": scaling}}), &["--min-residency", "100ms"], &Vec::new()).await;
+    let (file, device) =
+        (folder.path().join("models.yaml"), |status: &Value| status["workers"][0]["device"] == "cpu: vLLM");
+    let native = std::fs::read_to_string(&file).unwrap();
+    for (manifest, is_vllm) in [(native.replace(r#""scaling""#, r#""engine":"vllm","scaling""#), true), (native, false)]
+    {
+        server.until_status(|it| it["models"][0]["replicas"] == 1).await;
+        std::fs::write(&file, manifest).unwrap();
+        server
+            .until_status(|it| it["models"][0]["replicas"] == 1 && it["workers"][1].is_null() && device(it) == is_vllm)
+            .await;
+        assert_eq!(mock.living() > 0, is_vllm);
+    }
 }
 
 #[tokio::test]

@@ -58,6 +58,9 @@ impl State {
         if self.refuses_grammars && call["structured_outputs"].is_object() {
             return (400, json!({"error": {"message": "Invalid structural tag specification."}}).to_string());
         }
+        let listed =
+            [call["allowed_token_ids"].as_array().map(Vec::len), call["logit_bias"].as_object().map(|it| it.len())];
+        assert!(listed.iter().all(|count| *count <= Some(1024)), "vLLM would have ended");
         let length = |call: &Value| call["prompt"].as_array().unwrap().len();
         let tokens: Vec<Value> = match call["allowed_token_ids"].get(0) {
             Some(first) => vec![first.clone()],

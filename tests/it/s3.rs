@@ -114,6 +114,12 @@ async fn vllm_reads_a_copy_in_the_cache_which_is_mended_and_evicted_as_any_entry
     wake("m").await;
     wake("other").await;
     assert!(!copy.exists() && fs::read_dir(cache.path()).unwrap().count() == 1);
+
+    let (server, _folder) =
+        crate::engines::serve(&mock, json!({"m": spec("s3://models/other")}), &["--cache-size", "1KiB"], &variables)
+            .await;
+    server.refuses(CHAT, chat(json!({})), 503, "raise --cache-size").await;
+    assert!(!server.log().contains("worker started"));
 }
 
 #[tokio::test]

@@ -529,10 +529,45 @@ spec:
                   source:
                     description: As the spec had it.
                     type: string
-                  workers:
-                    description: Which of the pool's workers served it, unless those were the native ones.
+                  vllm:
+                    description: Present if its engine was vLLM.
                     nullable: true
-                    type: string
+                    properties:
+                      gpus:
+                        description: As the spec had it.
+                        format: int32
+                        nullable: true
+                        type: integer
+                      settings:
+                        description: As the spec had them.
+                        properties:
+                          args:
+                            description: Further arguments of `vllm serve`.
+                            items:
+                              type: string
+                            maxItems: 128
+                            nullable: true
+                            type: array
+                          env:
+                            additionalProperties:
+                              type: string
+                            description: Variables for vLLM's process.
+                            nullable: true
+                            type: object
+                          image:
+                            description: In a cluster, an image that has `vllm` on its PATH. Left out, the chart's.
+                            maxLength: 512
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                      workers:
+                        description: Which of the pool's workers served it.
+                        type: string
+                    required:
+                    - settings
+                    - workers
+                    type: object
                 required:
                 - exactSource
                 - maxBatch

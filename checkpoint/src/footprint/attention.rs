@@ -25,6 +25,8 @@ pub struct Kept {
     pub per_token: f64,
     /// Windows and recurrent states, which do not grow with a request.
     pub per_request: f64,
+    /// Of the layers with windows, for each token that is being computed.
+    pub in_flight: f64,
 }
 
 fn kinds(shape: &Shape) -> impl Iterator<Item = Kind> {
@@ -84,24 +86,25 @@ pub fn kept(shape: &Shape, gpus: u32) -> Kept {
     let (gpus, size) = (f64::from(gpus), Option::<f64>::unwrap_or_default);
     let full = 2.0 * (shape.kv_heads() / gpus).max(1.0) * shape.head_dim() * 2.0;
     let layers = kinds(shape).map(|kind| match kind {
-        Kind::Full => (full, 0.0),
-        Kind::Sliding(window) => (0.0, window * full),
-        Kind::Latent => ((size(shape.kv_lora_rank) + size(shape.qk_rope_head_dim)) * 2.0, 0.0),
+        Kind::Full => [full, 0.0, 0.0],
+        Kind::Sliding(window) => [0.0, window * full, full],
+        Kind::Latent => [(size(shape.kv_lora_rank) + size(shape.qk_rope_head_dim)) * 2.0, 0.0, 0.0],
         Kind::Compressed(ratio) => {
             let index = |ratio| if ratio > MAX_INDEXED_RATIO { 0.0 } else { size(shape.index_head_dim) + 4.0 };
             let own = ratio.map_or(0.0, |ratio| (PACKED_HEAD_BYTES + index(ratio)) / ratio);
-            (own, size(shape.sliding_window) * PACKED_HEAD_BYTES)
+            [own, size(shape.sliding_window) * PACKED_HEAD_BYTES, PACKED_HEAD_BYTES]
         }
         Kind::DeltaRule => {
             let state = [shape.linear_num_value_heads, shape.linear_value_head_dim, shape.linear_key_head_dim];
-            (0.0, product(state) * 4.0 / gpus)
+            [0.0, product(state) * 4.0 / gpus, 0.0]
         }
         Kind::Mamba => {
-            (0.0, shape.hidden_size * shape.mamba_expand.unwrap_or(2.0) * size(shape.mamba_d_state) * 4.0 / gpus)
+            [0.0, shape.hidden_size * shape.mamba_expand.unwrap_or(2.0) * size(shape.mamba_d_state) * 4.0 / gpus, 0.0]
         }
     });
-    layers.fold(Kept::default(), |sum, (per_token, per_request)| Kept {
+    layers.fold(Kept::default(), |sum, [per_token, per_request, in_flight]| Kept {
         per_token: sum.per_token + per_token,
         per_request: sum.per_request + per_request,
+        in_flight: sum.in_flight + in_flight,
     })
 }

@@ -15,6 +15,8 @@ const WANTED_TOKENS: u32 = 32_768;
 /// The tokens in vLLM's largest default step on a GPU, and about how many copies of each one's state it holds.
 const STEP_TOKENS: f64 = 8192.0;
 const STATE_COPIES: f64 = 16.0;
+/// It holds a block back, and rounds a context up to whole ones, which have up to 256 tokens.
+const SPARE_TOKENS: f64 = 512.0;
 /// Python and PyTorch, in host memory, for each device.
 const PROCESS_BYTES: u64 = 2 << 30;
 /// On a GPU, what PyTorch does not count: the libraries, and the buffers between GPUs.
@@ -40,6 +42,8 @@ pub struct Shards {
     pub kv_bytes_per_token: u64,
     pub state_bytes_per_request: u64,
     pub floor_tokens: u64,
+    /// Of the workspace, what vLLM counts as KV.
+    spare_kv_bytes: u64,
     device: Device,
 }
 
@@ -85,10 +89,13 @@ impl VllmPlan {
         let step = STEP_TOKENS * shape.hidden_size * 2.0 * STATE_COPIES;
         let logits = f64::from(self.max_batch) * shape.vocab_size * 4.0 * 4.0;
         let own = if device == Device::Cpu { PROCESS_BYTES } else { LIBRARY_BYTES };
+        let in_flight = (2.0 * STEP_TOKENS).min(self.context().into());
+        let spare_kv = kept.per_token * SPARE_TOKENS + kept.in_flight * (in_flight + SPARE_TOKENS);
         Shards {
             gpus,
+            spare_kv_bytes: spare_kv as u64,
             weights_bytes: self.footprint.weights_bytes(gpus),
-            workspace_bytes: own + (step + logits) as u64,
+            workspace_bytes: own.saturating_add((step + logits + spare_kv) as u64),
             kv_bytes_per_token: kept.per_token.ceil() as u64,
             state_bytes_per_request: kept.per_request as u64,
             floor_tokens: KV_FLOOR_TOKENS.min(self.context().into()).next_multiple_of(BLOCK_TOKENS as u64),
@@ -153,6 +160,6 @@ impl VllmPlan {
             host_bytes: self.parked_bytes(shards),
             weights_bytes: shards.weights_bytes * u64::from(gpus),
         };
-        Ok((allowance, kv_tokens * shards.kv_bytes_per_token + shards.state_bytes_per_request))
+        Ok((allowance, kv_tokens * shards.kv_bytes_per_token + shards.state_bytes_per_request + shards.spare_kv_bytes))
     }
 }

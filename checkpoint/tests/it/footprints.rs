@@ -126,6 +126,14 @@ fn a_model_gets_the_fewest_gpus_that_leave_it_its_context() {
 }
 
 #[test]
+fn a_context_that_memory_limits_leaves_vllm_its_own_blocks() {
+    let plan = plan(&gpt_oss_20b());
+    let (allowance, kv_bytes) = plan.fit("", Device::Cpu, 1, plan.shards(Device::Cpu, 1).total_bytes()).unwrap();
+    // Its windows hold two steps too, which is more than this context.
+    assert!(allowance.max_context == 8192 && kv_bytes >= 2 * (8192 + 256) * 24_576, "{kv_bytes}");
+}
+
+#[test]
 fn a_config_with_any_sizes_gets_a_plan_or_a_refusal() {
     for config in [llama_70b(), gpt_oss_20b(), deepseek_v3(), deepseek_v4_flash()] {
         for (field, value) in

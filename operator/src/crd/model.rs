@@ -4,11 +4,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::CustomResource;
 use rouse_api::fields::ModelFields;
 use rouse_api::rpc::Quantization;
+use rouse_api::{Vllm, VllmFields};
 use rouse_pool::Pinned;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::kind::pool_of;
 
 #[derive(Clone, Debug, CustomResource, Deserialize, Serialize, JsonSchema)]
 #[serde(transparent)]
@@ -97,9 +96,20 @@ pub struct PinnedFields {
     /// With a commit in place of a branch or tag.
     #[serde(skip_serializing_if = "Option::is_none")]
     exact_draft_source: Option<String>,
-    /// Which of the pool's workers served it, unless those were the native ones.
+    /// Present if its engine was vLLM.
     #[serde(skip_serializing_if = "Option::is_none")]
-    workers: Option<String>,
+    vllm: Option<PinnedVllm>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
+pub struct PinnedVllm {
+    /// Which of the pool's workers served it.
+    workers: String,
+    /// As the spec had it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gpus: Option<i32>,
+    /// As the spec had them.
+    settings: VllmFields,
 }
 
 impl From<&Pinned> for PinnedFields {
@@ -108,8 +118,12 @@ impl From<&Pinned> for PinnedFields {
             source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, ..
         } = pinned.clone();
         let (max_context, max_batch) = (max_context.map(|it| it.get().into()), max_batch.get().into());
-        let workers = Some(pinned.group.clone()).filter(|group| pool_of(group) != group);
-        Self { source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, workers }
+        let vllm = pinned.vllm.as_deref().cloned().map(|Vllm { gpus, fields }| PinnedVllm {
+            workers: pinned.group.clone(),
+            gpus: gpus.and_then(|it| it.try_into().ok()),
+            settings: fields,
+        });
+        Self { source, exact_source, max_context, max_batch, quantization, draft_source, exact_draft_source, vllm }
     }
 }
 
@@ -123,12 +137,14 @@ impl ModelStatus {
             quantization,
             draft_source,
             exact_draft_source,
-            workers,
+            vllm,
         } = self.pinned.clone()?;
         let positive = |number: i64| NonZeroU32::new(number.try_into().ok()?);
         let (max_context, max_batch) = (max_context.and_then(positive), positive(max_batch)?);
-        let group = workers.or_else(|| self.pool.clone()).unwrap_or_default();
+        let group = vllm.as_ref().map(|it| it.workers.clone()).or_else(|| self.pool.clone()).unwrap_or_default();
+        let vllm = vllm.map(|it| Vllm { gpus: it.gpus.map(i32::unsigned_abs), fields: it.settings }.into());
         Some(Pinned {
+            vllm,
             group,
             source,
             exact_source,

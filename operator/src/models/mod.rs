@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use kube::core::DeserializeGuard;
 use kube::{Resource, ResourceExt};
 use rouse_api::rpc::Access;
-use rouse_api::{ModelName, ModelSpec, settle_aliases};
+use rouse_api::{ModelName, ModelSpec, Vllm, settle_aliases};
 use rouse_checkpoint::Source;
 use rouse_pool::{Definition, Pinned};
 
@@ -43,9 +43,7 @@ pub fn secret_of(model: &Seen) -> Option<Reference> {
 
 /// The pools that it may use, in order.
 fn groups(spec: &ModelSpec, namespace: &str, named: &[String], offers: &[Offer]) -> Result<Vec<String>, String> {
-    let admits =
-        |offer: &&Offer| offer.namespaces.as_ref().is_none_or(|allowed| allowed.iter().any(|it| it == namespace));
-    let mut open: Vec<&Offer> = offers.iter().filter(admits).collect();
+    let mut open: Vec<&Offer> = offers.iter().filter(|offer| offer.admits(namespace)).collect();
     open.sort_by(|a, b| {
         a.price.unwrap_or(f64::MAX).total_cmp(&b.price.unwrap_or(f64::MAX)).then(a.device_bytes.cmp(&b.device_bytes))
     });
@@ -114,15 +112,19 @@ fn define(
     // It may date from before a limit, or have been written by somebody else.
     let is_allowed = |it: &Pinned| {
         let full = |source: &String| source.parse::<Source>().map(|it| it.to_string()).unwrap_or_default();
+        // Other workers for vLLM may be another namespace's.
+        let is_of =
+            |vllm: &Vllm| Kind::all_for(vllm, &home, pool_of(&it.group)).iter().any(|kind| kind.group() == it.group);
+        let is_open = offers.iter().any(|offer| offer.name == pool_of(&it.group) && offer.admits(&home));
         check(full(&it.exact_source), &it.exact_draft_source.as_ref().map(full)).is_ok()
+            && allowed.check_vllm(&home, it.vllm.as_deref()).is_ok()
+            && it.vllm.as_deref().map_or(pool_of(&it.group) == it.group, |vllm| is_open && is_of(vllm))
     };
     let pinned = model.status.as_ref().and_then(ModelStatus::to_pinned).filter(is_allowed);
     let (access, mut groups) = (access.unwrap_or_default(), groups.unwrap_or_default());
     if let Some(vllm) = &spec.vllm {
         groups = groups.iter().flat_map(|pool| Kind::all_for(vllm, &home, pool)).map(|kind| kind.group()).collect();
     }
-    // Other workers for vLLM may be another namespace's.
-    let pinned = pinned.filter(|it| groups.contains(&it.group) || pool_of(&it.group) == it.group);
     (Definition { spec, access, groups, pinned, ..Definition::default() }, problem)
 }
 

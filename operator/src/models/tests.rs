@@ -63,6 +63,22 @@ fn a_model_for_vllm_gets_workers_of_each_size_and_its_own_only_where_that_is_all
 }
 
 #[test]
+fn a_pin_keeps_the_arguments_that_served_if_they_and_its_workers_are_the_namespaces_own() {
+    let spec = json!({"engine": "vllm", "gpus": 1, "pools": ["dear"], "vllm": {"args": ["--good"]}});
+    let own = check(vec![model("one", "m", 0, spec)], &[]).0.remove(0);
+    for (namespace, workers, is_kept) in
+        [("one", &*own.groups[0], true), ("one", "dear.vllm1", false), ("two", &own.groups[0], false)]
+    {
+        let mut object = json!(model(namespace, "m", 0, json!({"engine": "vllm"})).0.as_ref().unwrap());
+        let vllm = json!({"workers": workers, "gpus": 1, "settings": {"args": ["--good"]}});
+        object["status"] =
+            json!({"pinned": {"source": "org/m", "exactSource": "hf://org/m@a", "maxBatch": 1, "vllm": vllm}});
+        let pinned = check(vec![Arc::new(serde_json::from_value(object).unwrap())], &[]).0.remove(0).pinned;
+        assert_eq!(pinned.and_then(|it| it.vllm), own.spec.vllm.clone().filter(|_| is_kept), "{namespace} {workers}");
+    }
+}
+
+#[test]
 fn the_older_model_keeps_a_name_a_host_or_an_alias() {
     for (namespace, name, reason) in [
         ("two", "a.b", Some(NAME_TAKEN)),

@@ -70,6 +70,12 @@ pub struct Offer {
     pub device_bytes: u64,
 }
 
+impl Offer {
+    pub fn admits(&self, namespace: &str) -> bool {
+        self.namespaces.as_ref().is_none_or(|allowed| allowed.iter().any(|it| it == namespace))
+    }
+}
+
 fn is_leaving(node: &Node) -> bool {
     let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
     node.metadata.deletion_timestamp.is_some()
@@ -234,6 +240,7 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, grou
         nodes: open().filter(|_| spec.resource().is_some()).collect(),
         hosts: pods.iter().filter_map(|(number, pod)| Some((*number, pod::node(pod)?.to_owned()))).collect(),
         unplaced,
+        cache_bytes: spec.cache.size.bytes(),
         region: spec.region.clone(),
         price_per_hour: spec.price_per_hour.unwrap_or_default(),
         conditions,

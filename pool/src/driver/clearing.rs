@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::{Driver, WorkerKey};
-use crate::machine::{Condition, Event, Retirement};
+use crate::machine::{Condition, Event, Retirement, Worker};
 use crate::{Clearing, Group};
 
 /// How often it looks while a worker waits, since others become ready to go as time passes.
@@ -16,6 +16,8 @@ const PERIOD: Duration = Duration::from_millis(250);
 const SCHEDULING: Duration = Duration::from_secs(15);
 /// A node that was cleared in vain is left alone for this long.
 const RESPITE: Duration = Duration::from_secs(300);
+/// And after this many, so are all, since the worker is then likely to lack something else.
+const MAX_IN_VAIN: usize = 2;
 
 struct Attempt {
     waiter: WorkerKey,
@@ -88,11 +90,10 @@ impl Driver {
         let own = &self.units[waiter].group;
         let (mut free, mut candidates) = (*own.nodes.get(node).filter(|places| **places >= own.places)?, Vec::new());
         for (unit, it) in self.units.iter().enumerate().filter(|(_, it)| it.group.pool == own.pool) {
-            for worker in
-                it.machine.workers().filter(|worker| it.group.hosts.get(&worker.id.number).is_some_and(|it| it == node))
-            {
+            let is_here = |worker: &Worker| it.group.hosts.get(&worker.id.number).is_some_and(|host| host == node);
+            for worker in it.machine.workers().filter(|worker| is_here(worker)) {
                 free = free.saturating_sub(it.group.places);
-                let cost = it.machine.cost_of_ending(worker, priority).filter(|_| unit != waiter);
+                let cost = it.machine.cost_of_ending(worker, priority, is_here).filter(|_| unit != waiter);
                 candidates.extend(cost.map(|cost| ((unit, worker.id), it.group.places, cost)));
             }
         }
@@ -115,7 +116,8 @@ impl Driver {
             }
         }
         let begin = |&(waiter @ (unit, _), priority): &(WorkerKey, i32)| {
-            let is_open = |node: &&String| self.clearer.in_vain.iter().all(|it| (it.0, &it.1) != (unit, *node));
+            let tried: Vec<&String> = self.clearer.in_vain.iter().filter(|it| it.0 == unit).map(|it| &it.1).collect();
+            let is_open = |node: &&String| tried.len() < MAX_IN_VAIN && !tried.contains(node);
             let nodes = self.units[unit].group.nodes.keys().filter(is_open);
             let offers = nodes.filter_map(|node| Some((node, self.to_clear(unit, priority, node)?)));
             let (node, (leaving, _)) =

@@ -89,8 +89,6 @@ impl Driver {
     fn add(&mut self, definition: Definition) {
         let pinned = definition.pinned.as_ref().and_then(|it| self.unit_of(&it.group));
         let pinned = pinned.filter(|unit| *unit != NOWHERE && self.is_in_region(&definition, *unit));
-        let pinned =
-            pinned.filter(|unit| self.units[*unit].group.vllm_gpus.is_some() == definition.spec.vllm.is_some());
         let (name, unit) = (definition.spec.name.clone(), pinned.unwrap_or_else(|| self.best_unit(&definition, None)));
         let tracked = Tracked {
             home: Seat { unit, id: self.units[unit].machine.id_for(&name) },
@@ -119,6 +117,11 @@ impl Driver {
             let mut spec = Box::new(tracked.definition.spec.clone());
             // Its requests are answered elsewhere, so they would come and go before a replica had started.
             spec.scaling.min_replicas = spec.scaling.min_replicas.max((seat != tracked.home).into());
+            // Its successor may need these very devices.
+            let shares_pool = |next: Seat| self.units[next.unit].group.pool == self.units[seat.unit].group.pool;
+            if seat == tracked.home && tracked.next_home.is_some_and(shares_pool) {
+                spec.scaling.min_replicas = 0;
+            }
             let mut events = vec![(seat.unit, Event::Define(spec))];
             for (gateway, demand) in self.demands.iter().filter(|_| !self.model_at(seat).is_defined) {
                 let own = demand.models.iter().filter(|it| it.model == name.as_str());
@@ -211,6 +214,7 @@ impl Driver {
         let (wanted, home) = (self.wanted_unit(&self.models[name]), self.models[name].home);
         if let Some(abandoned) = self.tracked(name).next_home.take_if(|seat| seat.unit != wanted) {
             self.leave(name, abandoned);
+            self.define(name);
         }
         if wanted != home.unit {
             let next = Seat { unit: wanted, id: self.units[wanted].machine.id_for(name) };

@@ -26,10 +26,20 @@ pub struct Reading {
 impl Version {
     pub fn pinned(&self, group: &str) -> Pinned {
         let Described { spec, recipe, .. } = &self.described;
-        let ModelSpec { source, max_context, max_batch, quantization, draft_source, .. } = spec.clone();
+        let ModelSpec { source, max_context, max_batch, quantization, draft_source, vllm, .. } = spec.clone();
         let (group, exact_source) = (group.to_owned(), recipe.revision.source.clone());
         let exact_draft_source = recipe.draft.as_ref().map(|draft| draft.source.clone());
-        Pinned { group, source, max_context, max_batch, quantization, draft_source, exact_source, exact_draft_source }
+        Pinned {
+            group,
+            source,
+            max_context,
+            max_batch,
+            quantization,
+            draft_source,
+            vllm,
+            exact_source,
+            exact_draft_source,
+        }
     }
 }
 
@@ -45,6 +55,7 @@ impl Pinned {
             max_batch: self.max_batch,
             quantization: self.quantization,
             draft_source: self.draft_source.clone(),
+            vllm: self.vllm.clone(),
             ..latest.clone()
         }
     }
@@ -79,6 +90,8 @@ impl Driver {
         // If the spec's own files have failed to load, its branch may have been mended since.
         let is_of_use = |it: &Pinned| model.allowance.is_none() && !(model.has_failed_to_load && it.is_of(&spec));
         let pinned = tracked.pinned.clone().filter(is_of_use);
+        // vLLM's settings go with the image and the GPUs that they were for.
+        let pinned = pinned.filter(|it| it.group == group.name || it.vllm.is_none() && group.vllm_gpus.is_none());
         let task = self.readers.spawn(async move {
             let (name, fits) = (spec.name.clone(), |needs: &Needs| group.fits(Some(needs)));
             let outcome = match problem {

@@ -291,15 +291,17 @@ impl Machine {
     }
 
     /// If the whole worker may give way now to a model of that priority: the seconds of waiting that it would cause.
-    pub fn cost_of_ending(&self, worker: &Worker, priority: i32) -> Option<f64> {
+    /// Those for which `is_beside` holds may have to go with it.
+    pub fn cost_of_ending(&self, worker: &Worker, priority: i32, is_beside: impl Fn(&Worker) -> bool) -> Option<f64> {
         let of_replica = |replica: &Replica| {
             let (id, spec) = (replica.model, &self.models[replica.model.0].spec);
             if !replica.is_active() {
                 return Some(self.loss(id, Tier::Cached));
             }
             let victim = self.as_victim(worker.at(replica), replica);
-            let is_spare =
-                self.replicas(id).filter(|(_, it)| it.is_active()).count() > spec.scaling.min_replicas as usize;
+            let mut hosts: Vec<&Worker> = self.replicas(id).filter(|(_, it)| it.is_active()).map(|it| it.0).collect();
+            hosts.sort_by_key(|host| is_beside(host));
+            let is_spare = hosts.iter().take(spec.scaling.min_replicas as usize).all(|host| host.id != worker.id);
             (spec.priority <= priority && is_spare && victim.ready_at <= self.now).then_some(victim.cost)
         };
         worker.replicas.iter().filter(|it| !it.is_leaving()).map(of_replica).sum()

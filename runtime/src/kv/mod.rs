@@ -131,9 +131,13 @@ impl KvCache {
         self.cached.len()
     }
 
-    /// The full cached blocks, the last to be evicted first, and so each prefix from its start.
+    /// The full cached blocks, the last to be evicted first, and so each prefix from its start. Each is followed by its
+    /// window's, if there is one, so some come twice.
     pub fn hottest(&self) -> impl Iterator<Item = (Key, u32)> {
-        self.cached.values().rev().filter_map(|number| Some((self.blocks[*number as usize].key_if_full()?, *number)))
+        let full = self.cached.values().rev().filter_map(|it| Some((self.blocks[*it as usize].key_if_full()?, *it)));
+        let beside =
+            |key: Key| self.window.map(|_| key_beside(&key)).and_then(|key| Some((key, *self.index.get(&key)?)));
+        full.flat_map(move |block| [Some(block), beside(block.0)]).flatten()
     }
 
     /// The copies that must be made, in this order, before anything else happens to the KV.

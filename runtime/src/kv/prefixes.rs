@@ -31,7 +31,9 @@ impl Prefixes {
             if kept.blocks.len() == limit {
                 break;
             }
-            if let Some(content) = self.blocks.remove(&key).or_else(|| read(key, block?)) {
+            if !kept.blocks.contains_key(&key)
+                && let Some(content) = self.blocks.remove(&key).or_else(|| read(key, block?))
+            {
                 kept.hottest_first.push(key);
                 kept.blocks.insert(key, content);
             }

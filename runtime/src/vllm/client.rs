@@ -34,8 +34,9 @@ pub enum Fault {
 pub enum Constraint {
     None,
     Grammar(String),
-    /// It is for one token.
+    /// These two are for one token.
     OneOf(Vec<u32>),
+    NoneOf(Vec<u32>),
 }
 
 pub enum Event {
@@ -68,6 +69,15 @@ struct Logprobs {
     top_logprobs: Vec<Option<BTreeMap<String, f32>>>,
 }
 
+impl Constraint {
+    fn tokens(&self) -> Option<&[u32]> {
+        match self {
+            Self::OneOf(tokens) | Self::NoneOf(tokens) => Some(tokens),
+            Self::None | Self::Grammar(_) => None,
+        }
+    }
+}
+
 impl Fault {
     fn of(status: u64, error: &Value) -> Self {
         match (status, error["message"].as_str()) {
@@ -98,14 +108,17 @@ impl Choice {
 
 /// It goes on after the request's `generated`, and ends only at one of the `end_tokens` or after `max_tokens`.
 fn body(request: &GenerateRequest, max_tokens: usize, end_tokens: &[u32], constraint: Constraint) -> Value {
-    let sampling = request.sampling.clone().unwrap_or_default();
+    let mut sampling = request.sampling.clone().unwrap_or_default();
+    if let Constraint::NoneOf(tokens) = &constraint {
+        sampling.logit_bias.extend(tokens.iter().map(|token| (*token, -100.0)));
+    }
     // Calls with one seed would all begin with the same draw.
-    let call = (request.generated.len(), matches!(constraint, Constraint::OneOf(_)));
+    let call = (request.generated.len(), constraint.tokens().map(<[u32]>::len));
     let seed =
         u64::from_le_bytes(blake3::hash(format!("{} {call:?}", sampling.seed).as_bytes()).as_bytes().as_chunks().0[0]);
     let mut body = json!({
         "prompt": request.prompt.iter().chain(&request.generated).collect::<Vec<_>>(),
-        "max_tokens": max_tokens,
+        "max_tokens": constraint.tokens().map_or(max_tokens, |_| 1),
         "ignore_eos": true,
         "stop_token_ids": end_tokens,
         "cache_salt": blake3::hash(request.tenant.as_bytes()).to_string(),
@@ -126,9 +139,9 @@ fn body(request: &GenerateRequest, max_tokens: usize, end_tokens: &[u32], constr
         "stream_options": {"include_usage": true},
     });
     match constraint {
-        Constraint::None => {}
+        Constraint::None | Constraint::NoneOf(_) => {}
         Constraint::Grammar(grammar) => body["structured_outputs"] = json!({"structural_tag": grammar}),
-        Constraint::OneOf(tokens) => (body["allowed_token_ids"], body["max_tokens"]) = (tokens.into(), 1.into()),
+        Constraint::OneOf(tokens) => body["allowed_token_ids"] = tokens.into(),
     }
     body
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use rouse_api::Device;
 use rouse_api::rpc::{DeviceReport, GenerateRequest};
 use rouse_checkpoint::Cache;
-use tokio::sync::{Mutex, RwLock, watch};
+use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -55,8 +55,8 @@ pub struct Host {
     devices: Mutex<()>,
     /// And the one whose process sleeps, this. Even so it keeps some of each GPU, so there is room for no second.
     bed: Arc<Mutex<()>>,
-    /// Every request reads it, and one that runs alone writes.
-    trial: Arc<RwLock<()>>,
+    /// While a request that is to run alone holds it, no other starts. Those that have cannot be paused.
+    trial: Arc<Mutex<()>>,
     pulse: watch::Sender<Pulse>,
     /// Why the worker must end.
     failure: watch::Sender<Option<String>>,

@@ -23,6 +23,11 @@ use crate::load::Notes;
 use crate::meter::Meter;
 use crate::service::{Replies, TRIAL_DELAY};
 
+/// On a GPU, vLLM ends if a request allows more tokens than this by name, or biases more.
+const MAX_LISTED: usize = 1024;
+/// Where more are allowed, those that are not are ruled out as they come. After this many, the first that are must do.
+const MAX_RULED_OUT: usize = 24;
+
 pub struct Door {
     pub admission: Admission,
     pub load: watch::Sender<Load>,
@@ -146,6 +151,7 @@ impl Relay {
     }
 
     async fn next(&mut self) -> Result<GeneratedToken, Status> {
+        let mut ruled_out = Vec::new();
         loop {
             let mut call = self.call.take().unwrap_or_else(|| self.begin_call());
             let mut token = match call.event(&self.host).await {
@@ -165,12 +171,18 @@ impl Relay {
                 Some(Err(Fault::Broken(cause))) => return Err(Status::internal(format!("vLLM has failed: {cause}"))),
             };
             if let Some(judge) = &self.judge
-                && let Some(allowed) = Judge::judge(judge, token.token).await?
+                && let Some(mut allowed) = Judge::judge(judge, token.token).await?
             {
                 if call.is_redraw || allowed.is_empty() {
                     return Err(Status::internal("vLLM can give no token that the grammar allows"));
                 }
-                self.constraint = Constraint::OneOf(allowed);
+                ruled_out.push(token.token);
+                self.constraint = if allowed.len() > MAX_LISTED && ruled_out.len() <= MAX_RULED_OUT {
+                    Constraint::NoneOf(ruled_out.clone())
+                } else {
+                    allowed.truncate(MAX_LISTED);
+                    Constraint::OneOf(allowed)
+                };
                 continue;
             }
             self.request.generated.push(token.token);
@@ -193,6 +205,10 @@ impl Relay {
 
 pub async fn start(host: Arc<Host>, door: Arc<Door>, mut request: GenerateRequest) -> Result<Replies, Status> {
     let place = door.admission.admit(&request)?;
+    if request.sampling.as_ref().is_some_and(|it| it.logit_bias.len() > MAX_LISTED - MAX_RULED_OUT) {
+        let most = MAX_LISTED - MAX_RULED_OUT;
+        return Err(Status::invalid_argument(format!("`logit_bias` has more than the {most} tokens that vLLM takes")));
+    }
     let (mut judge, mut constraint) = (None, Constraint::None);
     if let Some(text) = request.grammar.take() {
         // So vLLM meets only grammars that compile within the limits.
@@ -201,10 +217,7 @@ pub async fn start(host: Arc<Host>, door: Arc<Door>, mut request: GenerateReques
         let plain = request.generated.is_empty().then(|| serde_json::from_str(&text).ok()).flatten();
         constraint = plain.map_or(constraint, |grammar| Constraint::Grammar(loosened(grammar).to_string()));
     }
-    let (mut alone, mut _shared) = match request.runs_alone {
-        true => (Some(host.trial.clone().write_owned().await), None),
-        false => (None, Some(host.trial.clone().read_owned().await)),
-    };
+    let mut alone = Some(host.trial.clone().lock_owned().await).filter(|_| request.runs_alone);
     let mut relay = Relay { host, door: door.clone(), request, judge, constraint, call: None };
     let replies = async_stream::try_stream! {
         door.load.send_modify(|it| it.requests += 1);
@@ -216,9 +229,7 @@ pub async fn start(host: Arc<Host>, door: Arc<Door>, mut request: GenerateReques
         for count in 1.. {
             let token = relay.next().await?;
             let (first, is_last) = (*first.get_or_insert_with(Instant::now), token.finish() != Finish::None);
-            if let Some(trial) = alone.take_if(|_| count >= TRIAL_TOKENS) {
-                _shared = Some(trial.downgrade());
-            }
+            alone.take_if(|_| count >= TRIAL_TOKENS);
             if is_last {
                 let computed = relay.request.prompt.len() - token.late_cached_tokens.unwrap_or_default() as usize;
                 door.load.send_modify(|it| it.meter.whole_request(computed, first - started, count, first.elapsed()));

@@ -35,6 +35,12 @@ async fn a_whole_context_fits_kv_for_half_of_its_layers_and_goes_on_from_the_cac
     let first = hosted.generate(request(&prompt, 8)).await.unwrap();
     let again = hosted.generate(request(&prompt, 8)).await.unwrap();
     assert_eq!((first.len(), again[0].cached_tokens, bits(&again)), (8, 2992, bits(&first)));
+    let roomy = Hosted::new("gpt-oss", Cpu::usual(), 8192).await;
+    roomy.generate(request(&prompt, 1)).await.unwrap();
+    roomy.bring(&[(PLACEMENT, Tier::Parked)]).await;
+    roomy.bring(&[(PLACEMENT, Tier::Serving)]).await;
+    let woken = roomy.generate(request(&prompt, 8)).await.unwrap();
+    assert!(woken[0].cached_tokens >= 960 && bits(&woken) == bits(&first), "{}", woken[0].cached_tokens);
     // With a draft model, nothing is freed.
     let whole = Hosted::new(Tiny { draft: Some("qwen3"), .."gpt-oss".into() }, Cpu::usual(), 3008).await;
     assert_eq!(bits(&whole.generate(request(&prompt, 8)).await.unwrap()), bits(&first));

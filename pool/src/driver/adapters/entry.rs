@@ -31,6 +31,7 @@ impl Fit {
             max_batch: spec.max_batch,
             quantization: Default::default(),
             draft_source: None,
+            vllm: None,
             exact_source: self.files.revision.source.clone(),
             exact_draft_source: None,
         }
