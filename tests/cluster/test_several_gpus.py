@@ -36,6 +36,6 @@ def test_idle_workers_give_up_their_node_to_a_model_that_needs_all_its_gpus(rous
         events = kubectl("get", "events", "-n", NAMESPACE, "--field-selector", "reason=Scheduled")
         assert "rouse-gpu.vllm4-" in events and "making room" in rouse.logs()
         rouse.answer("a")
-        assert gpus() == ["1"]
+        eventually("its pod to go", lambda: gpus() == ["1"])
     finally:
         kube.advertise_gpus(0)
