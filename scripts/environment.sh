@@ -58,6 +58,14 @@ use_conda() {
 use_minio() { use_conda minio minio-server; }
 use_prometheus() { use_conda prometheus prometheus; }
 
+# Installs Debian's Chromium on the machine, unless there is one on PATH.
+use_chromium() {
+  if ! command -v chromium >/dev/null; then
+    apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends chromium fonts-dejavu-core >/dev/null
+  fi
+}
+
 # use_debian NAME PACKAGE...: puts the programs of those Debian packages on PATH. They are unpacked
 # under $cache/NAME/root, because installing them would add services to the machine and replace
 # Docker's containerd.
