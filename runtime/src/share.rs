@@ -18,7 +18,7 @@ pub struct Claim {
     pub waiting: usize,
     /// For all its requests at once.
     pub working: usize,
-    /// Prefixes that no request holds.
+    /// Prefixes, or adapters, that no request holds.
     pub cached: usize,
 }
 

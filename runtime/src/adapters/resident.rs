@@ -61,13 +61,16 @@ impl<B: Backend> Residents<B> {
     pub fn claim(&self, scheduler: &Scheduler) -> Claim {
         let running = Choice::of(scheduler.running());
         let is_new = |it: &&Sequence| it.adapter.as_ref().is_some_and(|it| !running.ids.contains(&it.id));
+        let working = Choice::of(scheduler.running().chain(scheduler.waiting()));
+        let idle = self.all.values().filter(|it| !working.ids.contains(&it.adapter.id));
         Claim {
             block_bytes: 1,
             limit: usize::MAX,
             current: self.all.values().map(|it| bytes(&it.adapter)).sum(),
             running: running.bytes,
             waiting: running.bytes + Choice::of(scheduler.waiting().find(is_new).into_iter()).bytes,
-            working: Choice::of(scheduler.running().chain(scheduler.waiting())).bytes,
+            working: working.bytes,
+            cached: idle.map(|it| bytes(&it.adapter)).sum(),
             ..Claim::default()
         }
     }

@@ -121,3 +121,14 @@ async fn an_adapter_that_is_unknown_unreadable_or_without_room_fails_only_its_ow
     hosted.until_usage(|usage| usage.needed_bytes == planned + needed).await;
     assert_eq!(hosted.generate(request(&[7], 3)).await.unwrap().len(), 3);
 }
+
+#[tokio::test]
+async fn idle_adapters_stay_while_there_is_room_also_beyond_a_slab() {
+    let count = (17 << 20) / granite_bytes::<Cpu>("granite-all").await as usize;
+    let mut hosted = with_spare("granite", Cpu::usual(), 64 << 20).await;
+    let copies = Vec::from_iter((0..count).map(|_| endless("adapters/granite-all")));
+    for id in offer(&mut hosted, &Vec::from_iter(copies.iter().map(|it| it.path()))).await {
+        hosted.generate(through(&id, request(&[7], 1))).await.unwrap();
+    }
+    hosted.until(|it| it.is_some_and(|it| it.adapters.len() == count)).await;
+}
