@@ -11,12 +11,12 @@ pub struct Bench {
     #[arg(long, default_value = "http://127.0.0.1:8000")]
     url: String,
 
-    /// [default: the first that the server lists]
+    /// The model to ask [default: the first that the server lists]
     #[arg(long)]
     model: Option<String>,
 
     /// Sent as a bearer token
-    #[arg(long, value_name = "KEY", env = "ROUSE_API_KEY", hide_env_values = true)]
+    #[arg(long, value_name = "KEY", env = "ROUSE_API_KEY")]
     api_key: Option<String>,
 
     /// The BFCL categories to draw chat requests from; also parallel, parallel_multiple and irrelevance

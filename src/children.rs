@@ -12,6 +12,7 @@ use rouse_runtime::Memory;
 use tokio::sync::watch;
 
 use crate::device::{Choice, WorkerSettings};
+use crate::logs::Logs;
 
 pub struct Children {
     /// The native ones first.
@@ -49,20 +50,23 @@ impl Children {
     pub fn launcher(
         self,
         settings: &WorkerSettings,
+        logs: &Logs,
         choice: &Choice,
         sockets: &Path,
         clearing: watch::Receiver<Option<Clearing>>,
     ) -> anyhow::Result<Processes> {
         let Group { fleet: Fleet { device_bytes, host_bytes, max_workers, .. }, device, .. } = self.groups[0];
-        let [native, vllm] = [false, true]
-            .map(|runs_vllm| settings.arguments(device, runs_vllm, max_workers, Memory { device_bytes, host_bytes }));
+        let [native, vllm] = [false, true].map(|runs_vllm| {
+            let memory = Memory { device_bytes, host_bytes };
+            [settings.arguments(device, runs_vllm, max_workers, memory), logs.arguments()].concat()
+        });
         let gpus: Vec<(usize, u64)> = choice.gpus.iter().map(|gpu| (gpu.ordinal, gpu.memory_bytes)).collect();
         let of_each = (device_bytes + reserved_bytes(device)) * self.places as u64;
         let arguments = move |taken: &[usize], vllm_gpus: Option<u32>| {
             let taken = taken.iter().filter_map(|index| gpus.get(*index));
             let share = taken.clone().map(|(_, bytes)| of_each as f64 / *bytes as f64).fold(1.0, f64::min);
             let for_vllm = vllm_gpus.map(|gpus| [format!("--vllm-gpus={gpus}"), format!("--vllm-share={share}")]);
-            let own = taken.map(|(ordinal, _)| format!("--gpu={ordinal}")).chain(for_vllm.into_iter().flatten());
+            let own = taken.map(|(ordinal, _)| format!("--gpu-index={ordinal}")).chain(for_vllm.into_iter().flatten());
             if vllm_gpus.is_some() { &vllm } else { &native }.iter().cloned().chain(own.map(OsString::from)).collect()
         };
         Ok(Processes {

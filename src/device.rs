@@ -13,12 +13,13 @@ use rouse_cpu::{Cpu, Kernels};
 use rouse_cuda::Gpu;
 use rouse_runtime::Timeouts;
 
+use crate::cache::Folder;
+use crate::units;
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Wish {
-    /// A GPU if one can be used, and else the CPU
     Auto,
     Cpu,
-    /// NVIDIA GPUs. Without one that can be used, this is an error
     Cuda,
 }
 
@@ -55,7 +56,7 @@ impl Wish {
 
 #[derive(clap::Args)]
 pub struct Settings {
-    /// What to compute on
+    /// What to compute on. With auto, NVIDIA GPUs if any can be used, and else the CPU
     #[arg(long, env = "ROUSE_DEVICE", default_value = "auto")]
     pub device: Wish,
 
@@ -67,9 +68,8 @@ pub struct Settings {
     #[arg(long, env = "ROUSE_KERNELS", value_name = "SET", default_value = "auto")]
     kernels: Kernels,
 
-    /// Where packed weights and compiled kernels are kept [default: rouse/weights in $XDG_CACHE_HOME or ~/.cache]
-    #[arg(long, value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub folder: Folder,
 }
 
 impl Settings {
@@ -82,16 +82,8 @@ impl Settings {
         Cpu::new(self.kernels, self.threads(1))
     }
 
-    pub fn cache_folder(&self) -> PathBuf {
-        let standard = || {
-            let named = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-            named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")).join("rouse/weights")
-        };
-        self.cache_dir.clone().unwrap_or_else(standard)
-    }
-
     pub fn kernel_folder(&self) -> PathBuf {
-        self.cache_folder().join("kernels")
+        self.folder.path().join("kernels")
     }
 }
 
@@ -100,16 +92,16 @@ pub struct WorkerSettings {
     #[command(flatten)]
     pub common: Settings,
 
-    /// Beyond this, the weights least recently used are deleted from the cache
-    #[arg(long, value_name = "SIZE", default_value = "50GiB")]
+    /// Beyond this, the weights least recently used are deleted from the cache; 0 keeps nothing on disk
+    #[arg(long, env = "ROUSE_CACHE_SIZE", value_name = "SIZE", default_value = "50GiB", value_parser = units::size)]
     cache_size: ByteSize,
 
     /// After SIGTERM, requests have this long to finish. A worker's then go on elsewhere
-    #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "ROUSE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = units::time)]
     drain_timeout: Duration,
 
-    /// A worker exits if one step takes longer, and its requests go on elsewhere [default: 1m on a GPU, 10m on the CPU and for vLLM]
-    #[arg(long, env = "ROUSE_HANG_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
+    /// A worker exits if one step takes longer, and its requests go on elsewhere; 0 is no limit [default: 1m on a GPU, 10m on the CPU and for vLLM]
+    #[arg(long, env = "ROUSE_HANG_TIMEOUT", value_name = "TIME", value_parser = units::time)]
     hang_timeout: Option<Duration>,
 
     /// The program for models with `engine: vllm`
@@ -130,7 +122,7 @@ impl WorkerSettings {
     }
 
     pub fn cache(&self) -> Cache {
-        Cache { folder: self.common.cache_folder(), max_bytes: self.cache_size.as_u64() }
+        self.common.folder.cache(self.cache_size)
     }
 
     /// The command line of one of `workers` with these settings.

@@ -15,6 +15,7 @@ use tokio::net::TcpListener;
 
 use crate::follow::{self, Files};
 use crate::signals::Signals;
+use crate::units;
 
 #[derive(clap::Args)]
 pub struct Api {
@@ -39,7 +40,7 @@ pub struct Api {
     domain: Option<String>,
 
     /// The memory that requests may hold while they wait or run. Beyond it, they get 429
-    #[arg(long, value_name = "SIZE", default_value = "384MiB")]
+    #[arg(long, value_name = "SIZE", default_value = "384MiB", value_parser = units::size)]
     queue_memory: ByteSize,
 
     /// Log a line for each request, with its key's name, outcome, tokens and phases, and nothing of its content
@@ -121,7 +122,7 @@ pub struct Gateway {
     admin_listen: String,
 
     /// After SIGTERM, take new connections for this long, while load balancers hear of it
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::time)]
     shutdown_delay: Duration,
 }
 

@@ -8,6 +8,8 @@ use rouse_api::Device;
 use rouse_checkpoint::reserved_bytes;
 use rouse_pool::machine::Speeds;
 
+use crate::units;
+
 const MIB: u64 = 1 << 20;
 /// What pinned copies reach on sixteen lanes, in bytes per second.
 pub const PCIE_4: f64 = 22e9;
@@ -81,7 +83,7 @@ pub struct WakeSpeeds {
     source_speed: f64,
 
     /// The time that a worker's pod takes to start
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::time)]
     worker_start: Duration,
 }
 

@@ -8,19 +8,25 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use rouse_api::keys::{Key, new_key, with_key};
 
+use crate::command::examples;
+
 #[derive(clap::Subcommand)]
 pub enum Keys {
     /// Make an API key, store its hash, and print it once
+    #[command(after_help = examples(&[
+        ("For `rouse serve --api-keys`", "rouse keys create ci --file keys.yaml"),
+        ("For the chart, with limits", "rouse keys create web --secret rouse-keys -n rouse --tokens-per-minute 200000"),
+    ]))]
     Create {
         #[command(flatten)]
         terms: Terms,
 
         /// The file for --api-keys; it is made if it is absent
-        #[arg(long, value_name = "FILE", required_unless_present = "secret")]
+        #[arg(long, value_name = "FILE", required_unless_present = "secret", conflicts_with = "secret")]
         file: Option<PathBuf>,
 
         /// Or the chart's Secret, in the cluster of the current kubeconfig
-        #[arg(long, env = "ROUSE_KEYS_SECRET", value_name = "NAME")]
+        #[arg(long, value_name = "NAME")]
         secret: Option<String>,
 
         /// The Secret's namespace [default: the kubeconfig's]
@@ -46,15 +52,15 @@ pub struct Terms {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     priority: Option<i32>,
 
-    /// Beyond this, it gets 429
+    /// Beyond this many requests, it gets 429
     #[arg(long, value_name = "N")]
     requests_per_minute: Option<NonZeroU32>,
 
-    /// Likewise, of prompts and output
+    /// Beyond this many tokens of prompts and output, it gets 429
     #[arg(long, value_name = "N")]
     tokens_per_minute: Option<NonZeroU32>,
 
-    /// Likewise, of requests that wait or run
+    /// Beyond this many requests that wait or run, it gets 429
     #[arg(long, value_name = "N")]
     max_concurrency: Option<NonZeroU32>,
 }

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use crate::follow::Files;
 use crate::named_source::NamedSource;
+use crate::units;
 
 // The flags below are the defaults of manifests too.
 #[derive(Clone, clap::Args)]
@@ -22,24 +23,24 @@ pub struct Models {
     #[arg(value_name = "[NAME=]SOURCE", required_unless_present = "files")]
     sources: Vec<NamedSource>,
 
-    /// A file of `Model` manifests; may be repeated
+    /// A file of `Model` manifests, which is read again when it changes; may be repeated
     #[arg(short = 'f', long = "file", value_name = "FILE")]
     files: Vec<PathBuf>,
 
     /// Move a model to host memory this long after its last request ends
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = units::time)]
     park_after: Duration,
 
     /// Unload a model this long after its last request ends; a worker without models exits
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = units::time)]
     release_after: Duration,
 
     /// Fail a request that has waited this long in the queue
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = units::time)]
     max_wait: Duration,
 
     /// After a reply with tool calls, evict its model and its KV last for this long
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = units::time)]
     tool_wait: Duration,
 
     /// Limit a prompt and its reply to this many tokens [default: the checkpoint's context]
@@ -131,23 +132,29 @@ impl Models {
             aliases: aliases.into_iter().map(|name| Alias { name, weight: None }).collect(),
             ..defaults.clone()
         };
-        let mut specs: Vec<ModelSpec> = self.sources.iter().cloned().map(from_flag).collect();
-        for (path, content) in self.files.iter().zip(contents) {
-            let mut read = || {
-                for mut spec in read_manifests(content, &defaults)? {
-                    Source::normalise(&mut spec).with_context(|| format!("the model `{}`", spec.name))?;
-                    specs.push(spec);
-                }
-                anyhow::Ok(())
-            };
-            read().with_context(|| format!("cannot use {}", path.display()))?;
-        }
-        let mut sources = HashMap::new();
-        for ModelSpec { name, source, .. } in &specs {
-            if let Some(older) = sources.insert(name, source) {
+        let mut specs: Vec<ModelSpec> = Vec::new();
+        let mut places = HashMap::new();
+        let mut add = |spec: ModelSpec, place: String| {
+            if let Some(older) = places.insert(spec.name.clone(), place.clone()) {
                 bail!(
-                    "{source} cannot have the name `{name}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`"
+                    "{place} cannot have the name `{}`, which {older} has; rename one, with NAME=SOURCE or `metadata.name`",
+                    spec.name
                 );
+            }
+            specs.push(spec);
+            Ok(())
+        };
+        for source in &self.sources {
+            add(from_flag(source.clone()), source.source.to_string())?;
+        }
+        for (path, content) in self.files.iter().zip(contents) {
+            let unusable = || format!("cannot use {}", path.display());
+            for (line, mut spec) in read_manifests(content, &defaults).with_context(unusable)? {
+                let normalised = Source::normalise(&mut spec);
+                normalised
+                    .with_context(|| format!("the model `{}` at line {line}", spec.name))
+                    .with_context(unusable)?;
+                add(spec, format!("the model at line {line} of {}", path.display()))?;
             }
         }
         for (model, refusal) in settle_aliases(&mut specs, current) {

@@ -47,8 +47,9 @@ impl Prompt {
     fn print(&self, preview: &Preview, format: ToolFormat) -> anyhow::Result<()> {
         let input = std::io::read_to_string(std::io::stdin())
             .context("send chat requests on standard input, as JSON in UTF-8")?;
-        let mut refused = 0;
-        for request in Deserializer::from_str(input.trim_start_matches('\u{feff}')).into_iter::<Value>() {
+        let input = input.trim_start_matches('\u{feff}');
+        let (mut requests, mut refused) = (Deserializer::from_str(input).into_iter::<Value>(), 0);
+        while let (rest, Some(request)) = (input[requests.byte_offset()..].trim_start(), requests.next()) {
             let request = request.context("standard input is not JSON; send the bodies of chat requests")?;
             let outcome = preview.prompt(request.to_string().as_bytes());
             refused += usize::from(outcome.is_err());
@@ -58,7 +59,10 @@ impl Prompt {
                 }
                 Ok((prompt, _)) => say!("{prompt}"),
                 Err(message) if self.json => say!("{}", json!({"error": message})),
-                Err(message) => eprintln!("error: {message}"),
+                Err(message) => {
+                    let line = 1 + input[..input.len() - rest.len()].matches('\n').count();
+                    eprintln!("error: the request at line {line} of standard input: {message}");
+                }
             }
         }
         ensure!(refused == 0, "{refused} of the requests would be refused");

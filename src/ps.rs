@@ -3,21 +3,18 @@
 use std::time::Duration;
 
 use anyhow::Context;
+use reqwest::Method;
 use serde_json::Value;
 
+use crate::admin::Admin;
 use crate::table::{seconds, size, table};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Ps {
-    /// The address of `rouse serve`, or a gateway's admin port
-    #[arg(long, env = "ROUSE_URL", default_value = "http://127.0.0.1:8000")]
-    url: String,
-
-    /// For a server that asks for a key
-    #[arg(long, env = "ROUSE_API_KEY", value_name = "KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    #[command(flatten)]
+    admin: Admin,
 
     /// Print /status as it is
     #[arg(long)]
@@ -59,15 +56,8 @@ fn worker_row(worker: &Value) -> Vec<String> {
 
 impl Ps {
     pub async fn run(self) -> anyhow::Result<()> {
-        let base = self.url.trim_end_matches('/').trim_end_matches("/v1");
-        let url = format!("{}{base}/status", if base.contains("://") { "" } else { "http://" });
-        let request = reqwest::Client::new().get(&url).timeout(TIMEOUT);
-        let request = self.api_key.iter().fold(request, reqwest::RequestBuilder::bearer_auth);
-        let fetch = async { request.send().await?.error_for_status()?.json().await };
-        let remedy = || {
-            format!("cannot read {url}; start `rouse serve`, or give its address with --url and a key with --api-key")
-        };
-        let status: Value = fetch.await.map_err(reqwest::Error::without_url).with_context(remedy)?;
+        let status = self.admin.call(Method::GET, &["status"], Some(TIMEOUT)).await?;
+        let remedy = || self.admin.remedy();
         let (models, workers) = status["models"].as_array().zip(status["workers"].as_array()).with_context(remedy)?;
         if self.json {
             say!("{status:#}");

@@ -19,20 +19,25 @@ use crate::children::Children;
 use crate::device::{Choice, WorkerSettings};
 use crate::gateway::Api;
 use crate::gpu::PCIE_4;
+use crate::logs::Logs;
 use crate::memory::total_memory;
 use crate::models::Models;
 use crate::signals::Signals;
+use crate::units;
 
 /// The name of its one pool.
 const POOL: &str = "local";
 
 #[derive(clap::Args)]
 pub struct Serve {
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Models")]
     models: Models,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "API")]
     api: Api,
+
+    #[command(flatten, next_help_heading = "Workers")]
+    policy: Policy,
 
     /// The most worker processes [default: one for each GPU, or 1]
     #[arg(long, value_name = "N")]
@@ -40,11 +45,11 @@ pub struct Serve {
 
     /// Each worker's device memory, for the weights, workspace and KV of the models that serve. On a GPU, 1.75GiB
     /// of it is the worker's own [default: its share of the smallest GPU, or of half of the machine's]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
     memory: Option<ByteSize>,
 
     /// Each worker's memory for parked models [default: a quarter of the machine's, divided by --workers]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
     host_memory: Option<ByteSize>,
 
     /// Where this machine is. A Model that names `regions` is served only if this is among them
@@ -56,18 +61,11 @@ pub struct Serve {
     usage_dir: Option<PathBuf>,
 
     /// What a worker costs, by which usage is priced
-    #[arg(long, value_name = "PRICE", default_value = "0", value_parser = price)]
+    #[arg(long, value_name = "PRICE", default_value = "0", value_parser = units::price)]
     price_per_hour: f64,
 
     #[command(flatten)]
-    policy: Policy,
-
-    #[command(flatten)]
     settings: WorkerSettings,
-}
-
-fn price(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|price| (0.0..1e12).contains(price)).ok_or("use a number without a currency, such as 2.5")
 }
 
 // `replay` takes these too.
@@ -78,7 +76,7 @@ pub struct Policy {
     spare_workers: usize,
 
     /// A busy model serves at least this long before it gives way to one that waits
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::time)]
     min_residency: Duration,
 }
 
@@ -136,7 +134,7 @@ impl Serve {
         self.policy.fleet(workers, memory - reserved, host_bytes, speeds)
     }
 
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self, logs: &Logs) -> anyhow::Result<()> {
         let choice = self.settings.common.device.choose()?;
         let (device, fleet) = (choice.device(), self.fleet(&choice)?);
         let (native, cache_bytes) = (Group::new(POOL, device, fleet), self.settings.cache().max_bytes);
@@ -162,7 +160,7 @@ impl Serve {
         let pool_socket = sockets.path().join("pool");
         let pool_listener = UnixListener::bind(&pool_socket).context("set TMPDIR to a folder with a short path")?;
         let clearing = watch::Sender::default();
-        let launcher = children.launcher(&self.settings, &choice, sockets.path(), clearing.subscribe())?;
+        let launcher = children.launcher(&self.settings, logs, &choice, sockets.path(), clearing.subscribe())?;
         let pool = Pool {
             models,
             groups: launcher.devices.groups(),

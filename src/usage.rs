@@ -51,11 +51,11 @@ pub struct Usage {
     by: Vec<Column>,
 
     /// From this date or hour on, such as 2030-01-01 or 2030-01-01T08:00, in UTC unless it has an offset
-    #[arg(long, value_name = "TIME", value_parser = hour)]
+    #[arg(long, value_name = "DATE", value_parser = hour)]
     since: Option<Timestamp>,
 
     /// Up to this one, without it
-    #[arg(long, value_name = "TIME", value_parser = hour)]
+    #[arg(long, value_name = "DATE", value_parser = hour)]
     until: Option<Timestamp>,
 
     /// Print JSON instead of a table

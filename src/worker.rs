@@ -21,6 +21,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use crate::device::{Wish, WorkerSettings};
 use crate::follow;
 use crate::signals::Signals;
+use crate::units;
 
 /// An operator that is not the leader refuses, so it may take several tries to reach the one that is.
 const ANNOUNCE_ATTEMPTS: u32 = 40;
@@ -67,23 +68,23 @@ impl Pod {
 #[derive(clap::Args)]
 pub struct Worker {
     /// Serve on this Unix socket. The worker prints a line once it listens, and exits when its standard input closes
-    #[arg(long, value_name = "PATH", required_unless_present = "listen", conflicts_with = "listen")]
+    #[arg(long, value_name = "PATH", required_unless_present = "listen", conflicts_with = "Pod")]
     socket: Option<PathBuf>,
 
     #[command(flatten)]
     pod: Option<Pod>,
 
     /// For the weights, workspace and KV of the models that serve
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = units::size)]
     memory: ByteSize,
 
     /// For parked models
-    #[arg(long, value_name = "SIZE", default_value = "0")]
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
     host_memory: ByteSize,
 
     /// Which GPU, counted from 0; may be repeated for vLLM [default: the first that can be used]
     #[arg(long, value_name = "N")]
-    gpu: Vec<usize>,
+    gpu_index: Vec<usize>,
 
     /// Supervise vLLM on this many devices, instead of computing
     #[arg(long, value_name = "N")]
@@ -107,7 +108,7 @@ impl Worker {
                 program: self.settings.vllm.clone(),
                 device,
                 gpus,
-                ordinals: self.gpu.clone(),
+                ordinals: self.gpu_index.clone(),
                 share: self.vllm_share,
                 may_park: self.host_memory.as_u64() > 0,
                 cache: self.settings.cache(),
@@ -120,7 +121,7 @@ impl Worker {
         }
         match choice.gpus.first() {
             Some(first) => {
-                let cuda = Cuda::open(*self.gpu.first().unwrap_or(&first.ordinal), &settings.kernel_folder())?;
+                let cuda = Cuda::open(*self.gpu_index.first().unwrap_or(&first.ordinal), &settings.kernel_folder())?;
                 self.compute(cuda).await
             }
             None => {
@@ -139,7 +140,7 @@ impl Worker {
 
     async fn serve(self, worker: Service<impl Hosting>, device: Device, name: &str) -> anyhow::Result<()> {
         let (timeouts, mut signals) = (self.settings.timeouts(device, self.vllm_gpus.is_some()), Signals::new()?);
-        tracing::info!(pid = std::process::id(), device = name, gpu = self.gpu.first(), "worker started");
+        tracing::info!(pid = std::process::id(), device = name, gpu = self.gpu_index.first(), "worker started");
         if let Some(pod) = self.pod {
             let address = SocketAddr::new(pod.listen, WORKER_PORT);
             let identity = follow::identity(&pod.peer_certs).await?;

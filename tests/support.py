@@ -16,6 +16,8 @@ REFERENCE = json.loads((Path(__file__).parent / "e2e" / "reference.json").read_t
 SOURCE = f"hf://{REFERENCE['model']}@{REFERENCE['commit']}"
 ENVIRONMENT = {key: value for key, value in os.environ.items() if not key.startswith("AWS_")}
 ENVIRONMENT["AWS_EC2_METADATA_DISABLED"] = "true"
+# The suites read it so, also when they run in a pod.
+ENVIRONMENT["ROUSE_LOG_FORMAT"] = "text"
 
 
 def eventually(what, probe, seconds=120, pause=0.05):

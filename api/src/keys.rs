@@ -4,10 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_saphyr::Spanned;
 use sha2::{Digest, Sha256};
 
-use crate::ModelName;
+use crate::{ModelName, yaml};
 
 const VERSION: u32 = 1;
 const PREFIX: &str = "rouse_";
@@ -26,13 +28,24 @@ pub enum KeysError {
     Twice(String, String),
     #[error("`{0}` is not a model's name, nor the start of one followed by `*`; correct it")]
     BadModel(String),
+    #[error("a second document begins at line {0}; put all keys in one list")]
+    Second(u64),
+    #[error("at line {0}, {1}")]
+    At(u64, Box<Self>),
+}
+
+impl KeysError {
+    fn at(self, line: u64) -> Self {
+        let cause = self.to_string();
+        if cause.contains(PREFIX) { without_keys(cause, Some(line)) } else { Self::At(line, self.into()) }
+    }
 }
 
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-struct File {
+struct File<K> {
     version: u32,
-    keys: Option<Vec<Key>>,
+    keys: Option<Vec<K>>,
 }
 
 /// A key, and what it may do. The default is that of everybody, where no key is asked for.
@@ -91,42 +104,53 @@ impl Key {
 #[derive(Debug, PartialEq)]
 pub struct Keys(HashMap<[u8; 32], Arc<Key>>);
 
-fn parse<T: serde::de::DeserializeOwned>(content: &[u8]) -> Result<T, KeysError> {
-    let text = str::from_utf8(content).map_err(|_| KeysError::Malformed("it is not UTF-8".into()))?;
-    let mut options = serde_saphyr::Options::default();
-    options.with_snippet = false;
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| without_keys(error.to_string()))
+/// Somebody may have put plain keys in the file, and a complaint would quote them.
+fn without_keys(cause: String, line: Option<u64>) -> KeysError {
+    let place = line.map(|line| format!(" at line {line}")).unwrap_or_default();
+    KeysError::Malformed(if cause.contains(PREFIX) {
+        format!("it holds a key itself{place}, not its hash")
+    } else {
+        cause
+    })
 }
 
-/// Somebody may have put plain keys in the file, and a complaint would quote them.
-fn without_keys(cause: String) -> KeysError {
-    KeysError::Malformed(if cause.contains(PREFIX) { "it holds a key itself, not its hash".into() } else { cause })
+/// The file's one document.
+fn parse<T: DeserializeOwned>(content: &[u8]) -> Result<T, KeysError> {
+    let documents = yaml::documents::<Spanned<T>>(content).map_err(|flaw| without_keys(flaw.cause, flaw.line))?;
+    let mut documents = documents.into_iter();
+    match (documents.next(), documents.next()) {
+        (Some(only), None) => Ok(only.value),
+        (_, Some(second)) => Err(KeysError::Second(second.referenced.line())),
+        (None, _) => Err(KeysError::Malformed("it is empty".into())),
+    }
 }
 
 impl Keys {
     pub fn read(content: &[u8]) -> Result<Self, KeysError> {
         #[derive(Deserialize)]
         struct Versioned {
-            version: u32,
+            version: Spanned<u32>,
         }
-        match parse::<Versioned>(content)?.version {
-            VERSION => {}
-            other => return Err(KeysError::Version(other)),
+        let version = parse::<Versioned>(content)?.version;
+        if version.value != VERSION {
+            return Err(KeysError::Version(version.value).at(version.referenced.line()));
         }
-        let (mut keys, mut names) = (HashMap::new(), HashSet::new());
-        for key in parse::<File>(content)?.keys.unwrap_or_default() {
-            let (name, mut hash) = (key.name.clone(), [0; 32]);
-            key.check().map_err(|error| without_keys(error.to_string()))?;
-            hex::decode_to_slice(&key.sha256, &mut hash)
-                .map_err(|_| KeysError::Malformed(format!("the `sha256` of `{name}` is not 64 hex digits")))?;
-            if !names.insert(name.clone()) {
-                return Err(KeysError::Taken(name));
-            }
-            if let Some(other) = keys.insert(hash, Arc::new(key)) {
-                return Err(KeysError::Twice(other.name.clone(), name));
-            }
+        let (mut keys, mut names) = (Self(HashMap::new()), HashSet::new());
+        for key in parse::<File<Spanned<Key>>>(content)?.keys.unwrap_or_default() {
+            keys.add(key.value, &mut names).map_err(|error| error.at(key.referenced.line()))?;
         }
-        Ok(Self(keys))
+        Ok(keys)
+    }
+
+    fn add(&mut self, key: Key, names: &mut HashSet<String>) -> Result<(), KeysError> {
+        let (name, mut hash) = (key.name.clone(), [0; 32]);
+        key.check()?;
+        hex::decode_to_slice(&key.sha256, &mut hash)
+            .map_err(|_| KeysError::Malformed(format!("the `sha256` of `{name}` is not 64 hex digits")))?;
+        if !names.insert(name.clone()) {
+            return Err(KeysError::Taken(name));
+        }
+        self.0.insert(hash, Arc::new(key)).map_or(Ok(()), |other| Err(KeysError::Twice(other.name.clone(), name)))
     }
 
     pub fn find(&self, secret: &str) -> Option<&Arc<Key>> {
@@ -138,12 +162,17 @@ pub fn new_key() -> String {
     format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>()))
 }
 
-/// The file's content with one more key. It may be empty. Its comments stay, unless its list is written
+/// The file's content with one more key. It may be empty. Its comments and line ends stay, unless its list is written
 /// in a way that cannot be added to.
 pub fn with_key(content: &[u8], key: &Key, secret: &str) -> Result<String, KeysError> {
     key.check()?;
-    let first = format!("version: {VERSION}\nkeys:\n");
-    let content = if content.trim_ascii().is_empty() { first.as_bytes() } else { content };
+    let mut text = String::from_utf8_lossy(content).into_owned();
+    let end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let is_new = yaml::documents::<IgnoredAny>(content).is_ok_and(|documents| documents.is_empty());
+    if is_new {
+        text = format!("{}{end}version: {VERSION}{end}keys:", text.trim_end()).trim_start().to_owned();
+    }
+    let content = if is_new { text.as_bytes() } else { content };
     let mut wanted = Keys::read(content)?;
     if wanted.0.values().any(|other| other.name == key.name) {
         return Err(KeysError::Taken(key.name.clone()));
@@ -152,15 +181,15 @@ pub fn with_key(content: &[u8], key: &Key, secret: &str) -> Result<String, KeysE
     let key = Key { sha256: hex::encode(hash), ..key.clone() };
     wanted.0.insert(hash.into(), Arc::new(key.clone()));
 
-    let (text, fields) = (String::from_utf8_lossy(content), serde_json::json!(key));
+    let fields = serde_json::json!(key);
     let fields = fields.as_object().into_iter().flatten().map(|(name, value)| format!("{name}: {value}"));
     let is_item = |line: &&str| line.trim_start().starts_with("- ");
     let indent = text.lines().find(is_item).map_or("", |line| &line[..line.len() - line.trim_start().len()]);
-    let appended = format!("{}\n{indent}- {{{}}}\n", text.trim_end(), fields.collect::<Vec<_>>().join(", "));
+    let appended = format!("{}{end}{indent}- {{{}}}{end}", text.trim_end(), fields.collect::<Vec<_>>().join(", "));
     if Keys::read(appended.as_bytes()).is_ok_and(|keys| keys == wanted) {
         return Ok(appended);
     }
-    let mut file: File = parse(content)?;
+    let mut file: File<Key> = parse(content)?;
     file.keys.get_or_insert_default().push(key);
     serde_saphyr::to_string(&file).map_err(|error| KeysError::Malformed(error.to_string()))
 }
@@ -212,22 +241,50 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_named_and_no_key_is_quoted() {
-        let one = with_key(b"", &named("a"), "abc").unwrap();
-        for (content, name, mention) in [
-            (one.clone(), "a", "is taken"),
-            (one.clone(), "A b", "not a name"),
-            (one.replace("version: 1", "version: 2\nmore: 1"), "b", "upgrade Rouse"),
-            (one.replace("ba78", ""), "b", "64 hex digits"),
-            (one.replace("name", "nmae"), "b", "`nmae`"),
-            (one.replace("{", "{maxConcurency: 1, "), "b", "`maxConcurency`"),
-            (one.replace("{", "{models: [a*b], "), "b", "`a*b`"),
-            (one.replace("{", &format!("{{tenant: {}, ", new_key())), "b", "a key itself"),
-            (format!("{one}- {{name: c, sha256: {HASH}}}"), "b", "the same `sha256`"),
-            (new_key(), "b", "rouse keys create"),
+    fn a_file_means_the_same_however_it_was_saved() {
+        let clean = format!("version: 1\nkeys:\n- name: a\n  sha256: {HASH}\n  models: [m]\n");
+        for text in [
+            format!("\u{feff}{clean}"),
+            clean.replace('\n', "\r\n"),
+            clean.replace('\n', " # Why.\n\n"),
+            format!("# Keys.\n---\n---\n{clean}---\n# None.\n"),
+            clean.trim_end().replace(HASH, &HASH.to_uppercase()).replace("m]", "'m',]"),
         ] {
-            let error = with_key(content.as_bytes(), &named(name), "other").unwrap_err().to_string();
-            assert!(error.contains(mention) && !error.contains(PREFIX), "{error}");
+            let keys = Keys::read(text.as_bytes()).unwrap_or_else(|error| panic!("{text:?}: {error}"));
+            assert!(keys.find("abc").is_some_and(|key| key.name == "a" && key.may_use("m") && !key.may_use("n")));
+        }
+        for (before, after) in
+            [("", "version: 1\nkeys:\n- {"), ("# Mine.\r\n", "# Mine.\r\nversion: 1\r\nkeys:\r\n- {")]
+        {
+            assert!(with_key(before.as_bytes(), &named("a"), "abc").unwrap().starts_with(after), "{before:?}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line_and_no_key_is_quoted() {
+        let one = with_key(b"", &named("a"), "abc").unwrap();
+        for (content, line, mention) in [
+            (one.replace("version: 1", "version: 2\nmore: 1"), 1, "upgrade Rouse"),
+            (one.replace("ba78", ""), 3, "64 hex digits"),
+            (one.replace("name", "nmae"), 3, "`nmae`"),
+            (one.replace("\"a\"", "A b"), 3, "not a name"),
+            (one.replace("{", "{maxConcurency: 1, "), 3, "`maxConcurency`"),
+            (one.replace("{", "{models: [a*b], "), 3, "`a*b`"),
+            (one.replace("{", &format!("{{tenant: {}, ", new_key())), 3, "a key itself"),
+            (one.replace("{", &format!("{{{}: 1, ", new_key())), 3, "a key itself"),
+            (format!("{one}- {{name: c, sha256: {HASH}}}"), 4, "the same `sha256`"),
+            (format!("{one}\n- name: a\n  sha256: {}", "f".repeat(64)), 5, "is taken"),
+            (format!("{one}---\n{one}"), 5, "one list"),
+            (new_key(), 1, "rouse keys create"),
+        ] {
+            let error = Keys::read(content.as_bytes()).unwrap_err().to_string();
+            assert!(
+                error.contains(mention) && error.contains(&format!("line {line}")) && !error.contains(PREFIX),
+                "{error}"
+            );
+        }
+        for (name, mention) in [("a", "is taken"), ("A b", "not a name")] {
+            assert!(with_key(one.as_bytes(), &named(name), "other").unwrap_err().to_string().contains(mention));
         }
     }
 }

@@ -15,6 +15,7 @@ mod spec;
 mod tool_fields;
 mod tool_format;
 mod vllm;
+mod yaml;
 
 use std::time::Duration;
 

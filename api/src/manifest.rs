@@ -5,19 +5,17 @@ use std::collections::BTreeMap;
 
 use serde::de::{Error as _, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_saphyr::Spanned;
 
 use crate::fields::{ModelFields, from_text};
-use crate::{ModelName, ModelSpec};
-
-/// In one file.
-const MAX_MANIFESTS: usize = 100_000;
+use crate::{ModelName, ModelSpec, yaml};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ManifestError {
     #[error("{0}")]
     Malformed(String),
-    #[error("the model `{model}`: {cause}")]
-    Invalid { model: ModelName, cause: String },
+    #[error("the model `{model}` at line {line}: {cause}")]
+    Invalid { model: ModelName, line: u64, cause: String },
 }
 
 #[derive(Deserialize)]
@@ -79,13 +77,16 @@ impl<'de> Visitor<'de> for Manifest {
     }
 }
 
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct Name(#[serde(deserialize_with = "from_text")] ModelName);
+
 /// With the fields that `kubectl get` writes, which mean nothing outside a cluster.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 #[expect(dead_code)]
 struct Metadata {
-    #[serde(deserialize_with = "from_text")]
-    name: ModelName,
+    name: Spanned<Name>,
     namespace: Option<String>,
     labels: Option<BTreeMap<String, IgnoredAny>>,
     annotations: Option<BTreeMap<String, IgnoredAny>>,
@@ -98,20 +99,13 @@ struct Metadata {
     uid: Option<IgnoredAny>,
 }
 
-/// Reads YAML documents, or JSON. What a manifest leaves out comes from `defaults`.
-pub fn read_manifests(content: &[u8], defaults: &ModelSpec) -> Result<Vec<ModelSpec>, ManifestError> {
-    let text = str::from_utf8(content).map_err(|_| ManifestError::Malformed("it is not UTF-8; save it so".into()))?;
-    let mut options = serde_saphyr::Options::default();
-    options.with_snippet = false;
-    if let Some(budget) = &mut options.budget {
-        (budget.max_documents, budget.max_nodes, budget.max_events) = (MAX_MANIFESTS, usize::MAX, usize::MAX);
-        // One anchor for the scaling of every model is an ordinary file.
-        budget.enforce_alias_anchor_ratio = false;
-    }
-    let manifests: Vec<Manifest> = serde_saphyr::from_str_multiple_with_options(text, options)
-        .map_err(|error| ManifestError::Malformed(error.to_string()))?;
+/// Reads YAML documents, or JSON. What a manifest leaves out comes from `defaults`. Each comes with the line of its name.
+pub fn read_manifests(content: &[u8], defaults: &ModelSpec) -> Result<Vec<(u64, ModelSpec)>, ManifestError> {
+    let manifests: Vec<Manifest> = yaml::documents(content).map_err(|flaw| ManifestError::Malformed(flaw.cause))?;
     let spec = |(Metadata { name, namespace, .. }, spec): (_, ModelFields)| {
-        spec.to_spec(name.clone(), namespace, defaults).map_err(|cause| ManifestError::Invalid { model: name, cause })
+        let (line, Name(model)) = (name.referenced.line(), name.value);
+        let spec = spec.to_spec(model.clone(), namespace, defaults);
+        Ok((line, spec.map_err(|cause| ManifestError::Invalid { model, line, cause })?))
     };
     manifests.into_iter().filter_map(|manifest| manifest.0).map(spec).collect()
 }
@@ -132,7 +126,8 @@ mod tests {
     }
 
     fn read(text: &str) -> Result<Vec<ModelSpec>, String> {
-        read_manifests(text.as_bytes(), &ModelSpec::default()).map_err(|error| error.to_string())
+        let specs = read_manifests(text.as_bytes(), &ModelSpec::default()).map_err(|error| error.to_string())?;
+        Ok(specs.into_iter().map(|(_, spec)| spec).collect())
     }
 
     #[test]
@@ -185,6 +180,11 @@ mod tests {
             format!("\u{feff}{text}"),
             text.replace('\n', "\r\n"),
             format!("---\n# none\n---\n{text}---\n"),
+            format!("\u{feff}# Mine.\r\n\r\n---\r\n{}\r\n...\r\n", text.replace('\n', " \t\r\n\r\n")),
+            // Two files that each begin with a mark, joined by `cat`.
+            format!("\u{feff}{}\u{feff}---\n{text}", pool.trim_end_matches("---\n")),
+            text.trim_end().to_owned(),
+            text.replace("1m30s", "90s").replace("2h", "'120m'").replace("500ms", "0.5s"),
         ] {
             assert_eq!(read(&text).unwrap(), std::slice::from_ref(&want));
         }
@@ -203,7 +203,9 @@ mod tests {
             (manifest("scaling: {parkafter: 1s}"), &["`parkafter`", "parkAfter"]),
             (manifest("scaling: {parkAfter: 60}"), &["`60` is not a time", "line 6"]),
             (manifest("scaling: {minReplicas: 3, maxReplicas: 2}"), &["`m`", "raise `maxReplicas`"]),
-            (manifest("regions: []"), &["`regions` is empty"]),
+            (manifest("regions: []"), &["`regions` is empty", "line 3"]),
+            (format!("\u{feff}#\r\n---\r\n---\r\n{}", manifest("regions: []")), &["`m` at line 6"]),
+            (manifest("").replace("  source", "\tsource"), &["tab", "line 5"]),
             (manifest("tools: {slim: true}"), &["`slim`", "slimSchemas", "line 6"]),
             (manifest("tools: {resultCache: [{name: f}]}"), &["lifetime"]),
             (manifest("tools: {resultCache: [{name: f, lifetime: 1s}, {name: f, lifetime: 2s}]}"), &["`f` twice"]),
@@ -237,7 +239,7 @@ mod tests {
             (manifest("").replace("source: org/m", "priority: 1"), &["source"]),
         ] {
             let error = read(&text).unwrap_err();
-            assert!(mentions.iter().all(|mention| error.contains(mention)), "{error}");
+            assert!(mentions.iter().chain(&["line "]).all(|mention| error.contains(mention)), "{error}");
         }
     }
 }

@@ -122,7 +122,7 @@ networkPolicy:
   enabled: true
   # Who may reach the API. Empty is anybody.
   apiFrom: []
-  # Who may reach /status and /metrics, which ask for no key. Empty is nobody.
+  # Who may reach the admin routes, where only waking and parking ask for a key. Empty is nobody.
   adminFrom:
     - namespaceSelector: {}
 

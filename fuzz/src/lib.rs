@@ -50,6 +50,30 @@ fn requests() -> Vec<Vec<u8>> {
         json!({"messages": user, "guided_choice": ["a", "b"], "reasoning_effort": "low"}),
         json!({"messages": user, "guided_grammar": "root ::= \"a\" b{1,2}\nb ::= [0-9]+ | root"}),
         json!({"messages": user, "functions": [{"name": "f", "parameters": schema}], "chat_template_kwargs": {"a": 1}}),
+        json!({
+            "instructions": "Be brief",
+            "input": [
+                {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+                {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+                {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
+                {"type": "function_call_output", "call_id": "1", "output": "7"},
+            ],
+            "tools": [{"type": "function", "name": "f", "parameters": {}}],
+            "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+            "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+        }),
+        json!({
+            "system": [{"type": "text", "text": "Be brief"}],
+            "messages": [
+                user[0],
+                {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "7", "is_error": true}]},
+            ],
+            "tools": [{"name": "f", "input_schema": {}}],
+            "tool_choice": {"type": "tool", "name": "f"},
+            "thinking": {"type": "disabled"},
+            "stop_sequences": ["a"],
+        }),
     ];
     cases.chain(own).map(|request| request.to_string().into()).collect()
 }

@@ -57,7 +57,8 @@ pub fn check(input: &[u8]) -> bool {
         }
         return true;
     }
-    let Ok(mut specs) = read_manifests(input, &ModelSpec::default()) else { return false };
+    let Ok(manifests) = read_manifests(input, &ModelSpec::default()) else { return false };
+    let mut specs: Vec<ModelSpec> = manifests.into_iter().map(|(_, spec)| spec).collect();
     specs.iter().for_each(check_spec);
     settle_aliases(&mut specs, &[]);
     true

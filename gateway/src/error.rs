@@ -1,9 +1,8 @@
-//! Every way in which a request can fail, in OpenAI's error shape.
+//! Every way in which a request can fail.
 
 use std::fmt::Display;
 
 use hyper::StatusCode;
-use serde_json::{Value, json};
 
 /// OpenAI's clients ignore a longer `Retry-After`.
 const MAX_RETRY_SECONDS: u32 = 60;
@@ -47,7 +46,7 @@ impl ApiError {
 
     pub fn wrong_method(path: &str, allowed: &'static str) -> Self {
         let error =
-            Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", format!("use {allowed} for {path}"));
+            Self::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", format!("use {allowed} for {path:.200}"));
         Self { allowed_method: Some(allowed), ..error }
     }
 
@@ -81,14 +80,5 @@ impl ApiError {
             "internal_error",
             format!("{cause}; try again, and see the server's log"),
         )
-    }
-
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_client_error() => "invalid_request_error",
-            _ => "server_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
 }

@@ -14,6 +14,7 @@ use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::prompt::runner::{Answer, Question, Runner};
 use crate::prompt::{Recipe, Runners, Template};
+use crate::protocol::Protocol;
 use crate::request::{Api, Body, Toolsets};
 
 const TOKENIZER: &[u8] = include_bytes!("../../tests/fixtures/granite/tokenizer.json");
@@ -72,7 +73,8 @@ impl Runners for Mutex<Runner> {
     }
 }
 
-/// The input is a request's body, whose length chooses a dialect and a template.
+/// The input is a request's body, whose length chooses a dialect and a template. It is read as Responses' if it has an
+/// `input`, and as Anthropic's if it has a `system`.
 pub fn requests(input: &[u8]) -> bool {
     static KNOWN: LazyLock<Toolsets> = LazyLock::new(Toolsets::new);
     static FRONTENDS: LazyLock<Vec<Arc<Frontend>>> = LazyLock::new(|| {
@@ -85,11 +87,14 @@ pub fn requests(input: &[u8]) -> bool {
         };
         FORMATS.into_iter().flat_map(|format| TEMPLATES.map(|chat| (format, chat))).map(frontend).collect()
     });
-    let parsed = Body::parse(input);
+    let parsed = Body::parse(input, Protocol::OpenAi);
     let is_object = serde_json::from_slice::<Value>(input).is_ok_and(|it| it.is_object());
     assert!(parsed.is_ok() || !is_object, "a JSON object was not read");
     let model = Description { max_context: CONTEXT, vocab_size: VOCABULARY, ..Description::default() };
     let job = parsed.and_then(|body| {
+        let marks = [("input", Protocol::Responses), ("system", Protocol::Anthropic)];
+        let other = marks.into_iter().find(|(field, _)| body.has(field));
+        let body = other.map_or(Ok(body), |(_, protocol)| Body::parse(input, protocol))?;
         body.conversation("");
         let api = if body.has("prompt") { Api::Completion } else { Api::Chat };
         body.prepare(api, &model, FRONTENDS[input.len() % FRONTENDS.len()].clone(), &KNOWN, String::new())

@@ -1,4 +1,4 @@
-//! The gateway: OpenAI's API in front, tokens behind.
+//! The gateway: OpenAI's and Anthropic's APIs in front, tokens behind.
 //!
 //! A request is checked, rendered and tokenized while its model may still be asleep, so a bad one
 //! wakes nothing. It then waits in the model's queue, and the worker's tokens are turned into text
@@ -20,6 +20,7 @@ mod memo;
 mod output;
 mod preview;
 mod prompt;
+mod protocol;
 mod queue;
 mod relay;
 mod reply;

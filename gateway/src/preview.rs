@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::frontend::Frontend;
 use crate::prompt::{Recipe, Sandbox, Template, unmark};
+use crate::protocol::Protocol;
 use crate::request::{Api, Body, Toolsets};
 
 pub struct Preview {
@@ -23,7 +24,7 @@ impl Preview {
     /// A chat request's prompt, and all that the template was given for it.
     pub fn prompt(&self, request: &[u8]) -> Result<(String, Value), String> {
         let render = || {
-            let mut body = Body::parse(request)?;
+            let mut body = Body::parse(request, Protocol::OpenAi)?;
             body.modernise()?;
             let (tools, _) = body.rules(Api::Chat, &self.frontend, &self.toolsets, "")?;
             self.frontend.template.prompt(body.marked(&self.frontend, &tools.shown)?, true)

@@ -12,7 +12,7 @@ use rouse_api::peers::{KEEP_ALIVE, Role};
 use rouse_api::rpc::pool_server::{self, PoolServer};
 use rouse_api::rpc::{
     AnnounceReply, Announcement, Asset, AssetRequest, Capture, CaptureReply, Catalogue, Demand, KeyUses, MeterReply,
-    MeterReport, Spending, SpendingRequest,
+    MeterReport, Savings, Spending, SpendingRequest,
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
@@ -100,6 +100,11 @@ impl pool_server::Pool for Service {
     async fn get_spending(&self, request: Request<SpendingRequest>) -> Result<Response<Spending>, Status> {
         Role::Gateway.require(&request)?;
         Ok(Response::new(self.books.spending()))
+    }
+
+    async fn get_savings(&self, request: Request<SpendingRequest>) -> Result<Response<Savings>, Status> {
+        Role::Gateway.require(&request)?;
+        Ok(Response::new(self.books.savings()))
     }
 
     async fn add_capture(&self, request: Request<Capture>) -> Result<Response<CaptureReply>, Status> {

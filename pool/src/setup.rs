@@ -133,6 +133,8 @@ pub struct Snapshot {
     pub standings: Vec<Standing>,
     /// For each worker of the catalogue, by the hour. One that waits for a node has none, and is not metered.
     pub prices: Vec<Option<f64>>,
+    /// The devices, and their price by the hour, if every model that can be served had workers of its own.
+    pub always_on: (u32, f64),
 }
 
 /// What gateways need not know of a model.

@@ -21,7 +21,7 @@ use report::Report;
 pub struct Doctor {
     /// Which GPU to check, counted from 0 [default: the first that can be used]
     #[arg(long, value_name = "N")]
-    gpu: Option<usize>,
+    gpu_index: Option<usize>,
 
     /// Only compile the kernels for these GPUs, and say what each takes of one. This needs NVRTC, but no GPU
     #[arg(long, value_name = "sm_NN,...", value_delimiter = ',', value_parser = architecture, conflicts_with = "bench")]
@@ -116,20 +116,22 @@ impl Doctor {
         let bench = self.bench.then(|| self.bench(!choice.gpus.is_empty())).transpose()?;
         report.choice(&choice);
         // A GPU that cannot be used must not pass for one that has been measured.
-        if choice.gpus.is_empty() && self.settings.device == Wish::Auto && (self.bench || self.gpu.is_some()) {
+        if choice.gpus.is_empty() && self.settings.device == Wish::Auto && (self.bench || self.gpu_index.is_some()) {
             bail!(
-                "--bench and --gpu are for a GPU, but this would run on {}; to measure that, add --device cpu",
+                "--bench and --gpu-index are for a GPU, but this would run on {}; to measure that, add --device cpu",
                 choice.reason
             );
         }
-        let (folder, mut signals) = (self.settings.cache_folder(), Signals::new()?);
+        let (folder, mut signals) = (self.settings.folder.path(), Signals::new()?);
         let scratch = std::fs::create_dir_all(&folder)
             .and_then(|()| tempfile::Builder::new().prefix("doctor-").tempdir_in(&folder));
         let scratch =
             scratch.with_context(|| format!("cannot write to {}; choose another --cache-dir", folder.display()))?;
         let work = async {
             match choice.gpus.first() {
-                Some(first) => self.examine_gpu(self.gpu.unwrap_or(first.ordinal), bench, scratch.path(), report).await,
+                Some(first) => {
+                    self.examine_gpu(self.gpu_index.unwrap_or(first.ordinal), bench, scratch.path(), report).await
+                }
                 None => {
                     let cpu = Arc::new(self.settings.cpu()?);
                     report.findings("operations", check_operations(&*cpu));

@@ -27,19 +27,19 @@ pub struct Plan {
     #[arg(long, value_name = "N", default_value = "64", value_parser = batch)]
     max_batch: NonZeroU32,
 
-    /// As in a Model [default: native, or vllm for the large families that only it serves]
+    /// What serves it [default: native, or vllm for the large families that only it serves]
     #[arg(long, value_name = "native|vllm")]
     engine: Option<Engine>,
 
-    /// As in a Model, for vLLM [default: the fewest that have room]
+    /// The GPUs that vLLM spreads it over [default: the fewest that have room]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_GPUS)))]
     gpus: Option<u32>,
 
-    /// As in a Model
+    /// With int8, the weights are rounded as they are loaded
     #[arg(long, value_name = "none|int8", default_value = "none")]
     quantization: Quantization,
 
-    /// As in a Model's `speculation`
+    /// A smaller checkpoint that drafts for it
     #[arg(long, value_name = "SOURCE")]
     draft_source: Option<Source>,
 

@@ -19,6 +19,7 @@ use rouse_pool::sim::{Outcome, Profile};
 use crate::gpu::{Gpu, WakeSpeeds};
 use crate::models::Models;
 use crate::serve::Policy;
+use crate::units;
 
 /// The times after which a model is released, or its pod deleted, along the chart's lines.
 const SWEEP_MINUTES: [u64; 6] = [1, 3, 10, 30, 60, 240];
@@ -43,11 +44,11 @@ pub struct Replay {
     traces: Vec<PathBuf>,
 
     /// Begin this far into the traces
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = humantime::parse_duration, help_heading = "Traffic")]
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = units::time, help_heading = "Traffic")]
     from: Duration,
 
     /// Replay this much [default: to the end]
-    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Traffic")]
+    #[arg(long = "for", value_name = "TIME", value_parser = units::time, help_heading = "Traffic")]
     length: Option<Duration>,
 
     /// Keep one request in this many, at random
@@ -55,14 +56,14 @@ pub struct Replay {
     divide_rates: f64,
 
     /// Leave clients out, or repeat them at other times of day, to make this many models
-    #[arg(long = "models", id = "model_count", value_name = "N", help_heading = "Traffic")]
+    #[arg(long, value_name = "N", help_heading = "Traffic")]
     model_count: Option<NonZeroUsize>,
 
     /// Of each request, in a trace that has no lengths
     #[arg(long, value_name = "N", default_value = "1000", help_heading = "Traffic")]
     input_tokens: u32,
 
-    /// Likewise
+    /// Of each reply, in a trace that has no lengths
     #[arg(long, value_name = "N", default_value = "100", help_heading = "Traffic")]
     output_tokens: u32,
 
@@ -94,7 +95,7 @@ pub struct Replay {
     gpus_per_node: NonZeroU32,
 
     /// For each GPU. The weights of serving models have a copy in it too
-    #[arg(long, value_name = "SIZE", default_value = "256GiB")]
+    #[arg(long, value_name = "SIZE", default_value = "256GiB", value_parser = units::size)]
     host_memory: ByteSize,
 
     /// Prompt tokens a second, of the largest model. Smaller ones are faster in proportion
@@ -102,15 +103,15 @@ pub struct Replay {
     prefill_rate: f64,
 
     /// A decode step of the largest model
-    #[arg(long, value_name = "TIME", default_value = "10ms", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10ms", value_parser = units::time)]
     step: Duration,
 
-    /// Of a GPU for an hour
-    #[arg(long, value_name = "AMOUNT", default_value = "3", value_parser = positive)]
-    price: f64,
+    /// What a GPU costs
+    #[arg(long, value_name = "PRICE", default_value = "3", value_parser = units::price)]
+    price_per_hour: f64,
 
     /// After which the baseline deletes a model's pod
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = units::time)]
     idle_timeout: Duration,
 }
 

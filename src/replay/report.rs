@@ -31,7 +31,7 @@ impl Replay {
             let figures = |it: &Outcome| {
                 json!({
                     "gpu_hours": hours(it),
-                    "cost": hours(it) * self.price,
+                    "cost": hours(it) * self.price_per_hour,
                     "cold_share": cold_share(it),
                     "timed_out": it.timed_out,
                     "wait_seconds": spread(&it.waits),
@@ -57,7 +57,7 @@ impl Replay {
             let totals = [
                 name,
                 format!("{:.1}", hours(it)),
-                format!("{:.2}", hours(it) * self.price),
+                format!("{:.2}", hours(it) * self.price_per_hour),
                 format!("{:.2}%", cold_share(it) * 100.0),
                 it.timed_out.to_string(),
             ];
@@ -91,7 +91,7 @@ impl Replay {
         let [link, disk, source] = [speeds.host, speeds.disk, speeds.source].map(speed);
         let (start, step) = (seconds(speeds.worker_start.as_secs_f64()), seconds(self.step.as_secs_f64()));
         vec![
-            format!("up to {max_workers} GPUs of {memory} at {} an hour, paid only while a pod is on them", self.price),
+            format!("up to {max_workers} GPUs of {memory} at {} an hour, paid only while a pod is on them", self.price_per_hour),
             format!("{host} of host memory each, {parking} of it for parked models; parking takes no time"),
             format!("{link} from host memory, {disk} from disk, {source} from the source, and {start} to start a pod"),
             format!(

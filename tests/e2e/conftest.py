@@ -32,12 +32,16 @@ class Server:
 
 
 @contextmanager
-def serve(folder, *flags, source=SOURCE, environment=None):
-    command = [ROUSE, "serve", f"granite={source}", "--listen", "127.0.0.1:0", *flags]
-    command += ["--cache-dir", folder / "cache"]
+def start(command, folder, environment=None):
+    """Runs a `rouse serve` on a free port, with a cache of its own."""
+    command = [*command, "--listen", "127.0.0.1:0", "--cache-dir", folder / "cache"]
     with process(command, folder / "rouse.log", environment or {}):
         yield Server(folder / "rouse.log")
     shutil.rmtree(folder / "cache", ignore_errors=True)
+
+
+def serve(folder, *flags, source=SOURCE, environment=None):
+    return start([ROUSE, "serve", f"granite={source}", *flags], folder, environment)
 
 
 @pytest.fixture(scope="session")

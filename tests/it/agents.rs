@@ -123,6 +123,27 @@ async fn slim_schemas_are_shown_only_where_asked_for_and_the_whole_ones_still_bi
 }
 
 #[tokio::test]
+async fn a_result_that_its_client_calls_an_error_is_not_remembered() {
+    let models = [("m", "tools: {resultCache: [{name: ring, lifetime: 1h}]}")];
+    let agents = Agents::start(&models, &[], &Vec::new()).await;
+    let send = async |body: &Value| {
+        let request = Client::builder().no_proxy().build().unwrap().post(format!("{}/v1/messages", agents.server.url));
+        request.header("x-api-key", &agents.keys[0]).json(body).send().await.unwrap().json::<Value>().await.unwrap()
+    };
+    let choice = json!({"type": "auto", "disable_parallel_tool_use": true});
+    let asking = with(ring("m"), json!({"tools": [{"name": "ring"}], "tool_choice": choice}));
+    let said = send(&asking).await["content"].take();
+    for (is_error, remembered) in [(true, Value::Null), (false, json!("it rang"))] {
+        let result =
+            json!({"type": "tool_result", "tool_use_id": said[0]["id"], "content": "it rang", "is_error": is_error});
+        let messages = json!([asking["messages"][0], {"role": "assistant", "content": said}, {"role": "user", "content": [result]}]);
+        let answered = send(&with(asking.clone(), json!({"messages": messages, "max_tokens": 1}))).await;
+        assert_eq!(answered["stop_reason"], "max_tokens");
+        assert_eq!(send(&asking).await["applied"]["remembered_calls"][0]["result"], remembered);
+    }
+}
+
+#[tokio::test]
 async fn a_result_is_remembered_for_its_own_key_and_lifetime_and_a_repeated_call_reaches_the_client() {
     let cached =
         |name, lifetime| format!("capture: true\n  tools: {{resultCache: [{{name: {name}, lifetime: {lifetime}}}]}}");

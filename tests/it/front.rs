@@ -68,9 +68,16 @@ async fn only_a_known_key_learns_or_wakes_anything_and_keys_share_no_prefix() {
     let (server, client) = (Server::tiny(&["--api-keys", &file]).await, Client::builder().no_proxy().build().unwrap());
 
     server.refuses(CHAT, chat(json!({"model": "absent"})), 401, "Authorization: Bearer").await;
-    for (path, status) in
-        [("/health", 200), ("/v1/models", 401), ("/status", 401), ("/metrics", 401), ("/models/x/v1/models", 401)]
-    {
+    for (path, status) in [
+        ("/health", 200),
+        ("/v1/models", 401),
+        ("/status", 401),
+        ("/metrics", 401),
+        ("/models/x/v1/models", 401),
+        ("/savings", 401),
+        ("/models/m/wake", 401),
+        ("/ui", 200),
+    ] {
         assert_eq!(server.get(path).await.status(), status, "{path}");
     }
     let cached_tokens = async |key: &str| {

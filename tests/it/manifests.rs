@@ -103,17 +103,54 @@ async fn models_that_share_an_alias_split_its_conversations_by_weight() {
 }
 
 #[tokio::test]
-async fn a_bad_manifest_stops_the_start_and_is_named() {
+async fn a_model_is_the_same_however_its_file_was_saved() {
+    let (folder, tiny) = (tempfile::tempdir().unwrap(), fixture("granite"));
+    let variants: [fn(String) -> String; 6] = [
+        |text| text,
+        |text| format!("\u{feff}{text}"),
+        |text| text.replace('\n', "\r\n"),
+        |text| text.replace('\n', " # Why.\n\n"),
+        |text| format!("# Mine.\n---\n{text}---\n# None.\n"),
+        |text| text.replace("granite\n", "granite/\n"),
+    ];
+    let mut flags = Vec::new();
+    for (index, save) in variants.into_iter().enumerate() {
+        let path = folder.path().join(index.to_string());
+        fs::write(&path, save(manifest(&format!("m{index}"), &tiny, "maxContext: 300"))).unwrap();
+        flags.push(format!("--file={}", path.display()));
+    }
+    let server = Server::start(&Vec::from_iter(flags.iter().map(String::as_str)), &Vec::new()).await;
+    let clean = server.answer(CHAT, &chat(json!({"model": "m0"}))).await;
+    for index in 1..variants.len() {
+        let reply = server.answer(CHAT, &chat(json!({"model": format!("m{index}")}))).await;
+        assert_eq!(reply["choices"], clean["choices"], "{index}");
+        assert_eq!(server.status().await["models"][index]["max_context"], 300, "{index}");
+    }
+}
+
+#[tokio::test]
+async fn a_bad_file_stops_the_start_and_its_name_line_and_mistake_are_given() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let (path, good) = (file.path().to_str().unwrap(), manifest("m", Path::new("org/m"), ""));
-    for (content, mention) in [
-        (manifest("m", Path::new("org/m"), "priorty: 1"), "`priorty`"),
-        (manifest("m", Path::new("gs://b/m"), ""), "the model `m`: `gs://b/m` is not a model source"),
-        (good.repeat(2), "cannot have the name `m`"),
+    let (path, with) = (file.path().to_str().unwrap(), |more| manifest("m", Path::new("org/m"), more));
+    let utf16: Vec<u8> = format!("\u{feff}{}", with("")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let latin1 = [with("").as_bytes(), b"# caf\xe9"].concat();
+    for (flag, content, line, mention) in [
+        ("-f", with("priorty: 1").into_bytes(), 7, "`priorty`"),
+        ("-f", with("scaling: {parkAfter: 90}").replace('\n', "\r\n").into(), 7, "as in 90s"),
+        ("-f", with("maxBatch: 0").into(), 4, "`maxBatch` is 0"),
+        ("-f", with("").replace("org/m", "gs://b/m").into(), 4, "`gs://b/m` is not a model source"),
+        ("-f", with("").repeat(2).into(), 11, "cannot have the name `m`"),
+        ("-f", utf16.clone(), 1, "save it as UTF-8"),
+        ("-f", latin1, 8, "save it as UTF-8"),
+        ("--api-keys", utf16, 1, "save it as UTF-8"),
+        ("--api-keys", "\u{feff}version: 1\r\nkeys:\r\n- {name: a, sha256: b}".into(), 3, "64 hex digits"),
     ] {
         fs::write(&file, content).unwrap();
-        let (succeeded, output) = run(&["serve", "-f", path], &Vec::new()).await;
-        assert!(!succeeded && output.contains(mention), "{output}");
+        let (succeeded, output) = run(&["serve", "org/other", flag, path], &Vec::new()).await;
+        assert!(
+            !succeeded && [path, &format!("line {line}"), mention].iter().all(|it| output.contains(it)),
+            "{output}"
+        );
     }
     assert!(run(&["serve", "-f", "/absent.yaml"], &Vec::new()).await.1.contains("cannot use /absent.yaml"));
 }

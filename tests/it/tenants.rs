@@ -51,6 +51,10 @@ async fn a_key_neither_sees_nor_wakes_a_model_that_it_may_not_use() {
         ("/v1/models/absent", Value::Null, 404),
         ("/status", Value::Null, 403),
         ("/metrics", Value::Null, 403),
+        ("/savings", Value::Null, 403),
+        ("/models/m/wake", json!({}), 403),
+        ("/models/m/park", json!({}), 403),
+        ("/ui", Value::Null, 200),
     ] {
         let response = tenants.send(0, path, body).await;
         assert!(response.status() == status && !response.text().await.unwrap().contains("secret"), "{path}");

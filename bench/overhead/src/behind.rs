@@ -83,6 +83,10 @@ impl pool_server::Pool for Behind {
         Err(Status::unimplemented("nobody reads the metrics"))
     }
 
+    async fn get_savings(&self, _: Request<SpendingRequest>) -> Reply<Savings> {
+        Err(Status::unimplemented("nobody opens the page"))
+    }
+
     async fn add_capture(&self, _: Request<Capture>) -> Reply<CaptureReply> {
         Err(Status::unimplemented("the model has no capture"))
     }

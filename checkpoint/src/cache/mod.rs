@@ -6,6 +6,7 @@
 #[allow(unsafe_code)]
 mod entry;
 mod files;
+mod upkeep;
 
 use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, File};
@@ -35,9 +36,16 @@ fn has_ending(path: &Path, ending: &str) -> bool {
 }
 
 /// Deletes an entry, unless somebody is writing or using it.
+fn try_remove(path: &Path) -> io::Result<bool> {
+    let file = File::open(path)?;
+    if file.try_lock().is_err() {
+        return Ok(false);
+    }
+    if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.map(|()| true)
+}
+
 fn remove_unused(path: &Path) -> bool {
-    let remove = || if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    File::open(path).is_ok_and(|file| file.try_lock().is_ok() && remove().is_ok())
+    try_remove(path).unwrap_or(false)
 }
 
 fn size_of(path: &Path) -> u64 {
@@ -100,9 +108,13 @@ impl Cache {
     /// Other writers wait until the result is dropped, by when the room must have been filled.
     fn take_room(&self, size: u64) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let turn = File::open(&self.folder)?;
-        turn.lock()?;
+        let turn = self.take_turn()?;
         self.make_room(size).map(|()| turn)
+    }
+
+    fn take_turn(&self) -> io::Result<File> {
+        let turn = File::open(&self.folder)?;
+        turn.lock().map(|()| turn)
     }
 
     fn make_room(&self, size: u64) -> io::Result<()> {

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use crate::admission::Pass;
 use crate::error::ApiError;
+use crate::protocol::Protocol;
 use crate::request::Body;
 use crate::{State, blocking};
 
@@ -36,6 +37,7 @@ pub async fn receive(
     state: &State,
     key: Arc<Key>,
     endpoint: Option<String>,
+    protocol: Protocol,
     incoming: Incoming,
 ) -> Result<Box<Arrival>, ApiError> {
     let late = |_| {
@@ -44,10 +46,10 @@ pub async fn receive(
     };
     let (pass, content) = timeout(BODY_TIMEOUT, read(state.admission.admit(key), incoming)).await.map_err(late)??;
     let mut body = if content.len() <= MAX_INLINE_BYTES {
-        Body::parse(&content)?
+        Body::parse(&content, protocol)?
     } else {
         let (turn, content) = (pass.turn(content.len()).await, content.clone());
-        blocking(move || Body::parse(&content).inspect(|_| drop(turn))).await?
+        blocking(move || Body::parse(&content, protocol).inspect(|_| drop(turn))).await?
     };
     let conversation = body.conversation(&pass.key.scope());
     let find = |name: &str| state.queues.find_for(name, &pass.key, &conversation);

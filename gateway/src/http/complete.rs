@@ -1,4 +1,4 @@
-//! Chat and text completions over HTTP, as one JSON body or as server-sent events.
+//! Generated replies over HTTP, as one JSON body or as server-sent events.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,20 +6,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::{BoxStream, select_all};
 use futures::{StreamExt, TryStreamExt};
-use http_body_util::StreamBody;
+use http_body_util::{Full, StreamBody};
 use hyper::body::Frame;
 use hyper::header::{CACHE_CONTROL, HeaderValue};
 use serde::Deserialize;
-use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::arrival::Arrival;
-use super::{Response, explained, json_response, response};
+use super::{Response, explained, response};
 use crate::State;
 use crate::agent::Turn;
 use crate::error::ApiError;
 use crate::output::Delta;
-use crate::reply::{Form, Reply};
+use crate::protocol::Protocol;
+use crate::reply::{self, Form, Reply};
 use crate::request::{Api, Order};
 use crate::telemetry::{Record, Timing};
 
@@ -48,35 +48,38 @@ pub async fn complete(
 
     let chat = if body.modernise()? { Form::Functions } else { Form::Chat };
     let (form, count) = (if api == Api::Chat { chat } else { Form::Completion }, body.choices()?);
+    let (protocol, echo) = (body.protocol, std::mem::take(&mut body.echo));
+    if !echo.is_empty() {
+        pass.hold_body(echo.len())?;
+    }
 
     let mut record = record.take().ok_or_else(|| ApiError::internal("the request has been lost"))?;
     let (timing, tier, is_single) = (record.timing.clone(), model.tier(), api == Api::Chat && count == 1);
     let turn = Turn::begin(state, &record.id, pass.key.clone(), &model, &body, is_single, timing.clone());
     record.begin(api, turn.clone(), tier);
-    let (reply, order) =
-        (Reply::new(form, turn.clone(), shown_name, count), Order::new(api, pass, content, body, &model));
+    let reply: Box<dyn Reply> = match protocol {
+        Protocol::OpenAi => Box::new(reply::Chat::new(form, turn.clone(), shown_name, count, with_usage)),
+        Protocol::Responses => Box::new(reply::Response::new(turn.clone(), shown_name, echo)),
+        Protocol::Anthropic => Box::new(reply::Message::new(turn.clone(), shown_name)),
+    };
+    let order = Order::new(api, pass, content, body, &model);
     let answer = |(index, order)| turn.answer(&model, order, index).map_ok(move |delta| (index, delta));
     let choices: Vec<_> = std::iter::repeat_n(order, count).enumerate().map(answer).collect();
     drop(model);
     let deltas = select_all(choices).inspect(move |item| record.observe(item.as_ref().map(|(_, delta)| delta))).boxed();
-    let outcome =
-        if streams { stream(deltas, reply, with_usage, timing.clone()).await } else { collect(deltas, reply).await };
-    Ok(explained(outcome, &turn, tier, timing.header(!streams)))
+    let outcome = if streams { stream(deltas, reply, timing.clone()).await } else { collect(deltas, reply).await };
+    Ok(explained(outcome, protocol, &turn, tier, timing.header(!streams)))
 }
 
-async fn collect(mut deltas: Deltas, mut reply: Reply) -> Result<Response, ApiError> {
+async fn collect(mut deltas: Deltas, mut reply: Box<dyn Reply>) -> Result<Response, ApiError> {
     while let Some((index, delta)) = deltas.try_next().await? {
         reply.add(index, delta);
     }
-    Ok(json_response(&reply.whole()))
-}
-
-fn event(value: &Value) -> Bytes {
-    format!("data: {value}\n\n").into()
+    Ok(response("application/json", Full::from(reply.whole())))
 }
 
 /// Headers wait for the first token, so that an early error still has its own status.
-async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: Timing) -> Result<Response, ApiError> {
+async fn stream(mut deltas: Deltas, mut reply: Box<dyn Reply>, timing: Timing) -> Result<Response, ApiError> {
     let mut next = timeout(KEEP_ALIVE, deltas.try_next()).await;
     if let Ok(Err(error)) = next {
         return Err(error);
@@ -92,15 +95,13 @@ async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: 
             }
             match next {
                 Ok(Ok(Some((index, delta)))) => {
-                    reply.add(index, delta);
-                    if let Some(chunk) = reply.chunk(index) {
+                    let events = reply.stream(index, delta);
+                    if !events.is_empty() {
                         last_sent = Instant::now();
-                        yield event(&chunk);
+                        yield Bytes::from(events);
                     }
                 }
-                Ok(Ok(None)) if with_usage => break yield event(&reply.usage_chunk()),
-                Ok(Ok(None)) => break,
-                Ok(Err(error)) => break yield event(&error.body()),
+                Ok(end) => break yield reply.close(end.as_ref().err()).into(),
                 Err(_) => {
                     last_sent = Instant::now();
                     yield Bytes::from_static(b": waiting\n\n");
@@ -108,7 +109,6 @@ async fn stream(mut deltas: Deltas, mut reply: Reply, with_usage: bool, timing: 
             }
             next = timeout_at(last_sent + KEEP_ALIVE, deltas.try_next()).await;
         }
-        yield Bytes::from_static(b"data: [DONE]\n\n");
     };
     let mut response = response("text/event-stream", StreamBody::new(events.map(|bytes| Ok(Frame::data(bytes)))));
     response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));

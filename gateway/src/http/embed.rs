@@ -16,6 +16,7 @@ use crate::admission::Pass;
 use crate::agent::Turn;
 use crate::embedding::Embedder;
 use crate::error::ApiError;
+use crate::protocol::Protocol;
 use crate::request::{Api, Order};
 use crate::telemetry::Record;
 
@@ -98,5 +99,5 @@ pub async fn embed(
         let text = format!(r#"{{"object":"list","model":{name},"usage":{usage},"data":{data}}}"#);
         Ok(response("application/json", Full::new(Bytes::from_owner(Unsent { text, _pass: order.pass.clone() }))))
     };
-    Ok(explained(reply.await, &turn, model.tier(), record.timing.header(true)))
+    Ok(explained(reply.await, Protocol::OpenAi, &turn, model.tier(), record.timing.header(true)))
 }

@@ -1,9 +1,11 @@
 //! The routes that describe models and workers. None of them wakes anything.
 
+use hyper::StatusCode;
 use rouse_api::rpc::ModelEntry;
 use serde_json::{Value, json};
 
 use crate::State;
+use crate::error::ApiError;
 
 pub fn model(state: &State, entry: &ModelEntry, id: &str) -> Value {
     let context = entry.description.as_ref().map(|description| description.max_context);
@@ -58,8 +60,29 @@ pub fn status(state: &State) -> Value {
             "warnings": worker.device.as_ref().map_or(&[][..], |device| &device.warnings),
             "memory": {"limit_bytes": worker.device_bytes, "used_bytes": worker.device_bytes_used},
             "host_memory": {"limit_bytes": worker.host_bytes, "used_bytes": worker.host_bytes_used},
-            "models": worker.stays.iter().map(|stay| json!({"name": stay.model, "state": stay.state})).collect::<Value>(),
+            "models": worker.stays.iter().map(|stay| json!({"name": stay.model, "state": stay.state, "bytes": stay.bytes})).collect::<Value>(),
         })
     });
-    json!({"models": models.collect::<Value>(), "workers": workers.collect::<Value>()})
+    let wakes = state.queues.wakes().0.into_iter().map(|woken| {
+        let seconds = [woken.wake.start_seconds, woken.wake.fetch_seconds, woken.wake.load_seconds];
+        let [start, fetch, load] = seconds.map(|seconds| round(seconds.into()));
+        json!({
+            "model": woken.model,
+            "at": format!("{:.3}", woken.at),
+            "from": woken.wake.from().label(),
+            "seconds": {"worker_start": start, "fetch": fetch, "load": load},
+        })
+    });
+    json!({"models": models.collect::<Value>(), "workers": workers.collect::<Value>(), "wakes": wakes.collect::<Value>()})
+}
+
+pub async fn savings(state: &State) -> Result<Value, ApiError> {
+    let savings = state.meter.savings().await.ok_or_else(|| {
+        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", "the pool does not answer; try again")
+    })?;
+    Ok(json!({
+        "seconds": round(savings.seconds),
+        "used": {"device_seconds": round(savings.device_seconds), "cost": savings.cost},
+        "always_on": {"device_seconds": round(savings.always_on_device_seconds), "cost": savings.always_on_cost},
+    }))
 }

@@ -3,8 +3,11 @@
 mod arrival;
 mod complete;
 mod connections;
+mod control;
 mod embed;
 mod info;
+mod page;
+mod routes;
 mod tls;
 mod tokenize;
 
@@ -27,9 +30,11 @@ use tokio::task::JoinSet;
 
 use crate::agent::Turn;
 use crate::error::ApiError;
+use crate::protocol::Protocol;
 use crate::request::Api;
 use crate::telemetry::Record;
 use crate::{State, new_id};
+use routes::{OPENAPI, Route, split_endpoint};
 pub use tls::{Certificate, CertificateError};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -68,8 +73,8 @@ pub async fn serve(
     let site = Site { state, keys, domain, has_api: true, has_admin: admin.is_none(), is_stopping };
     let mut tasks = JoinSet::new();
     if let Some(admin) = admin {
-        let (state, is_stopping) = (site.state.clone(), site.is_stopping.clone());
-        let site = Site { state, keys: None, domain: None, has_api: false, has_admin: true, is_stopping };
+        let (state, keys, is_stopping) = (site.state.clone(), site.keys.clone(), site.is_stopping.clone());
+        let site = Site { state, keys, domain: None, has_api: false, has_admin: true, is_stopping };
         tasks.spawn(connections::accept(Arc::new(site), admin, None, std::future::pending()));
     }
     tokio::pin!(stop);
@@ -88,12 +93,16 @@ impl Site {
         let id =
             given.filter(|id| (1..=MAX_REQUEST_ID_BYTES).contains(&id.len())).map_or_else(|| new_id(""), str::to_owned);
         let version = request.version();
+        // Clients escape the slash in a name such as `org/model`.
+        let path = request.uri().path().trim_end_matches('/').replace("%2F", "/").replace("%2f", "/");
+        let found = Route::find(split_endpoint(&path).1).filter(|(route, _)| self.serves(*route));
+        let protocol = found.map(|(route, _)| route.protocol()).unwrap_or_default();
         // A completion takes it along, to its last token.
         let is_recorded = self.has_api && request.method() == Method::POST;
         let mut record = is_recorded.then(|| Record::new(self.state.clone(), &id, request.headers()));
-        let outcome = self.route(request, &mut record).await;
+        let outcome = self.route(request, &path, found, &mut record).await;
         record.into_iter().for_each(|mut it| it.outcome = outcome.as_ref().map_or_else(|error| error.code, |_| "ok"));
-        let mut response = outcome.unwrap_or_else(|error| error_response(&error));
+        let mut response = outcome.unwrap_or_else(|error| error_response(&error, protocol));
         let headers = response.headers_mut();
         headers.insert("x-request-id", id.try_into().expect("the id is hex digits, or came from a header"));
         // A client that learns of it here cannot send its next request just as the connection is closed.
@@ -103,15 +112,21 @@ impl Site {
         response
     }
 
+    fn serves(&self, route: Route) -> bool {
+        (self.has_api || !route.is_api()) && (self.has_admin || !route.is_admin())
+    }
+
     /// Without keys, all share the default one.
     fn key(&self, request: &Request<Incoming>) -> Result<Arc<Key>, ApiError> {
         let Some(keys) = &self.keys else { return Ok(Arc::default()) };
-        let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let key = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+        let header = |name: &str| request.headers().get(name)?.to_str().ok();
+        let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
+        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
+        let key = bearer.or_else(|| header("x-api-key")).map(str::trim);
         key.and_then(|key| keys.borrow().find(key).cloned()).ok_or_else(|| {
             let message = match key {
                 Some(_) => "the API key is not known here; check it, or have one made with `rouse keys create`",
-                None => "the request has no API key; send one in the header `Authorization: Bearer KEY`",
+                None => "the request has no API key; send one in the header `Authorization: Bearer KEY` or `x-api-key`",
             };
             ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
         })
@@ -125,82 +140,75 @@ impl Site {
         label.map(|label| self.state.queues.name_at_host(label, key)).transpose()
     }
 
-    async fn route(&self, request: Request<Incoming>, record: &mut Option<Box<Record>>) -> Result<Response, ApiError> {
-        // Clients escape the slash in a name such as `org/model`.
-        let full_path = request.uri().path().trim_end_matches('/').replace("%2F", "/").replace("%2f", "/");
-        let (state, is_read) = (&self.state, [Method::GET, Method::HEAD].contains(request.method()));
-        let read =
-            |response: Response| if is_read { Ok(response) } else { Err(ApiError::wrong_method(&full_path, "GET")) };
-        match full_path.as_str() {
-            "/ready" if *self.is_stopping.borrow() || !state.queues.has_catalogue() => {
+    /// `found` is the route of `path`, if this port has it.
+    async fn route(
+        &self,
+        request: Request<Incoming>,
+        path: &str,
+        found: Option<(Route, &str)>,
+        record: &mut Option<Box<Record>>,
+    ) -> Result<Response, ApiError> {
+        let state = &self.state;
+        // Anybody who reaches the admin port may read there.
+        let is_open = match found {
+            Some((route, _)) => route.is_public() || !self.has_api && route.method() == Method::GET,
+            None => !self.has_api,
+        };
+        let key = if is_open { Arc::default() } else { self.key(&request)? };
+        record.iter_mut().for_each(|record| record.key = Some(key.clone()));
+        let endpoint = match split_endpoint(path).0 {
+            Some(name) => Some(name.to_owned()),
+            None if is_open => None,
+            None => self.host_model(&request, &key)?,
+        };
+        let (route, name) = found.ok_or_else(|| {
+            let usual = if self.has_api { "/v1/chat/completions" } else { "/ui, /status or /metrics" };
+            let message = format!("there is no route {path:.200}; use {usual}, or see /openapi.json");
+            ApiError::new(StatusCode::NOT_FOUND, "route_not_found", message)
+        })?;
+        if route.is_admin() && key.models.is_some() {
+            let message = format!("{path:.200} is for those who run all models; use a key without `models`");
+            return Err(ApiError::new(StatusCode::FORBIDDEN, "permission_denied", message));
+        }
+        match (route.method(), request.method()) {
+            (Method::GET, &Method::GET | &Method::HEAD) | (Method::POST, &Method::POST) => {}
+            (Method::GET, _) => return Err(ApiError::wrong_method(path, "GET")),
+            _ => return Err(ApiError::wrong_method(path, "POST")),
+        }
+        let reply = match route {
+            Route::Answer(_, protocol) | Route::Count(protocol) => {
+                let arrival = Box::pin(arrival::receive(state, key, endpoint, protocol, request.into_body())).await?;
+                return match route {
+                    Route::Answer(Api::Embedding, _) => Box::pin(embed::embed(state.clone(), arrival, record)).await,
+                    Route::Answer(api, _) => complete::complete(state.clone(), api, arrival, record).await,
+                    _ => Box::pin(tokenize::tokenize(state.clone(), arrival)).await,
+                };
+            }
+            Route::Ready if *self.is_stopping.borrow() || !state.queues.has_catalogue() => {
                 let message = "this gateway is stopping, or has not reached the pool yet; use another";
                 return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", message));
             }
-            "/health" | "/ready" => return read(json_response(&json!({"status": "ok"}))),
-            _ => {}
-        }
-        let key = self.key(&request)?;
-        record.iter_mut().for_each(|record| record.key = Some(key.clone()));
-        let (endpoint, path) = match full_path
-            .strip_prefix("/models/")
-            .and_then(|rest| Some(rest.split_at(rest.find("/v1/").or(rest.rfind("/tokenize"))?)))
-        {
-            Some((name, path)) => (Some(name.to_owned()), path),
-            None => (self.host_model(&request, &key)?, full_path.as_str()),
-        };
-        let no_route = || {
-            let routes = if self.has_api {
-                "/v1/chat/completions, /v1/completions, /v1/embeddings or /v1/models"
-            } else {
-                "/status or /metrics"
-            };
-            ApiError::new(
-                StatusCode::NOT_FOUND,
-                "route_not_found",
-                format!("there is no route {full_path:.200}; use {routes}"),
-            )
-        };
-        let api = match path {
-            "/status" | "/metrics" if self.has_admin && key.models.is_some() => {
-                let message = format!("{path} tells of all models; use a key without `models`");
-                return Err(ApiError::new(StatusCode::FORBIDDEN, "permission_denied", message));
-            }
-            "/status" if self.has_admin => return read(json_response(&info::status(state))),
-            "/metrics" if self.has_admin => {
+            Route::Health | Route::Ready => json!({"status": "ok"}),
+            Route::Description => return Ok(response("application/json", Full::from(OPENAPI))),
+            Route::Page => return Ok(page::page()),
+            Route::Metrics => {
                 let spending = Box::pin(state.meter.spending()).await;
                 let text = state.metrics.render(&state.queues, state.admission.bytes(), &spending);
                 let text = text.map_err(ApiError::internal)?;
-                return read(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
+                return Ok(response("application/openmetrics-text; version=1.0.0; charset=utf-8", Full::from(text)));
             }
-            _ if !self.has_api => return Err(no_route()),
-            "/v1/chat/completions" => Some(Api::Chat),
-            "/v1/completions" => Some(Api::Completion),
-            "/v1/embeddings" => Some(Api::Embedding),
-            "/tokenize" => None,
-            "/v1/models" => {
+            Route::Status => info::status(state),
+            Route::Savings => Box::pin(info::savings(state)).await?,
+            Route::Wake => Box::pin(control::wake(state, key, name)).await?,
+            Route::Park => Box::pin(control::park(state, key, name)).await?,
+            Route::Models => {
                 let only = endpoint.map(|name| state.queues.find(&name, &key)).transpose()?;
-                return read(json_response(&info::models(
-                    state,
-                    &only.map_or_else(|| state.queues.all(&key), |it| vec![it]),
-                )));
+                info::models(state, &only.map_or_else(|| state.queues.all(&key), |it| vec![it]))
             }
-            _ if let Some(id) = path.strip_prefix("/v1/captures/") => {
-                return read(json_response(&Box::pin(state.captures.show(&key, id)).await?));
-            }
-            _ => {
-                let name = path.strip_prefix("/v1/models/").ok_or_else(no_route)?;
-                return read(json_response(&info::model(state, &state.queues.find(name, &key)?, name)));
-            }
+            Route::Model => info::model(state, &state.queues.find(name, &key)?, name),
+            Route::Capture => Box::pin(state.captures.show(&key, name)).await?,
         };
-        if request.method() != Method::POST {
-            return Err(ApiError::wrong_method(path, "POST"));
-        }
-        let arrival = Box::pin(arrival::receive(state, key, endpoint, request.into_body())).await?;
-        match api {
-            Some(Api::Embedding) => Box::pin(embed::embed(state.clone(), arrival, record)).await,
-            Some(api) => complete::complete(state.clone(), api, arrival, record).await,
-            None => Box::pin(tokenize::tokenize(state.clone(), arrival)).await,
-        }
+        Ok(json_response(&reply))
     }
 }
 
@@ -218,8 +226,14 @@ fn json_response(value: &Value) -> Response {
 }
 
 /// With the headers that say who has answered, from which tier, and where the time went.
-fn explained(outcome: Result<Response, ApiError>, turn: &Turn, tier: Tier, timing: String) -> Response {
-    let mut response = outcome.unwrap_or_else(|error| error_response(&error));
+fn explained(
+    outcome: Result<Response, ApiError>,
+    protocol: Protocol,
+    turn: &Turn,
+    tier: Tier,
+    timing: String,
+) -> Response {
+    let mut response = outcome.unwrap_or_else(|error| error_response(&error, protocol));
     let headers = response.headers_mut();
     headers.insert("x-rouse-model", turn.author().try_into().expect("a name is plain text"));
     headers.insert("x-rouse-tier", HeaderValue::from_static(tier.label()));
@@ -227,8 +241,8 @@ fn explained(outcome: Result<Response, ApiError>, turn: &Turn, tier: Tier, timin
     response
 }
 
-fn error_response(error: &ApiError) -> Response {
-    let mut response = json_response(&error.body());
+fn error_response(error: &ApiError, protocol: Protocol) -> Response {
+    let mut response = json_response(&protocol.error(error));
     *response.status_mut() = error.status;
     if error.status == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

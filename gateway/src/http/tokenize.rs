@@ -1,4 +1,5 @@
-//! `/tokenize`, as vLLM has it: the tokens of a prompt, or of messages with their tools. It wakes nothing.
+//! `/tokenize`, as vLLM has it: the tokens of a prompt, or of messages with their tools. The other APIs have
+//! routes that only count them. None wakes anything.
 
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use super::arrival::Arrival;
 use super::{Response, json_response};
 use crate::error::ApiError;
 use crate::generation::frontend_for;
+use crate::protocol::Protocol;
 use crate::request::{Api, MAX_INPUT_BYTES, Order};
 use crate::{State, blocking};
 
@@ -21,7 +23,7 @@ static TURNS: Semaphore = Semaphore::const_new(2);
 pub async fn tokenize(state: Arc<State>, arrival: Box<Arrival>) -> Result<Response, ApiError> {
     let Arrival { pass, content, body, model, .. } = *arrival;
     let api = if body.has("messages") { Api::Chat } else { Api::Completion };
-    let (bytes, order) = (content.len(), Order::new(api, pass, content, body, &model));
+    let (bytes, protocol, order) = (content.len(), body.protocol, Order::new(api, pass, content, body, &model));
     let (description, frontend) =
         order.meanwhile(frontend_for(&state, &state.queues.ticket(&model, &order.pass.key))).await?;
     if description.pooling() != Pooling::None && bytes > MAX_INPUT_BYTES {
@@ -38,5 +40,9 @@ pub async fn tokenize(state: Arc<State>, arrival: Box<Arrival>) -> Result<Respon
         let message = format!("the text has more than {limit} tokens; count it in parts");
         return Err(ApiError::bad_request("context_length_exceeded", message));
     }
-    Ok(json_response(&json!({"count": tokens.len(), "max_model_len": description.max_context, "tokens": tokens})))
+    Ok(json_response(&match protocol {
+        Protocol::OpenAi => json!({"count": tokens.len(), "max_model_len": description.max_context, "tokens": tokens}),
+        Protocol::Responses => json!({"object": "response.input_tokens", "input_tokens": tokens.len()}),
+        Protocol::Anthropic => json!({"input_tokens": tokens.len()}),
+    }))
 }

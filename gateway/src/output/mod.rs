@@ -28,9 +28,14 @@ pub struct Delta {
     pub logprobs: Vec<Logprobs>,
     /// For each call or answer that has been found valid, whether that was at its first attempt.
     pub validated: Vec<bool>,
+    /// The totals with this token, without a reason.
+    pub so_far: End,
     pub end: Option<End>,
+    /// The one that is the reason for `end`.
+    pub stop_string: Option<String>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every step is the large one")]
 pub enum Step {
     Delta(Delta),
     /// Only this many tokens stand, and the rest is to be sampled anew.
@@ -159,20 +164,21 @@ impl Output {
         }
 
         let finish_reason = match finish {
-            Finish::None if !self.stops.stopped => None,
-            Finish::Length if !self.stops.stopped => Some("length"),
+            Finish::None if self.stops.met.is_none() => None,
+            Finish::Length if self.stops.met.is_none() => Some("length"),
             _ if self.has_called => Some("tool_calls"),
             _ => Some("stop"),
         };
         if let Some(finish_reason) = finish_reason {
             self.held.pieces.push(Piece::Text(self.stops.flush()));
             self.held.end = Some(End { finish_reason, ..self.totals });
+            self.held.stop_string = self.stops.met.clone();
         } else if self.open.as_ref().is_some_and(|open| open.is_held) {
             self.restart = self.restart.take().or_else(|| Some(Arc::new(self.clone())));
-            return Ok(Step::Delta(Delta::default()));
+            return Ok(Step::Delta(Delta { so_far: self.totals, ..Delta::default() }));
         }
         self.held.pieces.retain(|piece| !matches!(piece, Piece::Text(text) if text.is_empty()));
-        Ok(Step::Delta(std::mem::take(&mut self.held)))
+        Ok(Step::Delta(Delta { so_far: self.totals, ..std::mem::take(&mut self.held) }))
     }
 
     fn go_back(&mut self, complaint: &str) -> Result<Step, ApiError> {
@@ -211,7 +217,7 @@ impl Output {
     fn take(&mut self, mut piece: Piece) -> Result<(), String> {
         let rules = &self.syntax.rules;
         match &mut piece {
-            _ if self.stops.stopped => return Ok(()),
+            _ if self.stops.met.is_some() => return Ok(()),
             Piece::Reasoning(_) => {}
             Piece::Text(text) => {
                 if let Some(schema) = rules.answer.as_ref().and_then(|answer| answer.schema.as_ref()) {

@@ -21,12 +21,13 @@ impl Utf8 {
 pub struct StopStrings {
     stops: Vec<String>,
     held: String,
-    pub stopped: bool,
+    /// The one that has ended it.
+    pub met: Option<String>,
 }
 
 impl StopStrings {
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, held: String::new(), stopped: false }
+        Self { stops, held: String::new(), met: None }
     }
 
     pub fn push(&mut self, text: &str) -> String {
@@ -34,9 +35,9 @@ impl StopStrings {
         // The one that ends first, so that the split into tokens makes no difference.
         let found =
             self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start))).min();
-        if let Some((_, start)) = found {
+        if let Some((end, start)) = found {
+            self.met = Some(self.held[start..end].to_owned());
             self.held.truncate(start);
-            self.stopped = true;
             return self.flush();
         }
         let may_begin_stop = |start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*start..]));
@@ -63,15 +64,15 @@ mod tests {
     #[test]
     fn a_text_ends_at_the_same_place_wherever_it_is_split() {
         for (text, want, stops) in
-            [("né ab aEND x", "né ab a", true), ("xabcd", "xab", true), ("né EN", "né EN", false)]
+            [("né ab aEND x", "né ab a", Some("END")), ("xabcd", "xab", Some("c")), ("né EN", "né EN", None)]
         {
             for (split, _) in text.char_indices() {
                 let mut filter = StopStrings::new(vec!["END".into(), "abcd".into(), "c".into()]);
                 let mut out = filter.push(&text[..split]);
-                if !filter.stopped {
+                if filter.met.is_none() {
                     out += &filter.push(&text[split..]);
                 }
-                assert_eq!((&*(out + &filter.flush()), filter.stopped), (want, stops), "{text} at {split}");
+                assert_eq!((&*(out + &filter.flush()), filter.met.as_deref()), (want, stops), "{text} at {split}");
             }
         }
     }

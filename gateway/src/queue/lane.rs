@@ -30,6 +30,8 @@ pub struct Lane {
     /// Until when each caller who has gone to run tools is expected.
     pub awaited: BTreeSet<(Instant, Stem)>,
     pub queued_total: u64,
+    /// Those who wait for it to park.
+    pub parkers: u32,
     /// From then on its demand is reported, so that the pool also hears of its end.
     pub was_asked: bool,
     serving_since: HashMap<u64, Instant>,
@@ -68,6 +70,7 @@ impl Lane {
             queued_total: self.queued_total,
             failures_seen: self.entry.failures,
             yields,
+            parks: self.parkers > 0,
             awaited_ms: self.awaited.last().map_or(0, |(until, _)| milliseconds(*until - Instant::now())),
         }
     }

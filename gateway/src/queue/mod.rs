@@ -6,8 +6,10 @@
 mod lane;
 mod line;
 mod names;
+mod parking;
 mod returns;
 mod ticket;
+mod wakes;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -23,6 +25,7 @@ use lane::Lane;
 use returns::Errands;
 pub use returns::Return;
 pub use ticket::Ticket;
+use wakes::Wakes;
 
 #[derive(Default)]
 struct Inner {
@@ -31,6 +34,7 @@ struct Inner {
     channels: HashMap<String, Channel>,
     tickets_issued: u64,
     errands: Errands,
+    wakes: Wakes,
 }
 
 impl Inner {
@@ -99,6 +103,9 @@ impl Queues {
         for entry in catalogue.models {
             inner.channels.extend(entry.routes.iter().filter_map(|route| channels.remove_entry(&route.address)));
             let mut lane = lanes.remove(&entry.name).unwrap_or_default();
+            if self.has_catalogue() {
+                inner.wakes.note(&lane.entry, &entry);
+            }
             lane.update(entry);
             lane.dispatch();
             inner.lanes.insert(lane.entry.name.clone(), lane);
@@ -130,6 +137,10 @@ impl Queues {
             running: lane.line.running(),
         };
         (inner.lanes.values().map(status).collect(), inner.workers.clone())
+    }
+
+    pub fn wakes(&self) -> Wakes {
+        self.lock().wakes.clone()
     }
 
     /// Of the models that have one, unless there are more than `limit` models.

@@ -133,7 +133,7 @@ mod tests {
         let parameters = json!({"properties": {"cityName": {"description": "Where."}}});
         let tool = |name| json!({"function": {"name": name, "description": "Does it.", "parameters": parameters}});
         body["tools"] = names.iter().map(tool).collect();
-        Body::parse(body.to_string().as_bytes()).unwrap().catalogue(1)
+        Body::parse(body.to_string().as_bytes(), Default::default()).unwrap().catalogue(1)
     }
 
     #[test]

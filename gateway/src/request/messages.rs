@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::dialect::Reasoning;
 use crate::error::ApiError;
 
-const MAX_MESSAGES: usize = 16_384;
+pub(super) const MAX_MESSAGES: usize = 16_384;
 
 #[derive(Deserialize)]
 pub struct Message {

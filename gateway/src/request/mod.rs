@@ -12,6 +12,7 @@ mod results;
 mod sampling;
 mod tools;
 mod toolset;
+mod translate;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use serde_json::{Map, Value, json};
 use crate::dialect::{Dialect, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
+use crate::protocol::Protocol;
 pub use catalogue::{Catalogue, Tool};
 pub use inputs::{Inputs, MAX_INPUT_BYTES, Text};
 pub use order::Order;
@@ -57,6 +59,12 @@ pub struct Body {
     /// As text.
     tools: Option<Vec<u8>>,
     slims_schemas: bool,
+    /// That in which it was sent.
+    pub protocol: Protocol,
+    /// What its reply is to repeat of it, as the fields of a JSON object.
+    pub echo: String,
+    /// Whether it asks the model to go on from the end of the last message.
+    continues_reply: bool,
 }
 
 /// A request that is ready for a worker, and what is needed to read its output.
@@ -93,16 +101,18 @@ fn typed<T: DeserializeOwned>(name: &str, value: Value) -> Result<Option<T>, Api
             path if path.starts_with('[') => format!("{name}{path}"),
             path => format!("{name}.{path}"),
         };
-        ApiError::invalid(&param, format!("is not as OpenAI's API has it: {:.200}", error.inner().to_string()))
+        ApiError::invalid(&param, format!("is not as the API has it: {:.200}", error.inner().to_string()))
     })
 }
 
 impl Body {
-    pub fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
+    pub fn parse(bytes: &[u8], protocol: Protocol) -> Result<Self, ApiError> {
         if bytes.len() > MAX_VALUES && fields::count_values(bytes) > MAX_VALUES {
             return Err(ApiError::too_large(format_args!("more than {MAX_VALUES} JSON values")));
         }
-        fields::split(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)).map_err(invalid_json)
+        let split = fields::split(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes));
+        let mut body = Self { protocol, ..split.map_err(invalid_json)? };
+        body.translate().map(|()| body)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -137,10 +147,15 @@ impl Body {
         hasher.finalize()
     }
 
+    /// Each field comes with the value that changes nothing, and a remedy.
+    fn refuse<const N: usize>(&self, fields: [(&str, Value, &str); N]) -> Result<(), ApiError> {
+        let given = fields.iter().find(|(name, harmless, _)| self.has(name) && self.peek(name) != harmless);
+        given.map_or(Ok(()), |(name, _, remedy)| Err(ApiError::unsupported(name, remedy)))
+    }
+
     fn refuse_unsupported(&self) -> Result<(), ApiError> {
         const LEAVE_OUT: &str = "leave it out";
-        // Each with the value that changes nothing.
-        for (name, harmless, remedy) in [
+        self.refuse([
             ("best_of", json!(1), LEAVE_OUT),
             ("echo", json!(false), LEAVE_OUT),
             ("suffix", json!(""), LEAVE_OUT),
@@ -160,12 +175,7 @@ impl Body {
             ("use_beam_search", json!(false), LEAVE_OUT),
             ("continue_final_message", json!(false), "use /v1/completions"),
             ("add_generation_prompt", json!(true), "use /v1/completions"),
-        ] {
-            if self.fields.get(name).is_some_and(|value| !value.is_null() && *value != harmless) {
-                return Err(ApiError::unsupported(name, remedy));
-            }
-        }
-        Ok(())
+        ])
     }
 
     fn stop_strings(&mut self) -> Result<Vec<String>, ApiError> {
@@ -236,6 +246,10 @@ impl Body {
         if model.pooling() != Pooling::None {
             let message = "this model makes embeddings, and no text; use /v1/embeddings, or another model";
             return Err(ApiError::bad_request("wrong_kind_of_model", message).at("model"));
+        }
+        if self.continues_reply {
+            let complaint = "ends with the assistant's, and a reply cannot be continued; end it with the user's";
+            return Err(ApiError::invalid("messages", complaint));
         }
         let (prompt, syntax, offered) = self.read(api, &frontend, known, model.max_context as usize, &tenant)?;
         let (param, default_tokens) =

@@ -11,6 +11,7 @@ use super::{Api, Body, Job};
 use crate::admission::Pass;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
+use crate::protocol::Protocol;
 use crate::{State, blocking};
 
 /// For a model so described.
@@ -18,6 +19,7 @@ type Prepared = (Description, Arc<Job>);
 
 pub struct Order {
     api: Api,
+    protocol: Protocol,
     pub pass: Arc<Pass>,
     /// It is read again after a wait, and if the model's files change before the first token.
     content: Bytes,
@@ -32,8 +34,17 @@ impl Order {
     /// `body` is what `content` was parsed to.
     pub fn new(api: Api, pass: Pass, content: Bytes, body: Body, model: &ModelEntry) -> Arc<Self> {
         let slims_schemas = model.handling.as_ref().is_some_and(|handling| handling.slims_schemas);
-        let (parsed, prepared) = (Some(body).into(), None.into());
-        Arc::new(Self { api, pass: pass.into(), content, sequel: Vec::new(), slims_schemas, parsed, prepared })
+        let (protocol, parsed, prepared) = (body.protocol, Some(body).into(), None.into());
+        Arc::new(Self {
+            api,
+            protocol,
+            pass: pass.into(),
+            content,
+            sequel: Vec::new(),
+            slims_schemas,
+            parsed,
+            prepared,
+        })
     }
 
     /// The request that its client would send next, with these messages more.
@@ -60,9 +71,9 @@ impl Order {
     /// Its body, parsed.
     pub fn body(&self) -> impl FnOnce() -> Result<Body, ApiError> + use<> {
         let (parsed, content) = (self.take_parsed(), self.content.clone());
-        let (sequel, slims_schemas) = (self.sequel.clone(), self.slims_schemas);
+        let (sequel, slims_schemas, protocol) = (self.sequel.clone(), self.slims_schemas, self.protocol);
         move || {
-            let mut body = Body { slims_schemas, ..parsed.map_or_else(|| Body::parse(&content), Ok)? };
+            let mut body = Body { slims_schemas, ..parsed.map_or_else(|| Body::parse(&content, protocol), Ok)? };
             if let Some(Value::Array(messages)) = body.fields.get_mut("messages") {
                 messages.extend(sequel);
             }

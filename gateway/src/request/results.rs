@@ -11,6 +11,7 @@ pub struct ToolResult<'a> {
     pub call_id: &'a str,
     /// The call's name and arguments.
     pub function: &'a Value,
+    /// Null if the client says that the tool has failed.
     pub content: &'a Value,
 }
 
@@ -25,7 +26,8 @@ impl Body {
             let mut own = calls.iter().take(MAX_RESULTS).filter(|call| call["id"] == call_id);
             // Of calls that share an id, none can be told from the others.
             let call = own.next().filter(|_| own.next().is_none())?;
-            Some(ToolResult { call_id, function: &call["function"], content: &message["content"] })
+            let content = if message["is_error"] == true { &Value::Null } else { &message["content"] };
+            Some(ToolResult { call_id, function: &call["function"], content })
         });
         results.collect()
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rouse_api::keys::Key;
 use rouse_api::rpc::pool_client::PoolClient;
-use rouse_api::rpc::{Counts, KeyReport, MeterReport, SpendingRequest, Spent};
+use rouse_api::rpc::{Counts, KeyReport, MeterReport, Savings, SpendingRequest, Spent};
 use tokio::time::timeout;
 use tonic::transport::Channel;
 
@@ -101,6 +101,10 @@ impl Meter {
     pub async fn close(&self) {
         self.send().await;
         self.send().await;
+    }
+
+    pub async fn savings(&self) -> Option<Savings> {
+        Some(timeout(PERIOD, self.pool.clone().get_savings(SpendingRequest {})).await.ok()?.ok()?.into_inner())
     }
 
     /// Nothing, if the pool is away.

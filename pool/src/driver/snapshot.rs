@@ -34,13 +34,26 @@ impl Driver {
             self.units.iter().enumerate().flat_map(|(unit, it)| it.machine.workers().map(move |worker| (unit, worker)));
         let (workers, prices) =
             workers.map(|(unit, worker)| (self.worker_entry(unit, worker), self.price(unit, worker))).unzip();
-        let latest = Arc::new(Snapshot { catalogue: Catalogue { models, workers }, standings, prices });
+        let (catalogue, always_on) = (Catalogue { models, workers }, self.always_on());
+        let latest = Arc::new(Snapshot { catalogue, standings, prices, always_on });
         self.books.observe(&latest);
         self.pool.snapshots.send_if_modified(|published| {
             let before = published.replace(latest.clone());
             log_changes(before.as_ref().map_or(&[], |it| &it.catalogue.models), &latest.catalogue.models);
             before != *published
         });
+    }
+
+    fn always_on(&self) -> (u32, f64) {
+        let servable = self.models.values().filter(|it| self.model_at(it.home).allowance.is_some());
+        servable.fold((0, 0.0), |(devices, price), tracked| {
+            let (group, scaling) = (&self.units[tracked.home.unit].group, &tracked.definition.spec.scaling);
+            let workers = scaling.min_replicas.max(1);
+            (
+                workers.saturating_mul(group.devices()).saturating_add(devices),
+                price + f64::from(workers) * group.price_per_hour,
+            )
+        })
     }
 
     fn price(&self, unit: usize, worker: &Worker) -> Option<f64> {
@@ -93,6 +106,7 @@ impl Driver {
             warning,
             name: model.spec.name.to_string(),
             base: None,
+            min_replicas: tracked.definition.spec.scaling.min_replicas,
             aliases: model.spec.aliases.clone(),
             tier: machine.tier(id).into(),
             max_wait_ms: model.spec.scaling.max_wait.as_millis().try_into().unwrap_or(u64::MAX),
@@ -137,6 +151,7 @@ impl Driver {
         let stay = |it: &Replica| Stay {
             model: machine.models()[it.model.0].spec.name.to_string(),
             state: state(it).to_owned(),
+            bytes: if it.state.holds_device() { it.bytes } else { 0 },
         };
         let (pid, pod) = hired.map(|it| (it.pid.load(Ordering::Relaxed), it.pod.clone())).unwrap_or_default();
         WorkerEntry {

@@ -397,7 +397,7 @@ impl Machine {
         let model = &mut self.models[id.0];
         let before = (model.requests, model.expected_requests(self.now));
         model.record_demand(self.now, gateway, demand);
-        if model.calm_up_to.is_none_or(|limit| model.requests > limit.get()) {
+        if model.calm_up_to.is_none_or(|limit| model.requests > limit.get()) || model.is_told_to_park() {
             prefetch(model);
             self.todo.models.push(id);
         }

@@ -33,6 +33,7 @@ struct Asked {
     failures_seen: u64,
     yields: bool,
     awaits: bool,
+    parks: bool,
 }
 
 /// What a model is about to be read for. Each takes in more of its fields than the one before.
@@ -189,13 +190,23 @@ impl Model {
         }
         self.activity.count_arrivals(total.saturating_sub(old_total));
         self.requests = self.requests - old_requests + requests;
-        if let Some(ModelDemand { requests, describing, queued_total, failures_seen, yields, awaited_ms, .. }) = demand
-        {
+        if let Some(demand) = demand {
+            let ModelDemand { requests, describing, queued_total, failures_seen, yields, awaited_ms, parks, .. } =
+                demand;
             let awaits = awaited_ms > 0;
             if awaits {
                 self.awaited_until = self.awaited_until.max(later(now, Duration::from_millis(awaited_ms)));
             }
-            self.demand.push(Asked { gateway, requests, describing, queued_total, failures_seen, yields, awaits });
+            self.demand.push(Asked {
+                gateway,
+                requests,
+                describing,
+                queued_total,
+                failures_seen,
+                yields,
+                awaits,
+                parks,
+            });
         }
     }
 
@@ -204,6 +215,10 @@ impl Model {
     pub(super) fn fresh_demand(&self) -> (bool, bool) {
         let fresh = || self.demand.iter().filter(|it| it.failures_seen == self.failures);
         (fresh().any(|it| it.requests > 0), fresh().any(|it| it.describing > 0))
+    }
+
+    pub(super) fn is_told_to_park(&self) -> bool {
+        self.demand.iter().any(|it| it.parks)
     }
 
     /// Whether all who want it have another model further up in line.

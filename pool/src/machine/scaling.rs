@@ -120,7 +120,7 @@ impl Machine {
         let limit = max_replicas.get().min(self.fleet.max_workers.max(1).try_into().unwrap_or(u32::MAX));
         let needed = min_replicas.max(is_wanted.into()).min(limit);
         let idle_at = later(model.last_active, park_after.min(release_after));
-        if model.serving == 0 || model.requests == 0 && idle_at <= self.now {
+        if model.serving == 0 || model.requests == 0 && (idle_at <= self.now || model.is_told_to_park()) {
             return (needed, needed);
         }
         if model.requests == 0 {

@@ -47,7 +47,7 @@ pub struct Replica {
     /// Serving or parked, once it has got there, and else remote.
     pub(super) tier: Tier,
     /// The device memory that it is counted with.
-    pub(super) bytes: u64,
+    pub bytes: u64,
     /// Its place in line and since when, while it waits for room that is promised to it.
     pub(super) claim: Option<(u64, Instant)>,
     pub allowance: Allowance,

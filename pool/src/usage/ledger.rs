@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
-use rouse_api::rpc::{Counts, KeyReport, MeterReport, Stay};
+use rouse_api::rpc::{Counts, KeyReport, MeterReport, Savings, Stay};
 
 use super::{Account, Amounts};
 use crate::Snapshot;
@@ -44,6 +44,9 @@ pub struct Ledger {
     open: BTreeMap<String, Open>,
     charged: BTreeMap<Account, Amounts>,
     last_reports: LruCache<String, u64>,
+    /// For each second too.
+    always_on: Use,
+    savings: Savings,
 }
 
 fn add(sum: &mut Use, more: Use, times: f64) {
@@ -65,20 +68,33 @@ impl Ledger {
             open: [].into(),
             charged: [].into(),
             last_reports,
+            always_on: [0.0; 2],
+            savings: Savings::default(),
         }
     }
 
     fn accrue(&mut self, now: Instant) {
         let since = std::mem::replace(&mut self.at, now);
+        let (seconds, savings) = ((now - since).as_secs_f64(), &mut self.savings);
         for ((model, pool), rate) in &self.rates {
-            let sum = open(&mut self.open, model, since).by_pool.entry(pool.clone()).or_default();
-            add(sum, *rate, (now - since).as_secs_f64());
+            add(open(&mut self.open, model, since).by_pool.entry(pool.clone()).or_default(), *rate, seconds);
+            savings.device_seconds += rate[0] * seconds;
+            savings.cost += rate[1] * seconds;
         }
+        savings.seconds += seconds;
+        savings.always_on_device_seconds += self.always_on[0] * seconds;
+        savings.always_on_cost += self.always_on[1] * seconds;
+    }
+
+    pub fn savings(&mut self, now: Instant) -> Savings {
+        self.accrue(now);
+        self.savings
     }
 
     /// How things are from now on.
-    pub fn observe(&mut self, now: Instant, Snapshot { catalogue, standings, prices }: &Snapshot) {
+    pub fn observe(&mut self, now: Instant, Snapshot { catalogue, standings, prices, always_on }: &Snapshot) {
         self.accrue(now);
+        self.always_on = [always_on.0.into(), always_on.1 / 3600.0];
         let models: HashMap<_, _> = catalogue.models.iter().zip(standings).map(|(it, of)| (&it.name, of)).collect();
         let size = |stay: &&Stay| models.get(&stay.model).and_then(|it| it.predicted_bytes).unwrap_or(1) as f64;
         self.rates.clear();
@@ -157,7 +173,7 @@ mod tests {
 
     /// `a` is three times as large as `b`.
     fn snapshot(workers: &[Priced<'_>]) -> Snapshot {
-        let stay = |(model, state): &(&str, &str)| Stay { model: (*model).into(), state: (*state).into() };
+        let stay = |(model, state): &(&str, &str)| Stay { model: (*model).into(), state: (*state).into(), bytes: 0 };
         let worker = |stays: &[_]| WorkerEntry {
             pool: "p".into(),
             devices: 1,
@@ -165,6 +181,7 @@ mod tests {
             ..Default::default()
         };
         Snapshot {
+            always_on: (3, 3.0 * 3600.0),
             catalogue: Catalogue {
                 models: ["a", "b"].map(|name| ModelEntry { name: name.into(), ..Default::default() }).into(),
                 workers: workers.iter().map(|(_, stays)| worker(stays)).collect(),
@@ -199,6 +216,10 @@ mod tests {
         assert!(settle(9, &[(Some(1.0), &[("a", "parked")])], false).is_empty());
         assert!(settle(10, &[(Some(1.0), &[])], false).is_empty());
         assert_eq!(settle(11, &[], true), ["(none) (idle): 0 1 1", "a (idle): 0 1 1", "b (idle): 0 1 1"]);
+        let (always_on_device_seconds, always_on_cost) = (36.0, 36.0);
+        let want =
+            Savings { seconds: 12.0, device_seconds: 11.0, cost: 19.0, always_on_device_seconds, always_on_cost };
+        assert_eq!(ledger.savings(at(12)), want);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use rouse_api::rpc::{Counts, MeterReport, Spending, Spent};
+use rouse_api::rpc::{Counts, MeterReport, Savings, Spending, Spent};
 use serde::{Deserialize, Serialize};
 
 use crate::Snapshot;
@@ -121,6 +121,10 @@ impl Books {
 
     pub fn report(&self, report: MeterReport) {
         lock(&self.ledger).report(Instant::now(), report);
+    }
+
+    pub fn savings(&self) -> Savings {
+        lock(&self.ledger).savings(Instant::now())
     }
 
     pub fn spending(&self) -> Spending {

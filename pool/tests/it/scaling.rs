@@ -25,6 +25,25 @@ fn steady_demand_adds_replicas_slowly_and_they_go_once_it_has_gone() {
 }
 
 #[test]
+fn a_model_that_is_told_to_park_does_so_with_all_its_replicas_once_it_has_no_request() {
+    for (requests, busy, parked) in [(1, "[A]", "[a]"), (12, "[A][A]", "[a][a]")] {
+        let mut pool = serving(30.0);
+        pool.ask(A, requests);
+        pool.at(75.0, busy);
+        pool.demands[A.0].parks = true;
+        pool.ask(A, requests);
+        pool.at(80.0, busy);
+        pool.ask(A, 0);
+        pool.is(parked);
+
+        pool.demands[A.0].parks = false;
+        pool.visit(A, 1);
+        pool.until(130.0);
+        assert_eq!(pool.machine.tier(A), Tier::Serving);
+    }
+}
+
+#[test]
 fn the_replica_that_goes_is_an_idle_one() {
     for index in [0, 1] {
         let mut pool = serving(30.0);

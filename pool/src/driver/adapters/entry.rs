@@ -94,6 +94,7 @@ impl Driver {
             stall: base.stall.clone(),
             speculates: spec.speculates,
             max_prefill_chunk: spec.max_prefill_chunk.map(Into::into).or(base.max_prefill_chunk),
+            min_replicas: 0,
             handling: Some(handling),
             warning,
         }
