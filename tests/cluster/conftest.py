@@ -17,6 +17,11 @@ from support import SOURCE, push, run_minio
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+def pytest_collection_modifyitems(items):
+    """The guide begins with an empty cluster, so it goes before the others' release is installed."""
+    items.sort(key=lambda item: item.path.name != "test_guide.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cluster():
     """Fails every test at once if no cluster is named, or it does not answer."""

@@ -85,7 +85,7 @@ def test_two_models_share_a_pod_and_a_claim_keeps_them_cached(rouse):
             assert rouse.answer(name)[1]["x-rouse-tier"] == tier
         (worker,) = rouse.status()["workers"]
         assert names(pods()) == {worker["pod"]} and {stay["name"] for stay in worker["models"]} == {"tiny", "tiny-2"}
-        eventually("two loads from there", lambda tier=tier: rouse.logs().count(f'from="{tier}"') == 2, 5)
+        eventually("two loads from there", lambda tier=tier: rouse.logs().count(f'"from":"{tier}"') == 2, 5)
         eventually("the pod to go", lambda: not pods())
 
 

@@ -30,6 +30,21 @@ def said(name):
     return "" if log.startswith("Error from server") else log
 
 
+def test_the_admin_port_wakes_and_parks_only_for_a_key(rouse):
+    apply(model("m"))
+    wait("m")
+
+    def command(*words):
+        inside = ["exec", "-n", NAMESPACE, "deploy/rouse-operator", "--", "rouse"]
+        return kubectl(*inside, *words, "--url=rouse-admin:9090", check=False)
+
+    assert "needs a key" in command("wake", "m")
+    assert "No worker is running" in command("ps")
+    assert "to serving" in command("wake", "m", f"--api-key={rouse.key}")
+    assert "needs a key" in command("park", "m")
+    assert "to parked" in command("park", "m", f"--api-key={rouse.key}")
+
+
 def test_a_pod_is_heard_only_with_the_certificate_of_the_right_role(rouse):
     apply(model("m"))
     wait("m")

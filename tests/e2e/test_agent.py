@@ -2,10 +2,6 @@
 
 import json
 import os
-import re
-import subprocess
-import sys
-from pathlib import Path
 
 import openai
 import pytest
@@ -59,15 +55,3 @@ def test_a_missing_bucket_is_an_error_that_the_client_understands(minio, tmp_pat
         with pytest.raises(openai.InternalServerError, match="the bucket `absent` does not exist"):
             plain(server.client, model="granite", messages=[{"role": "user", "content": "Hello"}])
         assert [model.id for model in server.client.models.list()] == ["granite"]
-
-
-@pytest.mark.parametrize(
-    ("start", "interpreter", "mention"),
-    [("sh\n(?=curl)", "bash", '"name":"get_weather"'), ("python\n", sys.executable, "17")],
-    ids=["curl", "agent"],
-)
-def test_the_readme_runs_as_written(server, start, interpreter, mention):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    program = re.search(rf"```{start}(.*?)```", readme, re.DOTALL)[1]
-    program = program.replace("127.0.0.1:8000", server.url.removeprefix("http://")).replace("-4.0-350m", "")
-    assert mention in subprocess.check_output([interpreter, "-c", program], text=True)
