@@ -4,6 +4,7 @@
 mod adapters;
 mod clearing;
 mod disks;
+mod groups;
 mod homes;
 mod reading;
 mod snapshot;
@@ -16,8 +17,8 @@ use std::time::{Duration, Instant};
 
 use futures::Stream;
 use futures::future::OptionFuture;
+use rouse_api::ModelName;
 use rouse_api::rpc::{Demand, DeviceReport};
-use rouse_api::{Device, ModelName};
 use rouse_checkpoint::Cache;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, watch};
@@ -25,14 +26,13 @@ use tokio::task::JoinSet;
 use tonic::transport::server::Connected;
 
 use crate::describe::Assets;
-use crate::machine::{Action, Condition, Event, Fleet, GatewayId, Machine, Retirement, Speeds, WorkerId};
+use crate::machine::{Action, Event, GatewayId, Machine, WorkerId};
 use crate::service::Service;
 use crate::usage::{Books, Closing};
 use crate::{Announcements, Clearing, Definition, Group, Launcher, Snapshot};
 use adapters::Adapted;
 use clearing::Clearer;
 use homes::Tracked;
-use reading::Reading;
 use workers::Hired;
 
 /// Senders wait beyond this.
@@ -52,6 +52,11 @@ pub(crate) enum Message {
     Listening(WorkerKey, String, DeviceReport),
     /// `None` once the gateway has gone.
     Demand(GatewayId, Option<Demand>),
+}
+
+enum Read {
+    Model(Box<reading::Reading>),
+    Adapter(adapters::Reading),
 }
 
 /// A worker that an earlier pool has left.
@@ -93,8 +98,7 @@ struct Driver {
     events: VecDeque<(usize, Event)>,
     assets: Arc<Assets>,
     books: Arc<Books>,
-    readers: JoinSet<Reading>,
-    adapter_readers: JoinSet<adapters::Reading>,
+    readers: JoinSet<Read>,
     lives: JoinSet<(WorkerKey, String)>,
     clearer: Clearer,
     must_scan: bool,
@@ -158,17 +162,14 @@ impl Pool {
                 } => {
                     let rest = std::iter::from_fn(|| driver.readers.try_join_next_with_id());
                     let ended: Vec<_> = std::iter::once(first).chain(rest).flatten().collect();
-                    ended.into_iter().for_each(|(task, reading)| driver.take_reading(task, reading));
-                    readings_at = Some(driver.next_readings());
-                }
-                Some(first) = async {
-                    OptionFuture::from(readings_at.map(tokio::time::sleep_until)).await;
-                    driver.adapter_readers.join_next_with_id().await
-                } => {
-                    let rest = std::iter::from_fn(|| driver.adapter_readers.try_join_next_with_id());
-                    let ended: Vec<_> = std::iter::once(first).chain(rest).flatten().collect();
-                    ended.into_iter().for_each(|(task, reading)| driver.take_adapter_reading(task, reading));
-                    readings_at = Some(driver.next_readings());
+                    for (task, read) in ended {
+                        match read {
+                            Read::Model(reading) => driver.take_reading(task, *reading),
+                            Read::Adapter(reading) => driver.take_adapter_reading(task, reading),
+                        }
+                    }
+                    let pause = READINGS_PAUSE * (driver.models.len() + driver.adapters.len()) as u32;
+                    readings_at = Some(tokio::time::Instant::now() + pause);
                 }
                 Some(ended) = driver.lives.join_next() => {
                     let (key, cause) = ended.expect("a worker's task neither panics nor is aborted");
@@ -200,43 +201,15 @@ impl Driver {
             assets,
             books,
             readers: JoinSet::new(),
-            adapter_readers: JoinSet::new(),
             lives: JoinSet::new(),
             clearer: Clearer::default(),
             must_scan: false,
             must_publish: true,
             inbox,
         };
-        let fleet = Fleet {
-            min_workers: 0,
-            max_workers: 0,
-            spare_workers: 0,
-            workers_per_node: 1,
-            device_bytes: 0,
-            host_bytes: 0,
-            min_residency: Duration::ZERO,
-            speeds: Speeds::OF_A_CPU,
-        };
-        driver.add_unit(Group::new("", Device::Cpu, fleet));
+        driver.add_unit(groups::nowhere());
         driver.take_setup(true);
         driver
-    }
-
-    fn add_unit(&mut self, group: Group) -> usize {
-        let found = self.pool.found.iter().filter(|it| it.group == group.name);
-        let found: Vec<WorkerId> = found.enumerate().map(|(slot, it)| WorkerId { slot, number: it.number }).collect();
-        let (index, machine) = (self.units.len(), Machine::new(Instant::now(), group.fleet, self.pool.epoch, &found));
-        self.units.push(Unit { group, machine });
-        found.into_iter().for_each(|id| self.hire((index, id), true));
-        index
-    }
-
-    fn next_readings(&self) -> tokio::time::Instant {
-        tokio::time::Instant::now() + READINGS_PAUSE * (self.models.len() + self.adapters.len()) as u32
-    }
-
-    fn unit_of(&self, group: &str) -> Option<usize> {
-        self.units.iter().position(|unit| unit.group.name == group)
     }
 
     fn tell(&mut self, unit: usize, event: Event) {
@@ -250,35 +223,6 @@ impl Driver {
 
     fn tell_all(&mut self, event: &Event) {
         (0..self.units.len()).for_each(|unit| self.tell(unit, event.clone()));
-    }
-
-    /// Groups come first, since definitions name them.
-    fn take_setup(&mut self, have_models_changed: bool) {
-        let have_models_changed = have_models_changed || self.pool.models.has_changed().unwrap_or_default();
-        let definitions = have_models_changed.then(|| self.pool.models.borrow_and_update().clone());
-        let groups = self.pool.groups.borrow_and_update().clone();
-        let removed = self.units.iter().skip(1).filter(|unit| groups.iter().all(|it| it.name != unit.group.name));
-        let gone = Condition { retirement: Some(Retirement::AtOnce), ..Condition::default() };
-        let closed = |Unit { group, machine }: &Unit| Group {
-            fleet: Fleet { min_workers: 0, max_workers: 0, ..group.fleet },
-            conditions: machine.workers().map(|worker| (worker.id.number, gone)).collect(),
-            ..group.clone()
-        };
-        for group in removed.map(closed).collect::<Vec<_>>().into_iter().chain(groups) {
-            let unit = self.unit_of(&group.name).unwrap_or_else(|| self.add_unit(group.clone()));
-            let workers = self.units[unit].machine.workers().map(|worker| worker.id);
-            self.events
-                .extend(workers.map(|id| (unit, Event::Condition(id, self.clearer.condition(&group, (unit, id))))));
-            let fleet = group.fleet;
-            let is_resized = std::mem::replace(&mut self.units[unit].group, group).fleet != fleet;
-            self.tell(unit, if is_resized { Event::Fleet(fleet) } else { Event::Tick });
-        }
-        if let Some(definitions) = definitions {
-            let (adapters, models) = definitions.into_iter().partition(|it| it.spec.base.is_some());
-            self.take_definitions(models);
-            self.define_adapters(adapters);
-        }
-        self.must_publish = true;
     }
 
     fn receive(&mut self, message: Message) {

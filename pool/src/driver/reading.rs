@@ -5,7 +5,7 @@ use rouse_api::{ModelName, ModelSpec};
 use rouse_checkpoint::Error;
 use tokio::task::Id;
 
-use super::Driver;
+use super::{Driver, Read};
 use crate::describe::{Assets, Described};
 use crate::machine::{Event, ModelId};
 use crate::needs::Needs;
@@ -98,7 +98,8 @@ impl Driver {
                 Some(problem) => Err(problem),
                 None => read(&assets, spec, pinned, &access, fits).await.map_err(|it| access.redact(it.to_string())),
             };
-            Reading { name, unit, outcome: outcome.map(|described| Version { described, access }) }
+            let outcome = outcome.map(|described| Version { described, access });
+            Read::Model(Box::new(Reading { name, unit, outcome }))
         });
         tracked.readings.insert(unit, task).inspect(|older| older.abort());
     }

@@ -109,7 +109,7 @@ impl Driver {
             min_replicas: tracked.definition.spec.scaling.min_replicas,
             aliases: model.spec.aliases.clone(),
             tier: machine.tier(id).into(),
-            max_wait_ms: model.spec.scaling.max_wait.as_millis().try_into().unwrap_or(u64::MAX),
+            max_wait_ms: rouse_api::milliseconds(model.spec.scaling.max_wait),
             description: tracked.version(model.allowance).map(|it| it.described.description.clone()),
             routes: machine.replicas(id).filter(|(_, it)| it.state == State::Serving).filter_map(route).collect(),
             failures: model.failures.wrapping_add(tracked.failure_shift),

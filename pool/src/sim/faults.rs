@@ -77,10 +77,8 @@ impl World<'_> {
         if !self.is_stormy() || !self.rng.random_bool(self.faults.stall_chance) {
             return Duration::ZERO;
         }
-        self.send(Happening::ToPool(Event::Condition(
-            id,
-            Condition { stall: Some(Stall::NoRoom), ..Condition::default() },
-        )));
+        let stalled = Condition { stall: Some(Stall::NoRoom), ..Condition::default() };
+        self.send(Happening::ToPool(Event::Conditions(vec![(id, stalled)])));
         self.up_to(MAX_STALL)
     }
 
@@ -106,7 +104,8 @@ impl World<'_> {
             match [None, None, Some(Retirement::InTurn), Some(Retirement::AtOnce)][self.rng.random_range(0..4)] {
                 None => self.remove_worker(id),
                 retirement => {
-                    self.send(Happening::ToPool(Event::Condition(id, Condition { retirement, ..Condition::default() })))
+                    let retired = Condition { retirement, ..Condition::default() };
+                    self.send(Happening::ToPool(Event::Conditions(vec![(id, retired)])))
                 }
             }
         }

@@ -11,13 +11,13 @@ impl Pool {
 
     fn retire(&mut self, id: WorkerId, retirement: Option<Retirement>) {
         let is_on_leaving_node = retirement == Some(Retirement::OnceReplaced);
-        self.tell(Event::Condition(id, Condition { retirement, stall: None, is_on_leaving_node }));
+        self.tell(Event::Conditions(vec![(id, Condition { retirement, stall: None, is_on_leaving_node })]));
     }
 
     /// The newest worker finds no device.
     fn stall(&mut self, stall: Stall) -> WorkerId {
         let id = self.ids().into_iter().max_by_key(|id| id.number).unwrap();
-        self.tell(Event::Condition(id, Condition { stall: Some(stall), ..Condition::default() }));
+        self.tell(Event::Conditions(vec![(id, Condition { stall: Some(stall), ..Condition::default() })]));
         id
     }
 
@@ -163,7 +163,7 @@ fn a_worker_that_is_evicted_from_a_leaving_node_does_not_hold_up_its_successor()
     pool.ask(A, 1);
     pool.stuck[A.0] = Some(Phase::Draining);
     let evicted = Condition { retirement: Some(Retirement::AtOnce), stall: None, is_on_leaving_node: true };
-    pool.tell(Event::Condition(pool.ids()[0], evicted));
+    pool.tell(Event::Conditions(vec![(pool.ids()[0], evicted)]));
     pool.is("[a?][A]");
 }
 

@@ -12,7 +12,7 @@ use rouse_checkpoint::Error;
 use tokio::task::{AbortHandle, Id};
 
 use super::reading::Version;
-use super::{Driver, Tracked, WorkerKey};
+use super::{Driver, Read, Tracked, WorkerKey};
 use crate::Definition;
 use crate::describe::DescribedAdapter;
 use crate::machine::Event;
@@ -100,17 +100,17 @@ impl Driver {
         let Definition { spec, access, problem, .. } = adapted.definition.clone();
         let start =
             adapted.latest.as_ref().filter(|_| follows_failure).map_or_else(Instant::now, |(_, at)| *at + PAUSE);
-        let task = self.adapter_readers.spawn(async move {
+        let task = self.readers.spawn(async move {
             tokio::time::sleep_until(start.into()).await;
             if let Some(problem) = problem {
-                return (spec.name, Err(problem));
+                return Read::Adapter((spec.name, Err(problem)));
             }
             let mut outcome = assets.describe_adapter(&spec, pinned.as_ref().unwrap_or(&spec.source), &access).await;
             // A passing fault is no reason to follow a branch that has moved.
             if pinned.is_some_and(|it| it != spec.source) && outcome.as_ref().is_err_and(|error| !error.may_pass()) {
                 outcome = assets.describe_adapter(&spec, &spec.source, &access).await;
             }
-            (spec.name, outcome.map(Arc::new).map_err(|error| access.redact(error.to_string())))
+            Read::Adapter((spec.name, outcome.map(Arc::new).map_err(|error| access.redact(error.to_string()))))
         });
         adapted.reading.replace(task).inspect(|older| older.abort());
     }
