@@ -40,8 +40,8 @@ def start_pod(worker: dict[str, Any], host: str) -> float:
         server.settimeout(60)
         spec = {field: value for field, value in worker["spec"].items() if field != "nodeName"}
         container = spec["containers"][0]
-        ours = f"--pool=http://{host}:{server.getsockname()[1]}"
-        container["args"] = [ours if part.startswith("--pool=") else part for part in container["args"]]
+        ours = f"--operator=http://{host}:{server.getsockname()[1]}"
+        container["args"] = [ours if part.startswith("--operator=") else part for part in container["args"]]
         metadata = {"name": "baseline", "namespace": release.NAMESPACE}
         kube.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
         began = time.perf_counter()

@@ -138,7 +138,7 @@ impl WorkerSettings {
             ("--device=", device.name().into()),
             ("--threads=", self.common.threads(workers).to_string().into()),
             ("--kernels=", self.common.kernels.name().into()),
-            ("--memory=", memory.device_bytes.to_string().into()),
+            ("--usable-memory=", memory.device_bytes.to_string().into()),
             ("--host-memory=", memory.host_bytes.to_string().into()),
             ("--cache-size=", max_bytes.to_string().into()),
             ("--drain-timeout=", humantime::format_duration(drain).to_string().into()),

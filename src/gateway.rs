@@ -76,7 +76,7 @@ impl Api {
             "--queue-memory must hold the largest request; use 32MiB or more"
         );
         let gateway = rouse_gateway::Gateway::new(pool, dialer, self.queue_memory.as_u64() as usize, self.access_log);
-        gateway.context("--pool must be a URL such as https://HOST:PORT")
+        gateway.context("--operator must be a URL such as https://HOST:PORT")
     }
 
     pub async fn open(&self) -> anyhow::Result<(TcpListener, Front)> {
@@ -107,7 +107,7 @@ impl Api {
 pub struct Gateway {
     /// The operator's address
     #[arg(long, value_name = "URL")]
-    pool: String,
+    operator: String,
 
     /// The folder with the tls.crt, tls.key and ca.crt by which Rouse's parts know each other. The operator and its
     /// workers answer nobody without them
@@ -132,7 +132,7 @@ impl Gateway {
         let (listener, front) = self.api.open().await?;
         let admin = bind(&self.admin_listen, "--admin-listen").await?;
         let identity = OptionFuture::from(self.peer_certs.as_deref().map(follow::identity)).await.transpose()?;
-        let gateway = self.api.gateway(&self.pool, Dialer(identity))?;
+        let gateway = self.api.gateway(&self.operator, Dialer(identity))?;
         tracing::info!(admin = %admin.local_addr()?, "listening on {}", self.api.url(&listener)?);
         let stop = async {
             first.next().await;

@@ -28,7 +28,7 @@ const ANNOUNCE_ATTEMPTS: u32 = 40;
 const ANNOUNCE_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
-#[group(requires_all = ["listen", "pool", "pod_uid", "peer_certs"])]
+#[group(requires_all = ["listen", "operator", "pod_uid", "peer_certs"])]
 struct Pod {
     /// In a pod, serve on this address instead
     #[arg(long, value_name = "IP", required = false)]
@@ -36,7 +36,7 @@ struct Pod {
 
     /// The operator's address, to tell it that this worker listens
     #[arg(long, value_name = "URL", required = false)]
-    pool: String,
+    operator: String,
 
     /// The pod's UID, by which the operator knows it
     #[arg(long, value_name = "UID", required = false)]
@@ -53,7 +53,7 @@ impl Pod {
         let announcement = Announcement { pod_uid: self.pod_uid, ip: self.listen.to_string() };
         for _ in 0..ANNOUNCE_ATTEMPTS {
             let attempt = async {
-                let mut pool = PoolClient::new(dialer.channel(&self.pool, Role::Operator)?);
+                let mut pool = PoolClient::new(dialer.channel(&self.operator, Role::Operator)?);
                 anyhow::Ok(pool.announce(announcement.clone()).await?)
             };
             match attempt.await {
@@ -76,7 +76,7 @@ pub struct Worker {
 
     /// For the weights, workspace and KV of the models that serve
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
-    memory: ByteSize,
+    usable_memory: ByteSize,
 
     /// For parked models
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = units::size)]
@@ -132,7 +132,7 @@ impl Worker {
     }
 
     async fn compute<B: Backend>(self, backend: B) -> anyhow::Result<()> {
-        let memory = Memory { device_bytes: self.memory.as_u64(), host_bytes: self.host_memory.as_u64() };
+        let memory = Memory { device_bytes: self.usable_memory.as_u64(), host_bytes: self.host_memory.as_u64() };
         let name = backend.report().name;
         let worker = rouse_runtime::Worker::new(Arc::new(backend), memory, self.settings.cache())?;
         self.serve(worker, B::DEVICE, &name).await

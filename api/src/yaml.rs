@@ -17,6 +17,8 @@ pub fn documents<T: DeserializeOwned>(content: &[u8]) -> Result<Vec<T>, Flaw> {
         let line = content[..error.valid_up_to()].split(|byte| *byte == b'\n').count() as u64;
         Flaw { cause: format!("save it as UTF-8, which it is not at line {line}"), line: Some(line) }
     })?;
+    // Files that were joined may each have a mark.
+    let text = text.replace("\n\u{feff}", "\n");
     let mut options = serde_saphyr::Options::default();
     options.with_snippet = false;
     if let Some(budget) = &mut options.budget {
@@ -24,6 +26,6 @@ pub fn documents<T: DeserializeOwned>(content: &[u8]) -> Result<Vec<T>, Flaw> {
         // One anchor for the scaling of every model is an ordinary file.
         budget.enforce_alias_anchor_ratio = false;
     }
-    serde_saphyr::from_str_multiple_with_options(text, options)
+    serde_saphyr::from_str_multiple_with_options(&text, options)
         .map_err(|error| Flaw { cause: error.to_string(), line: error.location().map(|place| place.line()) })
 }

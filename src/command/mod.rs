@@ -129,7 +129,7 @@ pub enum Command {
 
     /// Take requests in a cluster (the chart runs this)
     #[command(after_help = examples(&[
-        ("In a pod", "rouse gateway --pool https://rouse-operator:7000 --peer-certs /etc/rouse/peer --listen :8443"),
+        ("In a pod", "rouse gateway --operator https://rouse-operator:7000 --peer-certs /etc/rouse/peer --listen :8443"),
     ]))]
     Gateway(gateway::Gateway),
 
@@ -140,7 +140,7 @@ pub enum Command {
     Operator(operator::Operator),
 
     /// Host models on one device (`serve` and the operator start this)
-    #[command(after_help = examples(&[("As a child of `serve`", "rouse worker --socket worker.sock --memory 4GiB")]))]
+    #[command(after_help = examples(&[("As a child of `serve`", "rouse worker --socket worker.sock --usable-memory 4GiB")]))]
     Worker(worker::Worker),
 }
 

@@ -23,7 +23,7 @@ fn is_switch(flag: &Arg) -> bool {
 
 /// To clap, an empty variable is a value, and a switch that is off is present.
 fn is_set(name: &str, command: &Command, flag: &Arg) -> bool {
-    let is_off = |value: &_| BoolishValueParser::new().parse_ref(command, Some(flag), value).is_ok_and(|on| !on);
+    let is_off = |value: &_| BoolishValueParser::new().parse_ref(command, None, value).is_ok_and(|on| !on);
     std::env::var_os(name).is_some_and(|value| !(value.is_empty() || is_switch(flag) && is_off(&value)))
 }
 

@@ -60,7 +60,7 @@ def test_a_pod_is_heard_only_with_the_certificate_of_the_right_role(rouse):
         ]:
             files = {file: rouse.secret(held, file) for file in ("tls.crt", "tls.key")}
             apply(secret(name, files | {"ca.crt": rouse.secret("rouse-peer-worker", "ca.crt")}, "default"))
-            command = ["rouse", "gateway", f"--pool=https://{operator}:7000", "--peer-certs=/peer"]
+            command = ["rouse", "gateway", f"--operator=https://{operator}:7000", "--peer-certs=/peer"]
             stranger(name, command, volumes=[{"name": "peer", "secret": {"secretName": name}}])
             eventually(f"{name} to be refused", lambda name=name, complaint=complaint: complaint in said(name), 30)
     finally:

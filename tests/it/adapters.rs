@@ -59,7 +59,8 @@ async fn many_adapters_wake_one_copy_of_their_base_and_each_has_its_own_answers_
     assert_eq!((&own["model"], &own["choices"]), (&json!("a1"), &replies[1]));
 
     let status = server.until_status(|status| entry(status, "a7")["tier"] == "serving").await;
-    assert_eq!(status["workers"][0]["models"], json!([{"name": "m", "state": "serving"}]));
+    let [stay] = &status["workers"][0]["models"].as_array().unwrap()[..] else { panic!("{status}") };
+    assert_eq!((&stay["name"], &stay["state"]), (&json!("m"), &json!("serving")));
     assert_eq!((&entry(&status, "a7")["base"], &entry(&status, "m")["base"]), (&json!("m"), &Value::Null));
     assert_eq!(server.log().matches("loaded").count(), 1);
     eventually("the adapter's share of the time", async || {

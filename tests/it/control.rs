@@ -65,3 +65,15 @@ async fn what_cannot_be_woken_or_parked_is_refused_with_the_cause() {
     assert_eq!(server.answer("/models/tuned/wake", &json!({})).await["name"], "kept");
     assert_eq!(server.get("/models/kept/wake").await.status(), 405);
 }
+
+#[tokio::test]
+async fn a_form_on_a_web_page_wakes_nothing() {
+    let server = Server::tiny(&[]).await;
+    for (kind, status) in
+        [("text/plain; application/json", 403), ("multipart/form-data", 403), ("application/json", 200)]
+    {
+        let request = reqwest::Client::new().post(format!("{}/models/m/wake", server.url));
+        let reply = request.header("origin", "https://example.com").header("content-type", kind).send().await.unwrap();
+        assert_eq!((reply.status().as_u16(), server.worker().await.is_some()), (status, status == 200), "{kind}");
+    }
+}

@@ -101,7 +101,7 @@ async fn without_a_usable_gpu_auto_says_why_and_cuda_is_an_error() {
         (with_gpus(1, &[("STANDIN_CAPABILITY", "300")]), "install a newer CUDA"),
         (with_gpus(1, &[("STANDIN_DRIVER", "12010")]), "install 535"),
     ] {
-        for command in [&["serve", &model][..], &["doctor"], &["worker", "--socket=unused", "--memory=1GiB"]] {
+        for command in [&["serve", &model][..], &["doctor"], &["worker", "--socket=unused", "--usable-memory=1GiB"]] {
             let (succeeded, output) = run(&[command, &["--device", "cuda"]].concat(), &variables).await;
             assert!(!succeeded && output.contains("no GPU can be used") && output.contains(cause), "{output}");
         }

@@ -33,7 +33,10 @@ async fn only_the_operator_commands_a_worker_and_only_a_gateway_sends_it_request
     // Its port is fixed, so it gets an address of its own.
     let [.., high, low] = std::process::id().to_be_bytes();
     let (ip, pool) = (format!("127.77.{high}.{low}"), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let flags = format!("worker --memory 1GiB --pod-uid a --listen {ip} --pool https://{}", pool.local_addr().unwrap());
+    let flags = format!(
+        "worker --usable-memory 1GiB --pod-uid a --listen {ip} --operator https://{}",
+        pool.local_addr().unwrap()
+    );
     let mut command = rouse(home.path(), &Vec::new());
     let _worker = command.args(flags.split(' ')).arg("--peer-certs").arg(home.path()).spawn().unwrap();
     // It listens before it announces itself.

@@ -180,7 +180,8 @@ async fn a_whole_conversation_gives_the_prompt_of_its_chat_and_is_counted_withou
         {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "Served"}]},
         {"role": "user", "content": "Thanks"},
     ]}));
-    let anthropic = message(json!({"max_tokens": 1, "system": [{"type": "text", "text": "Be brief"}], "messages": [
+    let system = ["x-anthropic-billing-header: cch=1f", "Be brief"].map(|it| json!({"type": "text", "text": it}));
+    let anthropic = message(json!({"max_tokens": 1, "system": system, "messages": [
         {"role": "user", "content": parts("text")},
         {"role": "assistant", "content": [
             {"type": "thinking", "thinking": "Hm", "signature": ""},
@@ -236,7 +237,7 @@ async fn a_reply_says_why_it_has_ended_and_a_call_that_is_cut_off_is_not_done() 
 }
 
 #[tokio::test]
-async fn reasoning_is_a_block_of_its_own_unless_it_is_turned_off() {
+async fn reasoning_is_a_block_of_its_own_and_messages_must_ask_for_it() {
     let folder = copy_of("granite");
     let template = "{{ messages[-1].content }}{{ '<think>' if enable_thinking is not false else '<think></think>' }}";
     std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
@@ -250,6 +251,9 @@ async fn reasoning_is_a_block_of_its_own_unless_it_is_turned_off() {
         assert_eq!(reply["usage"]["output_tokens_details"]["reasoning_tokens"], tokens);
         let reply = messaged(&server, &message(with(short.clone(), json!({"thinking": {"type": thinking}})))).await;
         assert_eq!(reply["content"][0]["type"], block);
+    }
+    for (more, block) in [(json!({}), "text"), (json!({"output_config": {"effort": "max"}}), "thinking")] {
+        assert_eq!(server.answer(MESSAGES, &message(with(short.clone(), more))).await["content"][0]["type"], block);
     }
 }
 
@@ -295,7 +299,9 @@ async fn a_refusal_is_in_the_words_of_its_api_and_wakes_nothing() {
                 .all(|inner| !text(&reply["error"]["message"]).contains(inner))
         );
     }
-    let reply: Value = server.post(MESSAGES, message(json!({"model": "claude"}))).await.json().await.unwrap();
+    let refusal = server.post(MESSAGES, message(json!({"model": "claude"}))).await;
+    assert_eq!(refusal.headers()["request-id"], refusal.headers()["x-request-id"]);
+    let reply: Value = refusal.json().await.unwrap();
     assert_eq!((&reply["error"]["type"], server.worker().await), (&json!("not_found_error"), None));
 }
 

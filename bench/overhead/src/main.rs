@@ -65,7 +65,7 @@ async fn main() -> anyhow::Result<()> {
     tokio::spawn(services.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
 
     let front = TcpListener::bind("127.0.0.1:0").await?.local_addr()?.to_string();
-    let flags = ["gateway", "--pool", &address, "--listen", &front, "--admin-listen", "127.0.0.1:0"];
+    let flags = ["gateway", "--operator", &address, "--listen", &front, "--admin-listen", "127.0.0.1:0"];
     let _gateway = tokio::process::Command::new(&options.rouse).args(flags).kill_on_drop(true).spawn()?;
     let (http, url) = (reqwest::Client::new(), format!("http://{front}/models/model/v1/chat/completions"));
     let (bodies, mut numbers) = (chats.iter().map(Value::to_string).collect::<Vec<_>>(), 0u64..);

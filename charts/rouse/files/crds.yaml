@@ -641,7 +641,7 @@ spec:
     - jsonPath: .spec.resource
       name: Resource
       type: string
-    - jsonPath: .status.deviceMemory
+    - jsonPath: .status.usableMemory
       name: Memory
       type: string
     - jsonPath: .status.workers
@@ -856,15 +856,6 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
-              deviceBytes:
-                description: The same in bytes. It is kept while the pool has no node to tell it.
-                format: int64
-                nullable: true
-                type: integer
-              deviceMemory:
-                description: What each worker has for its models, rounded.
-                nullable: true
-                type: string
               maxWorkers:
                 description: The most that it may have now.
                 format: int32
@@ -875,6 +866,15 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              usableBytes:
+                description: The same in bytes. It is kept while the pool has no node to tell it.
+                format: int64
+                nullable: true
+                type: integer
+              usableMemory:
+                description: What each worker has for its models, rounded.
+                nullable: true
+                type: string
               workers:
                 description: Its pods.
                 format: int32

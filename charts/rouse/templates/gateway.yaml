@@ -35,7 +35,7 @@ spec:
           {{- include "rouse.container" . | nindent 10 }}
           args:
             - gateway
-            - --pool={{ include "rouse.poolUrl" . }}
+            - --operator={{ include "rouse.poolUrl" . }}
             - --peer-certs=/etc/rouse/peer
             - --queue-memory={{ .Values.gateway.queueMemory }}
             - --listen=:8443

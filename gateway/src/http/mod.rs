@@ -19,7 +19,9 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::header::{ALLOW, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::header::{
+    ALLOW, AUTHORIZATION, CONNECTION, CONTENT_TYPE, HOST, HeaderValue, ORIGIN, RETRY_AFTER, WWW_AUTHENTICATE,
+};
 use hyper::{Method, Request, StatusCode, Version};
 use rouse_api::keys::{Key, Keys};
 use rouse_api::rpc::Tier;
@@ -98,13 +100,17 @@ impl Site {
         let found = Route::find(split_endpoint(&path).1).filter(|(route, _)| self.serves(*route));
         let protocol = found.map(|(route, _)| route.protocol()).unwrap_or_default();
         // A completion takes it along, to its last token.
-        let is_recorded = self.has_api && request.method() == Method::POST;
+        let is_recorded = request.method() == Method::POST;
         let mut record = is_recorded.then(|| Record::new(self.state.clone(), &id, request.headers()));
         let outcome = self.route(request, &path, found, &mut record).await;
         record.into_iter().for_each(|mut it| it.outcome = outcome.as_ref().map_or_else(|error| error.code, |_| "ok"));
         let mut response = outcome.unwrap_or_else(|error| error_response(&error, protocol));
         let headers = response.headers_mut();
-        headers.insert("x-request-id", id.try_into().expect("the id is hex digits, or came from a header"));
+        let id = HeaderValue::try_from(id).expect("the id is hex digits, or came from a header");
+        if protocol == Protocol::Anthropic {
+            headers.insert("request-id", id.clone());
+        }
+        headers.insert("x-request-id", id);
         // A client that learns of it here cannot send its next request just as the connection is closed.
         if *self.is_stopping.borrow() && version < Version::HTTP_2 {
             headers.insert(CONNECTION, HeaderValue::from_static("close"));
@@ -118,7 +124,7 @@ impl Site {
 
     /// Without keys, all share the default one.
     fn key(&self, request: &Request<Incoming>) -> Result<Arc<Key>, ApiError> {
-        let Some(keys) = &self.keys else { return Ok(Arc::default()) };
+        let Some(keys) = &self.keys else { return refuse_forms(request).map(|()| Arc::default()) };
         let header = |name: &str| request.headers().get(name)?.to_str().ok();
         let bearer = header(AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));
         let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
@@ -210,6 +216,17 @@ impl Site {
         };
         Ok(json_response(&reply))
     }
+}
+
+/// Any web page can have a browser send a form to loopback. To send JSON it would need our consent.
+fn refuse_forms(request: &Request<Incoming>) -> Result<(), ApiError> {
+    let headers = request.headers();
+    let is_json = headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/json"));
+    if request.method() == Method::POST && headers.contains_key(ORIGIN) && !is_json {
+        let message = "a server without keys takes no forms from web pages; send `Content-Type: application/json`";
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "permission_denied", message));
+    }
+    Ok(())
 }
 
 fn response(

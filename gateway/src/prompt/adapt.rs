@@ -271,7 +271,8 @@ pub fn simplify(variables: &mut Map<String, Value>) {
         });
     }
     if let Some(effort) = variables.get_mut("reasoning_effort") {
-        let nearest = [("minimal", "low"), ("xhigh", "high")].into_iter().find(|(rare, _)| effort == rare);
+        let nearest =
+            [("minimal", "low"), ("xhigh", "high"), ("max", "high")].into_iter().find(|(rare, _)| effort == rare);
         *effort = nearest.map_or(effort.take(), |(_, usual)| usual.into());
     }
 }

@@ -123,8 +123,12 @@ impl Body {
         self.fields.get(name).unwrap_or(&Value::Null)
     }
 
+    fn remove(&mut self, name: &str) -> Value {
+        self.fields.swap_remove(name).unwrap_or_default()
+    }
+
     pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
-        typed(name, self.fields.swap_remove(name).unwrap_or_default())
+        typed(name, self.remove(name))
     }
 
     /// The same for every turn of one conversation: a hash of who asks, and of how it began.

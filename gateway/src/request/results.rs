@@ -16,10 +16,10 @@ pub struct ToolResult<'a> {
 }
 
 impl Body {
-    /// Only those at the end of its messages, which are new.
+    /// Only those after the assistant's last message, which are new.
     pub fn results(&self) -> Vec<ToolResult<'_>> {
         let messages = self.peek("messages").as_array().map_or(&[][..], Vec::as_slice);
-        let Some(last) = messages.iter().rposition(|message| message["role"] != "tool") else { return Vec::new() };
+        let Some(last) = messages.iter().rposition(|message| message["role"] == "assistant") else { return Vec::new() };
         let calls = messages[last]["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
         let results = messages[last + 1..].iter().take(MAX_RESULTS).filter_map(|message| {
             let call_id = message["tool_call_id"].as_str()?;
@@ -39,5 +39,25 @@ impl Body {
     /// Whether a reply may hold calls, and need show no more than them.
     pub fn may_only_call(&self) -> bool {
         self.has_tools() && self.peek("tool_choice") != "none" && self.peek("logprobs") != true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_result_is_new_until_the_assistant_has_spoken_again() {
+        for (next, want) in [("user", 1), ("system", 1), ("assistant", 0)] {
+            let messages = json!([
+                {"role": "assistant", "tool_calls": [{"id": "a"}]},
+                {"role": "tool", "tool_call_id": "a", "content": "17"},
+                {"role": next, "content": "Well"},
+            ]);
+            let body = Body::parse(json!({"messages": messages}).to_string().as_bytes(), Default::default()).unwrap();
+            assert_eq!(body.results().len(), want, "{next}");
+        }
     }
 }

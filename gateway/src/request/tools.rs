@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rouse_grammar::Refusal;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::toolset::{Toolset, Toolsets};
 use super::{Api, Body};
@@ -42,6 +42,11 @@ pub(super) fn check_schema(
     })
 }
 
+/// `json!` would copy `function`.
+pub fn wrapped(function: Value) -> Value {
+    Value::from_iter([("type", "function".into()), ("function", function)])
+}
+
 impl Body {
     /// Rewrites `functions` and `function_call` as tools. Returns whether the reply is to have the older form too.
     pub fn modernise(&mut self) -> Result<bool, ApiError> {
@@ -50,9 +55,8 @@ impl Body {
         if self.tools.is_some() {
             return Err(ApiError::invalid("functions", "cannot be used together with `tools`; move them there"));
         }
-        let wrap = |function: Value| json!({"type": "function", "function": function});
-        let choice = choice.map(|choice| if choice.is_object() { wrap(choice) } else { choice });
-        self.tools = Some(functions.into_iter().map(wrap).collect::<Value>().to_string().into());
+        let choice = choice.map(|choice| if choice.is_object() { wrapped(choice) } else { choice });
+        self.tools = Some(functions.into_iter().map(wrapped).collect::<Value>().to_string().into());
         let fields = [("tool_choice", choice.into()), ("parallel_tool_calls", false.into())];
         self.fields.extend(fields.map(|(name, value)| (name.to_owned(), value)));
         Ok(true)

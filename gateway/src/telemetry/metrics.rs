@@ -149,8 +149,9 @@ impl Metrics {
         let mut total = |name: &str, help: &str, read: fn(&WorkerEntry) -> u64| {
             register(&mut now, name, help, Gauge::<i64>::default()).set(workers.iter().map(read).sum::<u64>() as i64);
         };
-        total("device_memory_bytes", "Device memory of all workers", |worker| worker.device_bytes);
+        total("device_memory_limit_bytes", "Device memory of all workers", |worker| worker.device_bytes);
         total("device_memory_used_bytes", "What serving models take of it, by their plans", |it| it.device_bytes_used);
+        total("host_memory_limit_bytes", "Host memory of all workers", |worker| worker.host_bytes);
         total("host_memory_used_bytes", "Host memory of parked models, by their plans", |it| it.host_bytes_used);
         let mut gauge = |name: &str, help: &str, read: &dyn Fn(&ModelStatus) -> u64| {
             let family = register(&mut now, name, help, Family::<Labels, Gauge>::default());

@@ -54,7 +54,7 @@ impl JsonSchema for Size {
         .message("the name goes into those of pods; use at most 32 lower-case letters, digits and dashes"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Resource", type_ = "string", json_path = ".spec.resource"),
-    printcolumn(name = "Memory", type_ = "string", json_path = ".status.deviceMemory"),
+    printcolumn(name = "Memory", type_ = "string", json_path = ".status.usableMemory"),
     printcolumn(name = "Workers", type_ = "integer", json_path = ".status.workers"),
     printcolumn(name = "Max", type_ = "integer", json_path = ".status.maxWorkers"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
@@ -196,8 +196,8 @@ pub struct GpuPoolStatus {
     pub max_workers: Option<i32>,
     /// What each worker has for its models, rounded.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub device_memory: Option<String>,
+    pub usable_memory: Option<String>,
     /// The same in bytes. It is kept while the pool has no node to tell it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub device_bytes: Option<i64>,
+    pub usable_bytes: Option<i64>,
 }

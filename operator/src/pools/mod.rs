@@ -123,7 +123,7 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, grou
     let for_models = |bytes: u64| bytes.saturating_sub(reserved_bytes(device));
     let learned = labelled.map(|mib| for_models(u64::from(mib) << 20)).into_iter().chain(of_pods).min();
     let known = given.map(for_models).or(learned);
-    let device_bytes = known.or(before.device_bytes.map(i64::unsigned_abs)).unwrap_or_default();
+    let device_bytes = known.or(before.usable_bytes.map(i64::unsigned_abs)).unwrap_or_default();
     let template = match pool {
         None => Err("it has been deleted".to_owned()),
         Some(_) if known == Some(0) => Err(format!(
@@ -224,8 +224,8 @@ fn plan_one(settings: &Settings, sight: &Sight, leaving: &BTreeSet<String>, grou
         conditions: vec![finding.condition(&before.conditions, pool.metadata.generation, sight.now)],
         workers: all_pods.count().try_into().ok(),
         max_workers: max_workers.try_into().ok(),
-        device_memory: (device_bytes > 0).then(|| ByteSize(device_bytes).to_string()),
-        device_bytes: device_bytes.try_into().ok().filter(|bytes| *bytes > 0),
+        usable_memory: (device_bytes > 0).then(|| ByteSize(device_bytes).to_string()),
+        usable_bytes: device_bytes.try_into().ok().filter(|bytes| *bytes > 0),
     });
     let offer = pool.map(|_| Offer {
         name: name.to_owned(),

@@ -64,7 +64,11 @@ fn tool(tool: Part) -> Result<Value, ApiError> {
 
 impl Body {
     fn set_history(&mut self) -> Result<(), ApiError> {
-        let (mut history, system) = (History::default(), text(self.remove("system"), "system".into())?);
+        let (mut history, mut system) = (History::default(), self.remove("system"));
+        // Claude Code begins with a block that differs in each request, so no two prompts would share a prefix.
+        let is_header = |it: &Value| it["text"].as_str().is_some_and(|it| it.starts_with("x-anthropic-billing-header"));
+        system.as_array_mut().into_iter().for_each(|blocks| blocks.retain(|it| !is_header(it)));
+        let system = text(system, "system".into())?;
         if !system.is_empty() {
             history.push("system", system);
         }
@@ -96,11 +100,15 @@ impl Body {
     }
 
     fn set_thinking(&mut self) -> Result<(), ApiError> {
-        let Some(thinking) = self.part("thinking")? else { return Ok(()) };
-        let thinks = match thinking.kind() {
-            Some("enabled" | "adaptive") => true,
-            Some("disabled") => false,
-            _ => return Err(thinking.unknown(r#""enabled", "adaptive" or "disabled""#)),
+        let thinks = match self.part("thinking")? {
+            None if self.has("reasoning_effort") => return Ok(()),
+            // This API's clients take the first block for the answer.
+            None => false,
+            Some(thinking) => match thinking.kind() {
+                Some("enabled" | "adaptive") => true,
+                Some("disabled") => false,
+                _ => return Err(thinking.unknown(r#""enabled", "adaptive" or "disabled""#)),
+            },
         };
         let mut variables: Map<String, Value> = self.take("chat_template_kwargs")?.unwrap_or_default();
         variables.entry("enable_thinking").or_insert(thinks.into());
@@ -118,12 +126,13 @@ impl Body {
         self.set_tools(tools, tool)?;
         self.set_history()?;
         self.set_tool_choice()?;
-        self.set_thinking()?;
         let (stop, user) = (self.remove("stop_sequences"), self.part("metadata")?.map(|mut it| it.take("user_id")));
         self.set("stop", stop);
         self.set("user", user);
-        let Some(mut output) = self.part("output_config")? else { return Ok(()) };
-        self.set("reasoning_effort", output.take("effort"));
-        self.set_format(output)
+        if let Some(mut output) = self.part("output_config")? {
+            self.set("reasoning_effort", output.take("effort"));
+            self.set_format(output)?;
+        }
+        self.set_thinking()
     }
 }

@@ -7,6 +7,7 @@ mod responses;
 use serde_json::{Map, Value, json};
 
 use super::messages::MAX_MESSAGES;
+use super::tools::wrapped;
 use super::toolset::MAX_TOOLS;
 use super::{Body, invalid_json};
 use crate::error::ApiError;
@@ -82,11 +83,6 @@ impl Part {
     }
 }
 
-/// `json!` would copy `function`.
-fn wrapped(function: Value) -> Value {
-    Value::from_iter([("type", "function".into()), ("function", function)])
-}
-
 /// Of a string, or of a list of text parts.
 fn text(content: Value, param: String) -> Result<String, ApiError> {
     let of_part = |part: Result<Part, ApiError>| match part? {
@@ -159,10 +155,6 @@ impl Body {
             ("top_logprobs", json!(0), USE_CHAT),
             ("functions", json!([]), "use `tools`"),
         ])
-    }
-
-    fn remove(&mut self, name: &str) -> Value {
-        self.fields.swap_remove(name).unwrap_or_default()
     }
 
     fn part(&mut self, name: &str) -> Result<Option<Part>, ApiError> {
