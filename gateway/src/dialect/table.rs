@@ -95,9 +95,10 @@ const QWEN3_XML: Dialect = Dialect {
     ..HERMES
 };
 
+/// Granite 3.1 writes `<tool_call>`, though its template asks for the special token.
 const GRANITE3: Dialect = Dialect {
-    triggers: &["<|tool_call|>"],
-    opens: &["<|tool_call|>[", "<|tool_call|> ["],
+    triggers: &["<|tool_call|>", "<tool_call>"],
+    opens: &["<|tool_call|>[", "<|tool_call|> [", "<tool_call>[", "<tool_call> ["],
     separator: Some(", "),
     close: "]",
     ..USUAL

@@ -104,6 +104,7 @@ fn each_family_is_read_as_its_publisher_writes() {
         (Hermes, "Hi\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"a\"}}\n</tool_call>\n"),
         (Qwen3Xml, "Hi\n\n<tool_call>\n<function=f>\n<parameter=text>\na\n</parameter>\n</function>\n</tool_call>"),
         (Granite3, r#"Hi<|tool_call|>[{"name": "f", "arguments": {"text": "a"}}]"#),
+        (Granite3, r#"<tool_call>[{"name": "f", "arguments": {"text": "a"}}]"#),
         (Llama3, r#"<|python_tag|>{"name": "f", "parameters": {"text": "a"}}"#),
         (Mistral, r#"Hi[TOOL_CALLS]f[ARGS]{"text": "a"}"#),
         (MistralId, r#"Hi[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"text": "a"}"#),
