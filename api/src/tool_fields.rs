@@ -11,7 +11,7 @@ use crate::{ModelName, milliseconds};
 
 /// Every gateway is sent them with each catalogue.
 const MAX_CACHED_TOOLS: usize = 128;
-const MIN_CONFIDENCE: f64 = 0.6;
+const MIN_CONFIDENCE: f64 = 0.5;
 const TOP_TOOLS: u32 = 8;
 const MAX_TOP_TOOLS: u32 = 512;
 

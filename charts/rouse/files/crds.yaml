@@ -334,7 +334,7 @@ spec:
                     nullable: true
                     properties:
                       minConfidence:
-                        default: 0.6
+                        default: 0.5
                         description: Its calls are taken if it gave each of their tokens at least this probability.
                         format: double
                         maximum: 1.0
