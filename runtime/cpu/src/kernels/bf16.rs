@@ -4,8 +4,8 @@
 use super::gemm::{Arithmetic, Tile};
 use super::simd::{LANES, Simd, prefetch};
 
-/// How far ahead in a panel to prefetch, in cache lines.
-const PREFETCH_LINES: usize = 16;
+/// The cache lines that are asked for ahead of their use, in all of a tile's panels together.
+const PREFETCH_LINES: usize = 64;
 /// Packed input has this many pairs of one row side by side, so that it is written a vector at a time.
 const RUN_PAIRS: usize = 16;
 
@@ -67,10 +67,18 @@ impl<S: Simd> Arithmetic for Bf16<S> {
             }
         }
         let mut weights = [S::splat(0.0); PANELS];
+        // Short panels, such as an adapter's, lie so close that they are one stream.
+        let ahead = if tile.pairs < PREFETCH_LINES {
+            PREFETCH_LINES
+        } else if ROWS == 1 {
+            PREFETCH_LINES / PANELS
+        } else {
+            PREFETCH_LINES / 4
+        };
         for pair in 0..tile.pairs {
             let line = tile.weights.add(pair * LANES);
             for panel in 0..PANELS {
-                prefetch::<true, _>(line.wrapping_add(panel * tile.panel_stride + PREFETCH_LINES * LANES));
+                prefetch::<true, _>(line.wrapping_add(panel * tile.panel_stride + ahead * LANES));
                 if ROWS == Self::TILE_ROWS {
                     prefetch::<false, _>(
                         tile.upcoming.wrapping_add(4 * panel * tile.panel_stride + pair * tile.upcoming_step),
