@@ -61,6 +61,7 @@ impl<B: Backend> Decoder<B> {
             context: max_context,
             widest_input: config.widest_input(),
             vocabulary: config.vocab_size,
+            has_experts: config.experts.is_some(),
         };
         let buffer = |width| backend.buffer(addresses, [step_tokens, width], Precision::Half);
         Ok(Self {

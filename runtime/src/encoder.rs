@@ -34,7 +34,7 @@ impl<B: Backend> Encoder<B> {
     ) -> Result<Self> {
         let (shape, blocks) = (attention_shape(config), rows / BLOCK_TOKENS);
         let (context, widest_input) = (config.max_context as usize, config.widest_input());
-        let limits = StepLimits { rows, sequences: blocks, context, widest_input, vocabulary: 1 };
+        let limits = StepLimits { rows, sequences: blocks, context, widest_input, vocabulary: 1, has_experts: false };
         let buffer = |width| backend.buffer(addresses, [rows, width], Precision::Half);
         Ok(Self {
             epsilon: config.norm_epsilon,

@@ -128,6 +128,8 @@ pub struct StepLimits {
     /// Values that a row brings to a projection, for all of its experts together.
     pub widest_input: usize,
     pub vocabulary: usize,
+    /// A router turns a small error in any earlier layer into a choice of other experts.
+    pub has_experts: bool,
 }
 
 /// What a buffer's values may be rounded to.

@@ -9,7 +9,8 @@ use rouse_backend::{
 use crate::weights::Weights;
 
 pub const EPSILON: f32 = 1e-2;
-pub const SMALLEST: StepLimits = StepLimits { rows: 1, sequences: 1, context: 16, widest_input: 8, vocabulary: 8 };
+pub const SMALLEST: StepLimits =
+    StepLimits { rows: 1, sequences: 1, context: 16, widest_input: 8, vocabulary: 8, has_experts: false };
 
 /// From -1 to 1, and held exactly by BF16 and F16.
 pub fn values(rng: &mut StdRng, count: usize) -> Vec<f32> {

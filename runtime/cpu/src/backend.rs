@@ -5,15 +5,16 @@ use std::ops::{Range, RangeInclusive};
 
 use half::f16;
 use rouse_backend::{
-    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, LayerNorm, MatrixShape,
-    Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, Sight, StepBudget, StepLimits, Token,
+    AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, Format, LayerNorm,
+    MatrixShape, Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, Sight, StepBudget,
+    StepLimits, Token,
 };
 
 use crate::adapter::{self, Adapter};
 use crate::attention::Attention;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
-use crate::kernels::{Kernels, LANES};
+use crate::kernels::{Kernels, LANES, Projection};
 use crate::kv::{Kv, narrow};
 use crate::matrix::{self, Matrix};
 use crate::step::Step;
@@ -32,6 +33,12 @@ impl Cpu {
     pub fn new(kernels: Kernels, threads: NonZeroUsize) -> Result<Self> {
         let failed = |error| DeviceError(format!("cannot start {threads} threads: {error}; lower --threads"));
         Ok(Self { kernels, threads: Threads::new(threads.get()).map_err(failed)? })
+    }
+
+    /// A mixture of experts keeps its inputs in F32. Int8 rounds them alike in every set.
+    fn projection<'a>(&'a self, step: &Step, matrix: &'a Matrix) -> Projection<'a> {
+        let keeps_inputs = step.has_experts && matrix.shape().format != Format::Int8;
+        if keeps_inputs { self.kernels.unrounded() } else { self.kernels }.projection(&self.threads, matrix)
     }
 }
 
@@ -114,7 +121,7 @@ impl Backend for Cpu {
     }
 
     fn step(&self, _: &(), shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
-        Step::new(shape, limits.rows, limits.widest_input)
+        Step::new(shape, limits)
     }
 
     fn routes(&self, _: &(), mixture: Mixture, _: usize) -> Result<Routes> {
@@ -201,7 +208,7 @@ impl Backend for Cpu {
         out: &mut Buffer,
     ) -> Result<()> {
         let rows: Vec<&[f32]> = (0..input.rows()).map(|row| input.row(row)).collect();
-        self.kernels.projection(&self.threads, matrix).run(&rows, &mut step.packed, out.resize(rows.len()));
+        self.projection(step, matrix).run(&rows, &mut step.packed, out.resize(rows.len()));
         if let Some(bias) = bias {
             self.threads
                 .for_each(out.rows_mut(input.rows()), ROW_GRAIN, |_, out| self.kernels.add_scaled(out, bias, 1.0));
@@ -229,7 +236,7 @@ impl Backend for Cpu {
         specs: &[SampleSpec<'_>],
         out: &mut Buffer,
     ) -> Result<()> {
-        logits::project(&self.kernels.projection(&self.threads, matrix), input, specs, &mut step.packed, out);
+        logits::project(&self.projection(step, matrix), input, specs, &mut step.packed, out);
         Ok(())
     }
 
@@ -294,7 +301,7 @@ impl Backend for Cpu {
         bias: Option<&Vec<f32>>,
         out: &mut Buffer,
     ) -> Result<()> {
-        let (projection, rows) = (self.kernels.projection(&self.threads, matrix), routes.grouped(input));
+        let (projection, rows) = (self.projection(step, matrix), routes.grouped(input));
         projection.run_groups(routes.counts(), &rows, &mut step.packed, out.resize(rows.len()));
         if let Some(bias) = bias {
             let biases =

@@ -1,12 +1,13 @@
 //! A staged batch, with what every layer needs to know of it.
 
-use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, Sample};
+use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, Sample, StepLimits};
 
 use crate::kernels::LANES;
 use crate::pages::Pages;
 
 pub struct Step {
     pub(crate) shape: AttentionShape,
+    pub(crate) has_experts: bool,
     pub(crate) batch: Batch,
     /// By table: each row's block, and its place in it.
     pub(crate) slots: [Vec<(u32, usize)>; 2],
@@ -24,10 +25,11 @@ impl Allocation for Step {
 }
 
 impl Step {
-    pub(crate) fn new(shape: &AttentionShape, max_rows: usize, widest_input: usize) -> Result<Self> {
-        let packed = Pages::zeroed(max_rows * widest_input.next_multiple_of(LANES))?;
+    pub(crate) fn new(shape: &AttentionShape, limits: StepLimits) -> Result<Self> {
+        let packed = Pages::zeroed(limits.rows * limits.widest_input.next_multiple_of(LANES))?;
         Ok(Self {
             shape: shape.clone(),
+            has_experts: limits.has_experts,
             batch: Batch::default(),
             slots: Default::default(),
             rotations: Vec::new(),

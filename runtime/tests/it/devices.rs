@@ -10,6 +10,8 @@ use super::*;
 
 /// Of a log probability, where logits spread over about ±5 and every activation is rounded to BF16.
 pub const GPU_TOLERANCE: f32 = 0.25;
+/// The same where only KV is rounded, to F16.
+pub const UNROUNDED_TOLERANCE: f32 = 0.015;
 
 pub struct Bed<B> {
     pub backend: Arc<B>,
@@ -29,8 +31,7 @@ pub trait Tested: Backend {
 }
 
 fn cpu(kernels: Kernels) -> Bed<Cpu> {
-    // What remains is the rounding of KV to F16, and of inputs to BF16.
-    let tolerance = if kernels.rounds_inputs() { 0.15 } else { 0.015 };
+    let tolerance = if kernels.rounds_inputs() { 0.15 } else { UNROUNDED_TOLERANCE };
     Bed {
         backend: Cpu::new(kernels, 2.try_into().unwrap()).unwrap().into(),
         name: kernels.name().into(),

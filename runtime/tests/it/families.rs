@@ -49,6 +49,17 @@ async fn every_family_matches_transformers_with_every_kernel_set<B: Tested>() {
 }
 
 #[tokio::test]
+async fn no_kernel_set_rounds_the_inputs_of_a_mixture_of_experts() {
+    for family in ["granite-moe", "qwen3-moe", "gpt-oss"] {
+        for bed in Cpu::all() {
+            let name = bed.name.clone();
+            let error = worst_error(family.into(), bed).await;
+            assert!(error < crate::devices::UNROUNDED_TOLERANCE, "{family} with {name} is off by {error}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn every_family_is_near_transformers_in_int8_but_not_as_near() {
     for name in FAMILIES {
         let error = worst_error(Tiny { quantization: Quantization::Int8, ..name.into() }, Cpu::usual()).await;

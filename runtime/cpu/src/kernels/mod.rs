@@ -131,6 +131,11 @@ impl Kernels {
         self.0.rounds_inputs
     }
 
+    /// This set, or if it rounds inputs, the fastest that does not.
+    pub(crate) fn unrounded(self) -> Self {
+        [self].into_iter().chain(Self::available()).find(|it| !it.rounds_inputs()).expect("the portable set is one")
+    }
+
     pub(crate) fn projection<'a>(self, threads: &'a Threads, matrix: &'a Matrix) -> Projection<'a> {
         let products = if matrix.shape().format == Format::Int8 { &self.0.int8 } else { &self.0.bf16 };
         Projection { kernels: self, products, threads, matrix }

@@ -32,7 +32,12 @@ fn random_rows(rng: &mut StdRng, rows: usize, width: usize) -> Vec<Vec<f32>> {
 }
 
 fn step(cpu: &Cpu, shape: &AttentionShape, rows: usize, widest_input: usize) -> <Cpu as Backend>::Step {
-    cpu.step(&(), shape, StepLimits { rows, sequences: rows, context: rows, widest_input, vocabulary: 4 }).unwrap()
+    cpu.step(
+        &(),
+        shape,
+        StepLimits { rows, sequences: rows, context: rows, widest_input, vocabulary: 4, has_experts: false },
+    )
+    .unwrap()
 }
 
 fn buffer(cpu: &Cpu, rows: usize, width: usize) -> <Cpu as Backend>::Buffer {
