@@ -11,6 +11,7 @@ import shutil
 import statistics
 import tempfile
 import time
+import urllib.error
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,8 +27,16 @@ PLAIN_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, 
 
 
 def ask(server: Server, model: str, chat: Json) -> Json:
-    """The reply, with the `seconds` to its first token as the server has timed them."""
-    reply, headers = server.post("/v1/chat/completions", {"model": model, "temperature": 0, "max_tokens": 200} | chat)
+    """The reply, with the `seconds` to its first token as the server has timed them. A 502 counts as a wrong one."""
+    try:
+        reply, headers = server.post(
+            "/v1/chat/completions", {"model": model, "temperature": 0, "max_tokens": 200} | chat
+        )
+    except urllib.error.HTTPError as error:
+        if error.code != 502:
+            raise
+        print(f"{model}: {json.load(error)['error']['message']}", flush=True)
+        return {"choices": [{"finish_reason": None}]}
     phases = re.findall(r"([a-z-]+);dur=([0-9.]+)", headers["server-timing"])
     return reply | {"seconds": {name: float(time) / 1e3 for name, time in phases if name != "decode"}}
 
