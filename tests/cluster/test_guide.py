@@ -63,7 +63,11 @@ def test_the_guide_leads_from_an_empty_cluster_to_a_tool_call(shell):
     assert '"name":"get_weather"' in shell(call)
 
     shell(move)
-    assert get("model", "granite")["status"]["pinned"]["exactSource"].startswith("s3://models/granite")
+    assert '"name":"get_weather"' in shell(call)
+    eventually(
+        "the bucket's copy to have served",
+        lambda: get("model", "granite")["status"]["pinned"]["exactSource"].startswith("s3://models/granite"),
+    )
     kubectl("apply", "--filename", "-", input=gpus)
     assert re.search("granite +serving", shell(diagnose))
 
