@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kube
 import pytest
-from release import NAMESPACE, TEAM, Release
+from release import NAMESPACE, TEAM, Release, pods
 from support import SOURCE, push, run_minio
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -52,11 +52,14 @@ def release(minio):
 
 @pytest.fixture
 def rouse(release, minio):
-    """The release, without models. Whatever a test has done, no call was forbidden and no secret has leaked."""
+    """The release, without models. Whatever a test has done, no gateway has crashed, no call was forbidden and no
+    secret has leaked."""
     yield release
     logs = release.logs()
     print(logs[-6000:])
     seen = logs + kube.kubectl("get", "models,gpupools,pods,events", "--all-namespaces", "--output", "json")
+    gateways = [container for pod in pods("gateway") for container in pod["status"].get("containerStatuses", [])]
     release.clear()
+    assert not [container["lastState"] for container in gateways if container["restartCount"]]
     assert "leading" in logs and "forbidden: User" not in seen
     assert minio["AWS_SECRET_ACCESS_KEY"] not in seen and release.key not in seen

@@ -2,12 +2,14 @@
 
 import base64
 import http.client
+import itertools
 import json
 import os
 import socket
 import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import kube
@@ -16,6 +18,9 @@ from kube import eventually, get, helm, kubectl
 CHART = Path(__file__).parents[2] / "charts" / "rouse"
 NAMESPACE, TEAM = "rouse", "team"
 DOMAIN, PORT, HUB_PORT = "models.test", 30443, 8123
+# A connection that a Service without endpoints rejects stays in the kernel's table for two minutes, untranslated, and
+# the next from the same port is refused too. So probes come from below the ports that clients are given.
+PROBE_PORTS = itertools.count(20000)
 ONE_THREAD = {"spec": {"containers": [{"name": "worker", "env": [{"name": "ROUSE_THREADS", "value": "1"}]}]}}
 VALUES = {
     "image": dict(zip(["repository", "tag"], kube.IMAGE.rsplit(":", 1), strict=True)) | {"pullPolicy": "Never"},
@@ -128,9 +133,8 @@ class Release:
 
     def install(self):
         def is_open():
-            with socket.socket() as probe:
-                probe.settimeout(1)
-                return probe.connect_ex((self.address, PORT)) == 0
+            with suppress(OSError), socket.create_connection((self.address, PORT), 1, ("", next(PROBE_PORTS))):
+                return True
 
         notes = self.helm("install")
         # Helm waits for the pods, but not for kube-proxy to hear of them.
@@ -169,14 +173,17 @@ class Release:
         """Clients that ask without end and never retry, some on one connection. Gives the texts that they get."""
         texts, failures, stop = [], [], threading.Event()
 
+        def fail(cause):
+            failures.append(f"{datetime.now(UTC):%T.%f} {threading.current_thread().name}: {cause!r}")
+
         def ask(keeps_connection):
             connection = self.connect()
             while not stop.wait(pause):
                 try:
                     code, reply, _ = connection.complete(name, **fields)
-                    texts.append(reply["choices"][0]["text"]) if code == 200 else failures.append(reply)
+                    texts.append(reply["choices"][0]["text"]) if code == 200 else fail(reply)
                 except (OSError, http.client.HTTPException) as error:
-                    failures.append(error)
+                    fail(error)
                     connection.close()
                 if not keeps_connection:
                     connection.close()
