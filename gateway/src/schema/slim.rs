@@ -13,6 +13,8 @@ const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const INLINING_PASSES: usize = 4;
 /// Well within what a template can be sent.
 const MAX_DEPTH: usize = 64;
+/// What a thing is comes before its parts. In pydantic's order, the alphabet's, a small model more often calls nothing.
+const ORDER: [&str; 8] = ["type", "anyOf", "description", "enum", "items", "required", "properties", "default"];
 
 /// Takes a tool's `function`, and returns whether it has changed that.
 pub fn slim(function: &mut Value) -> bool {
@@ -32,7 +34,17 @@ pub fn slim(function: &mut Value) -> bool {
         };
         parameters.as_object_mut().into_iter().for_each(|top| top.retain(|keyword, value| says_more(keyword, value)));
     }
-    *function != before
+    let is_slimmed = *function != before;
+    if let Some(parameters) = function.get_mut("parameters").filter(|_| is_slimmed) {
+        visit(parameters, &mut put_in_order);
+    }
+    is_slimmed
+}
+
+fn put_in_order(schema: &mut Keywords) {
+    let mut ordered: Keywords = ORDER.iter().filter_map(|keyword| schema.shift_remove_entry(*keyword)).collect();
+    ordered.append(schema);
+    *schema = ordered;
 }
 
 fn slim_schema(schema: &mut Value) {
@@ -186,6 +198,15 @@ mod tests {
     }
 
     #[test]
+    fn keywords_are_put_in_order_and_properties_keep_theirs() {
+        let size = json!({"default": 1, "description": "Big.", "maximum": 9, "type": "integer"});
+        let sent = json!({"properties": {"size": size, "type": {}}, "required": ["type"], "title": "Arguments"});
+        let size = json!({"type": "integer", "description": "Big.", "default": 1, "maximum": 9});
+        let shown = json!({"required": ["type"], "properties": {"size": size, "type": {}}});
+        assert_eq!(slimmed(sent).to_string(), shown.to_string());
+    }
+
+    #[test]
     fn what_tells_the_model_something_stays() {
         let (nullable, to) =
             (json!([{"type": "integer"}, {"type": "null"}]), |it: &str| json!({"$ref": format!("#/{it}")}));
@@ -202,7 +223,7 @@ mod tests {
             json!({"properties": {"a": {"anyOf": nullable}, "b": to("properties/a/anyOf/0")}}),
             json!({"$defs": {"A": deep(json!({}))}, "properties": {"a": deep(to("$defs/A"))}}),
         ] {
-            assert_eq!(slimmed(schema.clone()), schema);
+            assert_eq!(slimmed(schema.clone()).to_string(), schema.to_string());
         }
     }
 }
