@@ -11,7 +11,6 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::renderer::Refusal;
 use super::runner::{Allowance, Answer, Question, Runner, receive, send};
@@ -23,7 +22,6 @@ pub const TEMPLATES_COMMAND: &str = "run-templates";
 
 const STACK_BYTES: usize = 16 << 20;
 const MEMORY_BYTES: Allowance = Allowance { base: 64 << 20, per_byte: 96, most: usize::MAX };
-/// The kernel counts whole seconds, so it may be one more.
 const MICROSECONDS: Allowance = Allowance { base: 2_000_000, per_byte: 2, most: usize::MAX };
 /// When all runners have been busy for this long, another is started, so that a slow template delays no other.
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -37,6 +35,17 @@ fn limit(resource: Resource, wanted: usize) -> io::Result<()> {
     Ok(setrlimit(resource, Rlimit { current: Some(maximum.unwrap_or(u64::MAX).min(wanted as u64)), maximum })?)
 }
 
+/// Has `SIGPROF` end this process once it has used that much more of the processor, or with 0 never. `RLIMIT_CPU` counts
+/// only whole seconds.
+#[allow(unsafe_code)]
+fn limit_time(microseconds: usize) -> io::Result<()> {
+    let time = |it: usize| libc::timeval { tv_sec: (it / 1_000_000) as _, tv_usec: (it % 1_000_000) as _ };
+    let timer = libc::itimerval { it_interval: time(0), it_value: time(microseconds) };
+    // SAFETY: the timer outlives the call, and the old one may be null.
+    let outcome = unsafe { libc::setitimer(libc::ITIMER_PROF, &timer, std::ptr::null_mut()) };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// Answers on standard input, which is a socket, until the gateway closes that.
 pub fn run_templates() -> io::Result<()> {
     let mut socket = BufReader::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
@@ -45,11 +54,10 @@ pub fn run_templates() -> io::Result<()> {
         let mut runner = Runner::new();
         while let Ok(parts) = receive(&mut socket) {
             let question = Question(parts.each_ref().map(Vec::as_slice));
-            let used = clock_gettime(ClockId::ProcessCPUTime).tv_sec as usize + 1;
-            limit(Resource::Cpu, used + question.allowed(MICROSECONDS) / 1_000_000)?;
+            limit_time(question.allowed(MICROSECONDS))?;
             limit(Resource::Data, STACK_BYTES + question.allowed(MEMORY_BYTES))?;
             let answer = runner.answer(&question);
-            limit(Resource::Data, usize::MAX).and(limit(Resource::Cpu, usize::MAX))?;
+            limit(Resource::Data, usize::MAX).and(limit_time(0))?;
             match answer {
                 Ok((prompt, explanation)) => send(socket.get_ref(), &[&[], prompt.as_bytes(), explanation.as_bytes()])?,
                 Err(refusal) => send(socket.get_ref(), &[&serde_json::to_vec(&refusal)?, &[], &[]])?,
@@ -124,7 +132,7 @@ impl Sandbox {
         }
         let status = process.end();
         match status.and_then(|status| Signal::from_named_raw(status.signal()?)) {
-            Some(Signal::XCPU) => Ok(Err(Refusal::Excess("time".into()))),
+            Some(Signal::PROF) => Ok(Err(Refusal::Excess("time".into()))),
             // What it kept of earlier questions may be to blame, or it was killed while it waited.
             _ if !is_new => Self::ask_in(place, question),
             Some(Signal::ABORT | Signal::SEGV) => Ok(Err(Refusal::Excess("memory".into()))),
