@@ -103,8 +103,8 @@ pub fn requests(input: &[u8]) -> bool {
         Ok(request) => {
             assert!((1..CONTEXT as usize).contains(&request.prompt.len()) && request.max_tokens > 0);
             assert!(request.prompt.iter().all(|token| *token < VOCABULARY));
-            if let Some(grammar) = &request.grammar
-                && let Ok(Err(error)) = rouse_grammar::limited(|| rouse_grammar::check(grammar))
+            if let Some(grammar) = request.grammar.clone()
+                && let Ok(Err(error)) = rouse_grammar::limited(move || rouse_grammar::check(&grammar))
             {
                 panic!("a model would be woken for a grammar that it cannot compile: {error}");
             }

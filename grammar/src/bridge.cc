@@ -1,8 +1,11 @@
 #include "bridge.h"
 
 #include "any_order.h"
+#include "rouse-grammar/src/bridge.rs.h"
 
 namespace rouse {
+
+void begin_allowance(int64_t nanoseconds, int64_t bytes) { begin_allowance(nanoseconds, bytes, on_spent); }
 
 static xgrammar::Grammar parse(rust::Str structural_tag) {
   auto outcome = xgrammar::Grammar::FromStructuralTag(std::string(structural_tag));

@@ -13,6 +13,8 @@ namespace rouse {
 using xgrammar::CompiledGrammar;
 using xgrammar::GrammarMatcher;
 
+void begin_allowance(int64_t nanoseconds, int64_t bytes);
+
 void check(rust::Str structural_tag);
 
 std::unique_ptr<Compiler> new_compiler(rust::Slice<const uint8_t> bytes, rust::Slice<const size_t> lengths,

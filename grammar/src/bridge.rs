@@ -4,6 +4,8 @@
 
 pub use ffi::*;
 
+use crate::limits::on_spent;
+
 #[cxx::bridge(namespace = "rouse")]
 mod ffi {
     /// Token ids that no vocabulary has.
@@ -13,6 +15,10 @@ mod ffi {
         Required,
         Optional,
         Repeatable,
+    }
+
+    extern "Rust" {
+        fn on_spent(cause: u8);
     }
 
     unsafe extern "C++" {

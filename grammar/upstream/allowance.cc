@@ -27,6 +27,9 @@ struct Allowance {
   unsigned checkpoints;
   int64_t deadline;
   int64_t bytes;
+  void (*on_spent)(uint8_t);
+
+  void spend(Spent what) { on_spent(spent = what); }
 };
 
 thread_local Allowance allowance;
@@ -39,7 +42,7 @@ int64_t processor_time() {
 
 void* allocate(size_t size) {
   if (allowance.is_on && !allowance.spent && (allowance.bytes < 0 || size > static_cast<size_t>(allowance.bytes))) {
-    allowance.spent = MEMORY;
+    allowance.spend(MEMORY);
   }
   checkpoint();
   void* block = malloc(size ? size : 1);
@@ -55,8 +58,8 @@ void release(void* block) {
 
 }  // namespace
 
-void begin_allowance(int64_t nanoseconds, int64_t bytes) {
-  allowance = {true, NOTHING, 0, processor_time() + nanoseconds, bytes};
+void begin_allowance(int64_t nanoseconds, int64_t bytes, void (*on_spent)(uint8_t)) {
+  allowance = {true, NOTHING, 0, processor_time() + nanoseconds, bytes, on_spent};
 }
 
 uint8_t end_allowance() {
@@ -68,7 +71,7 @@ void checkpoint() {
   Allowance& own = allowance;
   if (!own.is_on) return;
   if (!own.spent && ++own.checkpoints % CHECKPOINTS_PER_READING == 0 && processor_time() > own.deadline) {
-    own.spent = TIME;
+    own.spend(TIME);
   }
   // A second exception, from a destructor, would end the process.
   if (own.spent && std::uncaught_exceptions() == 0) throw std::bad_alloc();

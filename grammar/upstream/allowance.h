@@ -7,8 +7,9 @@
 
 namespace rouse {
 
-// `nanoseconds` are of this thread's processor time, and `bytes` are beyond what it has now.
-void begin_allowance(int64_t nanoseconds, int64_t bytes);
+// `nanoseconds` are of this thread's processor time, and `bytes` are beyond what it has now. `on_spent` is told what
+// `end_allowance` will return, before anything unwinds.
+void begin_allowance(int64_t nanoseconds, int64_t bytes, void (*on_spent)(uint8_t));
 // Returns 0, or 1 if the time ran out, or 2 if the memory did.
 uint8_t end_allowance();
 void checkpoint();

@@ -71,7 +71,7 @@ impl Grammars {
         let task = tokio::spawn(async move {
             let turn = own.turns.clone().acquire_owned().await;
             let compile = move || {
-                let (_held, outcome) = ((place, turn), own.compile(&text));
+                let (_held, outcome) = ((place, turn), own.clone().compile(text));
                 own.settle(key, &outcome);
                 outcome
             };
@@ -83,17 +83,17 @@ impl Grammars {
         Ok(compiling)
     }
 
-    fn compile(&self, text: &str) -> Result<Arc<Grammar>, Status> {
+    fn compiler(&self) -> Result<&Compiler, Status> {
         let Notes { token_bytes, token_lengths, end_tokens, .. } = &*self.notes;
-        let compiler = self
-            .compiler
-            .get_or_init(|| Compiler::new(token_bytes, token_lengths, end_tokens).inspect(|_| heap::trim()));
-        let compiler = compiler.as_ref().map_err(unusable)?;
-        limited(|| compiler.compile(text))
-            .inspect_err(|_| heap::trim())
-            .map_err(refused)?
-            .map(Arc::new)
-            .map_err(unusable)
+        let make = || Compiler::new(token_bytes, token_lengths, end_tokens).inspect(|_| heap::trim());
+        self.compiler.get_or_init(make).as_ref().map_err(unusable)
+    }
+
+    fn compile(self: Arc<Self>, text: String) -> Result<Arc<Grammar>, Status> {
+        // Making it is no part of any grammar's allowance.
+        self.compiler()?;
+        let compile = move || self.compiler()?.compile(&text).inspect_err(|_| heap::trim()).map_err(unusable);
+        limited(compile).map_err(refused)?.map(Arc::new)
     }
 
     /// Counts a grammar's size, now that it is known. One that was turned away may be tried again.

@@ -62,10 +62,12 @@ impl Follower {
 
     async fn follow_elsewhere(self, output: Vec<u32>) -> Result<Self, Status> {
         let follow = move || {
-            let own = std::sync::Mutex::new(self);
-            let followed = limited(|| own.lock().expect("a panic ends the task").follow(&output)).map_err(refused)?;
+            let own = Arc::new(std::sync::Mutex::new(self));
+            let lent = own.clone();
+            let followed =
+                limited(move || lent.lock().expect("a panic ends the task").follow(&output)).map_err(refused)?;
             followed.map_err(|error| Status::invalid_argument(format!("the output has left its grammar: {error}")))?;
-            Ok(own.into_inner().expect("a panic ends the task"))
+            Ok(Arc::into_inner(own).expect("the work is dropped").into_inner().expect("a panic ends the task"))
         };
         tokio::task::spawn_blocking(follow).await.map_err(|error| Status::internal(error.to_string()))?
     }

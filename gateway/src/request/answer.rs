@@ -69,7 +69,8 @@ impl Body {
         given
             .pop()
             .map(|(param, kind, value)| {
-                within_limits(&param, || "it".into(), || guided(schemas, kind, value.clone(), &param))
+                let schemas = schemas.clone();
+                within_limits(&param.clone(), || "it".into(), move || guided(&schemas, kind, value.clone(), &param))
             })
             .transpose()
     }

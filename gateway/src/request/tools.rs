@@ -13,10 +13,10 @@ use crate::frontend::Frontend;
 use crate::schema::{Schema, Schemas};
 
 /// Runs the checks of all that `param` holds. `culprit` says what was being compiled when a limit was reached.
-pub(super) fn within_limits<T: Send>(
+pub(super) fn within_limits<T: Send + 'static>(
     param: &str,
     culprit: impl FnOnce() -> String,
-    checks: impl Fn() -> Result<T, ApiError> + Sync,
+    checks: impl Fn() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
     rouse_grammar::limited(checks).map_err(|refusal| match refusal {
         Refusal::Busy => ApiError::schemas_busy(format!("{refusal}; try again")),

@@ -68,17 +68,13 @@ impl Toolsets {
             return Ok(known);
         }
         let parsed = serde_json::from_slice(text).map_err(invalid_json)?;
-        let mut offered: Vec<Value> = typed("tools", parsed)?.unwrap_or_default();
+        let offered: Vec<Value> = typed("tools", parsed)?.unwrap_or_default();
         if offered.len() > MAX_TOOLS {
             return Err(ApiError::invalid("tools", format!("may hold at most {MAX_TOOLS} tools")));
         }
-        let reached = AtomicUsize::new(0);
-        let culprit = || {
-            let name = offered[reached.load(Ordering::Relaxed)]["function"]["name"].as_str().unwrap_or_default();
-            format!("the tool `{name:.MAX_NAME_BYTES$}`, at which that happened")
-        };
-        let tools = within_limits("tools", culprit, || check_tools(&offered, &self.schemas, &reached))?;
-        let mut is_slimmed = false;
+        let offered = Arc::new(offered);
+        let tools = self.check(&offered)?;
+        let (mut offered, mut is_slimmed) = (Arc::unwrap_or_clone(offered), false);
         for tool in &mut offered {
             is_slimmed |= slims && schema::slim(&mut tool["function"]);
             tool["type"] = "function".into();
@@ -87,6 +83,16 @@ impl Toolsets {
         let new = Arc::new(Toolset { tools, shown: Labelled::new(&offered), is_slimmed, grammar: OnceLock::new() });
         self.kept.keep(key, new.clone(), text.len().max(ENTRY_BYTES));
         Ok(new)
+    }
+
+    fn check(&self, offered: &Arc<Vec<Value>>) -> Result<Vec<Tool>, ApiError> {
+        let reached = Arc::new(AtomicUsize::new(0));
+        let culprit = || {
+            let name = offered[reached.load(Ordering::Relaxed)]["function"]["name"].as_str().unwrap_or_default();
+            format!("the tool `{name:.MAX_NAME_BYTES$}`, at which that happened")
+        };
+        let (offered, schemas, reached) = (offered.clone(), self.schemas.clone(), reached.clone());
+        within_limits("tools", culprit, move || check_tools(&offered, &schemas, &reached))
     }
 }
 

@@ -83,11 +83,12 @@ pub fn grammar(format: &Value) -> String {
     format!(r#"{{"type":"structural_tag","format":{}}}"#, serde_json::to_string(format).expect("it is JSON"))
 }
 
-pub struct Schemas(Memo<Arc<Schema>>);
+#[derive(Clone)]
+pub struct Schemas(Arc<Memo<Arc<Schema>>>);
 
 impl Schemas {
     pub fn new() -> Self {
-        Self(Memo::new(MAX_KEPT_BYTES))
+        Self(Arc::new(Memo::new(MAX_KEPT_BYTES)))
     }
 
     /// The error says what is wrong with the schema.

@@ -57,10 +57,37 @@ fn matching_is_stopped_too_though_it_may_allocate_nothing() {
 #[test]
 fn work_that_is_not_quick_starts_again_on_another_thread() {
     let (own, text) = (std::thread::current().id(), grammar(sample_format("brew")));
-    let work = |is_slow_here: bool| {
-        let is_here = std::thread::current().id() == own;
-        while check(&text).is_ok() && is_here && is_slow_here {}
-        is_here
+    let ends_here = |is_slow_here: bool| {
+        let text = text.clone();
+        limited(move || {
+            let is_here = std::thread::current().id() == own;
+            while check(&text).is_ok() && is_here && is_slow_here {}
+            is_here
+        })
     };
-    assert_eq!([limited(|| work(false)), limited(|| work(true))], [Ok(true), Ok(false)]);
+    assert_eq!([false, true].map(ends_here), [Ok(true), Ok(false)]);
+}
+
+#[test]
+fn a_refusal_does_not_wait_for_the_work_to_clear_up() {
+    let (own, text) = (std::thread::current().id(), grammar(sample_format("brew")));
+    let (refused, waits) = std::sync::mpsc::channel();
+    let outcome = limited(move || {
+        while check(&text).is_ok() {}
+        if std::thread::current().id() != own {
+            waits.recv_timeout(Duration::from_secs(60)).ok();
+        }
+    });
+    assert_eq!((outcome, refused.send(())), (Err(Refusal::TooSlow(Duration::from_secs(5))), Ok(())));
+}
+
+#[test]
+#[should_panic(expected = "in the slow lane")]
+fn a_panic_in_the_slow_lane_reaches_the_caller() {
+    let (own, text) = (std::thread::current().id(), grammar(sample_format("brew")));
+    let work = move || {
+        assert!(std::thread::current().id() == own, "in the slow lane");
+        while check(&text).is_ok() {}
+    };
+    limited(work).ok();
 }

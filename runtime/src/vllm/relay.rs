@@ -96,7 +96,7 @@ impl Judge {
 
     async fn judge(judge: &Arc<Mutex<Self>>, token: u32) -> Result<Option<Vec<u32>>, Status> {
         let judge = judge.clone();
-        let offer = move || limited(|| judge.lock().unwrap_or_else(PoisonError::into_inner).offer(token));
+        let offer = move || limited(move || judge.lock().unwrap_or_else(PoisonError::into_inner).offer(token));
         let outcome = spawn_blocking(offer).await.map_err(|error| Status::internal(error.to_string()))?;
         outcome
             .map_err(refused)?
