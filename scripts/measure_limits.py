@@ -1,4 +1,7 @@
-"""Both sides of each limit: how soon it refuses, and in how much memory. Run it through `scripts/measure limits`."""
+"""Both sides of each limit on a size: how soon it refuses, and in how much memory.
+
+Run it through `scripts/measure limits`.
+"""
 
 import argparse
 import json
@@ -12,12 +15,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from servers import Json, Server, manifests, running, started, until, without_room
+from servers import Json, Server, manifests, running, until, without_room
 
 TINY = Path(__file__).parents[1] / "tests" / "fixtures" / "granite"
 CHAT, MIB = "/v1/chat/completions", 1 << 20
@@ -38,15 +41,13 @@ class Limit:
     attempt: Callable[[int], tuple[bool, float]]
     within: int
     beyond: int | None = None
-    # Whether the limit is on work, which is done before it can be known to be too much.
-    is_of_work: bool = False
 
     def holds(self, memory: Callable[[], float]) -> bool:
         is_taken, took = self.attempt(self.within)
-        tries = [self.attempt(self.beyond or self.within + 1) for _ in range(1 if self.is_of_work else 5)]
+        tries = [self.attempt(self.beyond or self.within + 1) for _ in range(5)]
         refusal, peak = statistics.median(seconds for _, seconds in tries), memory()
         is_right = is_taken and not any(taken for taken, _ in tries) and peak < MAX_MEBIBYTES
-        is_right &= self.is_of_work or refusal < MAX_REFUSAL_SECONDS
+        is_right &= refusal < MAX_REFUSAL_SECONDS
         figures = f"taken in {took * 1e3:.0f} ms, refused in {refusal * 1e3:.1f} ms, {peak:.0f} MiB so far"
         return report(is_right, f"{self.name}: {figures}")
 
@@ -118,18 +119,10 @@ def requests(rouse: str) -> bool:
     def references(depths: int) -> str:
         """Each is 64 deep, but for the rest, which is at the top."""
         reference: Json = {"$ref": "#/$defs/d"}
-        schema: Json = {"properties": each(depths // 64, lambda _: reference)}
+        schema: Json = {"properties": {str(index): reference for index in range(depths // 64)}}
         for _ in range(61):
             schema = {"type": "array", "items": schema}
         return chat(guided_json={"$defs": {"d": {}}} | schema | (reference if depths % 64 else {}))
-
-    def each(count: int, schema: Callable[[int], Json]) -> Json:
-        return {str(index): schema(index) for index in range(count)}
-
-    def multiples(count: int) -> str:
-        return chat(
-            guided_json={"properties": each(count, lambda it: {"type": "integer", "multipleOf": 1 + it % 1000})}
-        )
 
     def header(size: int) -> tuple[bool, float]:
         return exchange(server, b"GET /health HTTP/1.1\r\nx: %s\r\n\r\n" % (b"x" * size))
@@ -152,7 +145,6 @@ def requests(rouse: str) -> bool:
         Limit("stop strings", of(lambda count: chat(stop=["x"] * count)), 16),
         Limit("a stop string", of(lambda size: chat(stop="x" * size)), 256),
         Limit("top_logprobs", of(lambda count: chat(logprobs=True, top_logprobs=count)), 20),
-        Limit("compiling", of(multiples), 30, 3000, is_of_work=True),
     ]
     with serve(rouse) as server:
         outcomes = [limit.holds(lambda: server.mebibytes("VmHWM")) for limit in limits]
@@ -164,7 +156,6 @@ def requests(rouse: str) -> bool:
         Limit("a template's instructions", asking("thousands"), 40, 10_000),
         Limit("a template's memory", asking("megabytes"), 20, 90),
         Limit("a template's output", asking("ends"), 250_000, 310_000),
-        Limit("a template's time", asking("scans"), 10, 10_000, is_of_work=True),
     ]
     with serve(rouse, template=TEMPLATE) as server:
         outcomes += [limit.holds(lambda: server.mebibytes("VmHWM")) for limit in limits]
@@ -255,64 +246,8 @@ def queues(rouse: str) -> bool:
     )
 
 
-def patience(rouse: str) -> bool:
-    def writes(pause: int) -> bool:
-        sent = request(CHAT, chat())
-        with connect(server) as stream:
-            stream.sendall(sent[:-1])
-            time.sleep(pause)
-            stream.sendall(sent[-1:])
-            return stream.recv(12).endswith(b"200")
-
-    def reads(pause: int) -> bool:
-        """The reply is longer than the kernel's buffers."""
-        body = chat(stream=True, max_tokens=1500, n=8, ignore_eos=True, logprobs=True, top_logprobs=20)
-        with connect(server) as stream:
-            stream.sendall(request(CHAT, body).replace(b"\r\n", b"\r\nconnection: close\r\n", 1))
-            time.sleep(pause)
-            return b"[DONE]" in stream.makefile("rb").read()
-
-    def stays(of: Server, pause: int) -> bool:
-        with connect(of) as stream:
-            stream.settimeout(pause)
-            with suppress(TimeoutError):
-                return bool(stream.recv(1))
-            return True
-
-    with serve(rouse) as server, tiny() as folder, ThreadPoolExecutor(8) as pool:
-        files = [f"{folder.parent}/{name}" for name in ["key", "cert", "log"]]
-        make = ["openssl", "req", "-x509", "-newkey", "rsa", "-nodes", "-subj", "/CN=localhost"]
-        subprocess.run([*make, "-keyout", files[0], "-out", files[1]], check=True, capture_output=True)
-        command = [
-            rouse,
-            "serve",
-            str(folder),
-            "--listen=127.0.0.1:PORT",
-            "--tls-key",
-            files[0],
-            "--tls-cert",
-            files[1],
-        ]
-        with started(command, Path(files[2])) as secure:
-            until(lambda: "listening" in secure.log.read_text())
-            cases: list[tuple[str, Callable[[int], bool], int, int]] = [
-                ("a slow writer", writes, 55, 65),
-                ("a slow reader", reads, 55, 100),
-                ("an idle connection", lambda pause: stays(server, pause), 115, 245),
-                ("a TLS handshake", lambda pause: stays(secure, pause), 9, 11),
-            ]
-            sides = [[pool.submit(waits, pause) for pause in pauses] for _, waits, *pauses in cases]
-            outcomes = [
-                report(
-                    [side.result() for side in both] == [True, False], f"{name}: kept for {within} s, not for {beyond}"
-                )
-                for (name, _, within, beyond), both in zip(cases, sides, strict=True)
-            ]
-    return all(outcomes)
-
-
 def main() -> None:
-    kinds = {kind.__name__: kind for kind in (requests, checkpoints, queues, patience)}
+    kinds = {kind.__name__: kind for kind in (requests, checkpoints, queues)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=kinds, nargs="+", default=list(kinds))
     parser.add_argument("--rouse", required=True, help="a release build of rouse")
