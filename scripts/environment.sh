@@ -118,6 +118,22 @@ use_buildah() {
   }
 }
 
+# make_debian_tree NAME [FLAG...]: leaves a minimal Debian in $cache/NAME.tar. The flags are debootstrap's.
+# `debian:bookworm-slim` is such a tree too, less the same files.
+make_debian_tree() {
+  local archive=$cache/$1.tar tree=$cache/$1.tree
+  [ ! -f "$archive" ] || return 0
+  use_buildah
+  rm -rf --one-file-system "$tree"
+  DEBOOTSTRAP_DIR=$cache/buildah/root/usr/share/debootstrap unshare --mount \
+    sh -c 'mount --no-mtab -t tmpfs tmpfs /run && debootstrap --variant=minbase "$@" bookworm "$0"' "$tree" "${@:2}" \
+    >"$tree.log" 2>&1 || { tail "$tree.log" >&2 && return 1; }
+  rm -rf "$tree"/{usr/share/{doc,info,locale,man},var/cache/apt,var/lib/apt/lists}/*
+  tar -C "$tree" --exclude './dev/*' -cf "$archive.partial" .
+  mv "$archive.partial" "$archive"
+  rm -rf --one-file-system "$tree" "$tree.log"
+}
+
 # in_cluster COMMAND...: runs it beside a fresh cluster that has an image of $ROUSE.
 in_cluster() {
   scripts/build-image "$ROUSE" "$cache/image.tar"

@@ -1,13 +1,15 @@
 """The commands and manifests of docs/kubernetes.md, in its order and in its words, and examples/kubernetes.yaml.
 
-The cluster reaches no registry, hub or S3. So `docker` does nothing, and `helm install` is also told the tag of the
-image that the node has, and where this machine stands in for the other two.
+The cluster reaches no hub or S3, so `helm install` is also told where this machine stands in for them. The image is
+built and pushed if ROUSE_REGISTRY names a registry, as under scripts/check-guide. Otherwise `docker` does nothing, and
+the release gets the image that the node has.
 """
 
 import json
 import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ from support import REFERENCE
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs" / "kubernetes.md").read_text()
+REGISTRY = os.environ.get("ROUSE_REGISTRY")
 
 
 @pytest.fixture
@@ -33,22 +36,27 @@ def empty_cluster():
 
 @pytest.fixture
 def shell(empty_cluster, minio, tmp_path):
-    """Runs commands as the guide's reader would, in a folder that has the checkout's charts and examples."""
+    """Runs commands as the guide's reader would, in a checkout of their own."""
     config = try_to_load_from_cache(REFERENCE["model"], "config.json", revision=REFERENCE["commit"])
-    repository, tag = IMAGE.rsplit(":", 1)
-    for name in ["charts", "examples"]:
-        (tmp_path / name).symlink_to(ROOT / name)
+    if REGISTRY:
+        repository, values, docker = f"{REGISTRY}/rouse", {}, ""
+        subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path], check=True)
+    else:
+        repository, tag = IMAGE.rsplit(":", 1)
+        values, docker = {"image": {"tag": tag}}, "docker() { :; }"
+        for name in ["charts", "examples"]:
+            (tmp_path / name).symlink_to(ROOT / name)
     variables = {"IMAGE": repository} | minio
     prelude = f"""
         set -euo pipefail; cd {tmp_path}; exec 2>&1; trap 'jobs -p | xargs -r kill' EXIT
         export {shlex.join(f"{name}={value}" for name, value in variables.items())}
-        docker() {{ :; }}
+        {docker}
         helm() {{ if [ "$1" = install ]; then command helm "$@" -f here.json; else command helm "$@"; fi; }}
     """
     with run_hub(os.environ["ROUSE_HOST_ADDRESS"], HUB_PORT, Path(config).parent, "token") as hub:
         stores = {"HF_ENDPOINT": hub, "HF_TOKEN": "token", "AWS_ENDPOINT_URL": minio["AWS_ENDPOINT_URL"]}
         storage = {"env": [{"name": name, "value": value} for name, value in stores.items()]}
-        (tmp_path / "here.json").write_text(json.dumps({"image": {"tag": tag}, "storage": storage}))
+        (tmp_path / "here.json").write_text(json.dumps(values | {"storage": storage}))
         yield lambda commands: run("bash", ["-c", prelude + commands], None, True)
 
 
