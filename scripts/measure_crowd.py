@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,6 +82,13 @@ def compare(results: list[Result], simulated: Json) -> None:
         print(f"| {name} | {figure:.2f} | {guess:.2f} | {guess / figure - 1:+.0%} |")
 
 
+def room_for_two(plans: Iterable[Json]) -> int:
+    sizes: list[int] = sorted(plan["total_bytes"] for plan in plans)
+    if sum(sizes[:3]) <= sum(sizes[-2:]):
+        raise RuntimeError("there is room for three")
+    return sum(sizes[-2:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rouse", required=True, help="a release build of rouse")
@@ -91,10 +99,10 @@ def main() -> None:
     rouse, trace = options.rouse, make_trace(options.requests, options.rate, options.seed)
     folders = {name: download(CHECKPOINTS[name[:-2]]) for name in WEIGHTS}
     plans = {name: run_json(rouse, "plan", str(folder)) for name, folder in folders.items()}
-    sizes = sorted(plan["total_bytes"] for plan in plans.values())
-    memory, host = sum(sizes[-2:]), sum(plan["parked_bytes"] for plan in plans.values())
-    if sum(sizes[:3]) <= memory:
-        raise RuntimeError("there is room for three")
+    memory, host = room_for_two(plans.values()), sum(plan["parked_bytes"] for plan in plans.values())
+    # The simulator plans for a GPU, whose worker keeps some memory for itself.
+    on_gpu = [run_json(rouse, "plan", str(folder), "--device=cuda") for folder in folders.values()]
+    gpu = room_for_two(on_gpu) + on_gpu[0]["worker_bytes"]
     models = [f"{name}={folder}" for name, folder in folders.items()]
 
     with tempfile.TemporaryDirectory() as name:
@@ -134,8 +142,8 @@ def main() -> None:
         assumptions = {
             "--trace": home / "trace.jsonl",
             "--gpus": 1,
-            "--gpu": memory,
-            "--host-memory": memory + host,
+            "--gpu": gpu,
+            "--host-memory": gpu + sum(plan["parked_bytes"] for plan in on_gpu),
             "--prefill-rate": rates["prefill_tokens_per_second"],
             "--step": f"{round(rates['step_seconds'] * 1e6)}us",
             "--source-speed": round(weights / max(fetches)),
