@@ -57,6 +57,8 @@ fn main() -> ExitCode {
     let command = &rouse.command;
     if matches!(command, Command::Worker(_) | Command::Operator(_)) {
         rouse_runtime::limit_arenas();
+    } else if matches!(command, Command::Replay(_)) {
+        rouse_runtime::prefer_huge_pages();
     }
     rouse
         .logs

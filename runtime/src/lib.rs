@@ -37,7 +37,7 @@ mod stay;
 mod vllm;
 mod weights;
 
-pub use heap::limit_arenas;
+pub use heap::{limit_arenas, prefer_huge_pages};
 pub use native::{Memory, Worker};
 pub use service::{Hosting, Service, Timeouts};
 pub use vllm::{VllmSettings, VllmWorker};

@@ -151,8 +151,8 @@ impl Machine {
     /// When one that has served from `since` on must give way at the latest.
     pub(super) fn turn_end(&self, id: ModelId, since: Instant) -> Instant {
         let (model, usual) = (&self.models[id.0], self.residency(id));
-        let tool_wait = Duration::from_millis(model.spec.handling.tool_wait_ms);
-        let in_loop = model.was_awaited_after(since).then(|| (LOOP_RESIDENCIES * usual).min(tool_wait));
+        let tool_wait = || Duration::from_millis(model.spec.handling.tool_wait_ms);
+        let in_loop = model.was_awaited_after(since).then(|| (LOOP_RESIDENCIES * usual).min(tool_wait()));
         since + usual.max(in_loop.unwrap_or_default())
     }
 
