@@ -23,6 +23,8 @@ pub struct Bf16<S>(std::marker::PhantomData<S>);
 impl<S: Simd> Arithmetic for Bf16<S> {
     type Simd = S;
 
+    const STREAMS_LONE_ROW: bool = true;
+
     /// A pair is two F32 values, or one word of two BF16 values.
     #[inline(always)]
     fn input_words(pairs: usize) -> usize {
@@ -71,7 +73,7 @@ impl<S: Simd> Arithmetic for Bf16<S> {
         let ahead = if tile.pairs < PREFETCH_LINES {
             PREFETCH_LINES
         } else if ROWS == 1 {
-            PREFETCH_LINES / PANELS
+            S::STREAMED_LINES / PANELS
         } else {
             PREFETCH_LINES / 4
         };
@@ -94,6 +96,13 @@ impl<S: Simd> Arithmetic for Bf16<S> {
                     for panel in 0..PANELS {
                         sums[row][panel] = S::dot_pairs(weights[panel], input, sums[row][panel]);
                     }
+                }
+            } else if ROWS == 1 {
+                let [even, odd] = tile.input.add(2 * pair).cast::<[f32; 2]>().read();
+                for panel in 0..PANELS {
+                    let line = line.add(panel * tile.panel_stride);
+                    let sum = S::multiply_add(S::load_even(line), S::splat(even), sums[0][panel]);
+                    sums[0][panel] = S::multiply_add(S::load_odd(line), S::splat(odd), sum);
                 }
             } else {
                 let input = tile.input.add(2 * pair * ROWS).cast::<f32>();

@@ -32,6 +32,9 @@ pub trait Arithmetic {
     type Simd: Simd;
 
     const TILE_ROWS: usize = tile_height::<Self::Simd>(MAX_TILE_ROWS);
+    /// Whether a lone row keeps no weights in registers, and so meets four panels at once in any set. Memory is read
+    /// faster in more streams.
+    const STREAMS_LONE_ROW: bool = false;
 
     /// What the first `pairs` of columns take in a row of packed input, and in a panel.
     fn input_words(pairs: usize) -> usize;
@@ -82,6 +85,16 @@ struct Block {
     panel: usize,
 }
 
+/// Cuts `panels` into runs of whole groups. Each has about `longest`, or its share of what is left, so that the last are short
+/// and the threads end together.
+fn runs(panels: usize, longest: usize, sharers: usize) -> Vec<Range<usize>> {
+    let from = |first: usize| {
+        let length = longest.min((panels - first).div_ceil(sharers)).next_multiple_of(GROUP_PANELS);
+        (first < panels).then(|| first..panels.min(first + length))
+    };
+    std::iter::successors(from(0), |run| from(run.end)).collect()
+}
+
 impl Projection<'_> {
     /// The panels of each of so many equal parts of the matrix.
     fn part_panels(&self, parts: usize) -> usize {
@@ -111,9 +124,9 @@ impl Projection<'_> {
     pub fn run_groups(&self, groups: &[usize], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
         let (blocks, panels) = (self.blocks(groups), self.part_panels(groups.len()));
         let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(blocks.len().max(1));
-        let run = panels.div_ceil(tasks).next_multiple_of(GROUP_PANELS);
-        let runs: Vec<_> = (0..panels).step_by(run).map(|first| first..panels.min(first + run)).collect();
-        self.compute(&blocks, &runs, panels, input, packed, out);
+        // Among a mixture's many blocks, one whole block is no long wait.
+        let sharers = if tasks > 1 { 2 * self.threads.count() } else { 1 };
+        self.compute(&blocks, &runs(panels, panels.div_ceil(tasks), sharers), panels, input, packed, out);
     }
 
     /// Computes only these runs of panels, which ascend.
@@ -273,7 +286,7 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
 #[inline(always)]
 unsafe fn across<A: Arithmetic, const ROWS: usize>(mut tile: Tile, mut panels: usize) {
     while panels > 0 {
-        let done = if const { tile_width::<A::Simd>(ROWS) >= 4 } && panels >= 4 {
+        let done = if const { tile_width::<A::Simd>(ROWS) >= 4 || ROWS == 1 && A::STREAMS_LONE_ROW } && panels >= 4 {
             A::multiply_tile::<ROWS, 4>(tile);
             4
         } else if const { tile_width::<A::Simd>(ROWS) >= 2 } && panels >= 2 {
@@ -287,5 +300,18 @@ unsafe fn across<A: Arithmetic, const ROWS: usize>(mut tile: Tile, mut panels: u
         tile.weights = tile.weights.wrapping_add(done * tile.panel_stride);
         tile.upcoming = tile.upcoming.wrapping_add(4 * done * tile.panel_stride);
         tile.out = tile.out.wrapping_add(done * LANES);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_cover_every_panel_once_and_shorten_towards_the_end() {
+        assert_eq!(runs(62, 12, 4), [0..12, 12..24, 24..36, 36..44, 44..52, 52..56, 56..60, 60..62]);
+        for (panels, sharers) in (0..200).zip([1, 4, 32].into_iter().cycle()) {
+            assert!(runs(panels, panels.div_ceil(16), sharers).into_iter().flatten().eq(0..panels));
+        }
     }
 }

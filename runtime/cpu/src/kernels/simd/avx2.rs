@@ -12,6 +12,8 @@ impl Simd for Avx2 {
     type Vector = [__m256; 2];
 
     const REGISTERS: usize = 6;
+    // With more, Zen 3 reads a tenth slower.
+    const STREAMED_LINES: usize = 24;
 
     #[inline(always)]
     unsafe fn splat(value: f32) -> [__m256; 2] {

@@ -23,6 +23,8 @@ pub trait Simd {
 
     /// Vectors that a kernel can keep in registers, beside one broadcast value.
     const REGISTERS: usize;
+    /// The cache lines that a lone row asks for ahead of their use, in all its panels together.
+    const STREAMED_LINES: usize = 64;
     /// Whether projections round their input to BF16 and use [`Self::dot_pairs`].
     const BF16_INPUT: bool = false;
 
