@@ -9,33 +9,43 @@ use crate::Cpu;
 use crate::kernels::read;
 use crate::pages::Pages;
 
-/// The best of them counts, since other work can only slow one down.
 const ROUNDS: usize = 7;
 /// CPUs differ in how many at once they read fastest.
 const STREAMS: [usize; 4] = [1, 2, 4, 8];
 const PIECE_BYTES: usize = 4 << 20;
+/// Beyond any cache.
+const MAX_BYTES: usize = 4 << 30;
+const PRODUCT_TASKS_PER_THREAD: usize = 64;
 
 impl Cpu {
-    /// It reads `bytes`, which should be as many as a step's weights, since a large cache holds a part of both.
-    pub fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
-        let pieces = bytes.div_ceil(PIECE_BYTES);
+    /// The rate of each round. A task returns how much it has done.
+    fn rates(&self, tasks: usize, task: &(dyn Fn(usize) -> usize + Sync)) -> [f64; ROUNDS] {
+        std::array::from_fn(|_| {
+            let (started, amount) = (Instant::now(), AtomicUsize::new(0));
+            self.threads.run(tasks, &|index| _ = amount.fetch_add(task(index), Ordering::Relaxed));
+            amount.into_inner() as f64 / started.elapsed().as_secs_f64()
+        })
+    }
+
+    /// The bytes a second that the best way of reading keeps up just now. Other machines on the host have a share of the
+    /// memory, and it changes. `bytes` should be as many as a step's weights, since a large cache holds a part of both.
+    pub fn bandwidth(&self, bytes: usize) -> Result<f64> {
+        let pieces = bytes.min(MAX_BYTES).div_ceil(PIECE_BYTES);
         let mut values = Pages::zeroed(pieces * PIECE_BYTES / 4)?;
         values.fill(1.0);
-        let rate = |task: &(dyn Fn(usize) -> usize + Sync)| {
-            let round = |_| {
-                let (started, amount) = (Instant::now(), AtomicUsize::new(0));
-                self.threads.run(pieces, &|piece| _ = amount.fetch_add(task(piece), Ordering::Relaxed));
-                amount.into_inner() as f64 / started.elapsed().as_secs_f64()
-            };
-            (0..ROUNDS).map(round).fold(0.0, f64::max)
-        };
-        let reading = |streams| {
-            rate(&|piece| {
-                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams);
+        let reading = |streams, prefetches| {
+            let rates = self.rates(pieces, &|piece| {
+                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams, prefetches);
                 PIECE_BYTES
-            })
+            });
+            ROUNDS as f64 / rates.into_iter().map(f64::recip).sum::<f64>()
         };
-        let memory = STREAMS.into_iter().map(reading).fold(0.0, f64::max);
-        Ok(Ceilings { memory, upload: None, products: rate(&|_| self.kernels.churn(1 << 17)) })
+        Ok(STREAMS.into_iter().flat_map(|streams| [false, true].map(|it| reading(streams, it))).fold(0.0, f64::max))
+    }
+
+    /// The peak of products is that of the best round, since other work can only slow one down.
+    pub fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
+        let rates = self.rates(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &|_| self.kernels.churn(1 << 17));
+        Ok(Ceilings { memory: self.bandwidth(bytes)?, upload: None, products: rates.into_iter().fold(0.0, f64::max) })
     }
 }

@@ -22,6 +22,8 @@ use crate::seeded::write_checkpoint;
 const REPLY_TOKENS: u32 = 64;
 /// Prefill is timed on this many prompts, each of this many contexts.
 const PROMPTS: u32 = 4;
+/// Where the memory's bandwidth changes, it and one stream are measured in turn this often.
+const TURNS: usize = 3;
 const PIN_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
@@ -108,6 +110,19 @@ impl<B: Gauged> Run<B> {
         let tokens = replies.iter().flatten().filter(|(_, time)| begin < *time && *time <= end).count();
         Ok(tokens as f64 / (end - begin).as_secs_f64())
     }
+
+    /// One stream's tokens a second, and any bandwidth that was measured beside them: of the turn with the median ratio.
+    async fn decode_alone(&mut self, context: u32, weights_bytes: u64) -> anyhow::Result<(f64, Option<f64>)> {
+        let mut turns = Vec::new();
+        while turns.len() < TURNS {
+            let tokens = self.decode(Load { batch: 1, context }).await?;
+            let Some(bandwidth) = self.backend.bandwidth_now(weights_bytes)? else { return Ok((tokens, None)) };
+            turns.push((tokens, bandwidth));
+        }
+        turns.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
+        let (tokens, bandwidth) = turns[TURNS / 2];
+        Ok((tokens, Some(bandwidth)))
+    }
 }
 
 /// The largest batch up to that of `load` that fits, its plan, and its KV in tokens.
@@ -167,7 +182,8 @@ pub async fn bench<B: Gauged>(
     let (warm_up, prompts) = (run.prompts(1, prompt_tokens), run.prompts(PROMPTS, prompt_tokens));
     run.prefill(&warm_up).await?;
     let prefill = run.prefill(&prompts).await?;
-    let (single, batch) = (run.decode(Load { batch: 1, ..load }).await?, run.decode(load).await?);
+    let (single, bandwidth) = run.decode_alone(load.context, plan.weights_bytes).await?;
+    let batch = run.decode(load).await?;
     let park_seconds = park(&mut run, plan.weights_bytes).await?;
     let worker_bytes = backend.device_bytes()?;
     let parked = run.wake(Tier::Parked).await?;
@@ -188,7 +204,7 @@ pub async fn bench<B: Gauged>(
     // Of the last layer, a prompt's tokens need only the first.
     let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 1]].map(|sizes| sizes.iter().sum::<u64>());
     Ok(Figures {
-        ceilings,
+        ceilings: Ceilings { memory: bandwidth.unwrap_or(ceilings.memory), ..ceilings },
         load,
         weights_bytes: plan.weights_bytes,
         decode: (single, 2 * (in_layers + values(parts.head.matrix))),

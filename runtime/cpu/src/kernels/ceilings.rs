@@ -8,13 +8,15 @@ use super::simd::{LANES, Simd, prefetch};
 const PREFETCH_LINES: usize = 16;
 const MAX_CHAINS: usize = 16;
 
-/// Reads `values` as this many streams at once.
-pub fn read(values: &[f32], streams: usize) {
+/// Reads `values` as this many streams at once. Some CPUs are faster if they are not told what comes.
+pub fn read(values: &[f32], streams: usize, prefetches: bool) {
     let lines = values.len() / LANES / streams;
     for line in 0..lines {
         for stream in 0..streams {
             let at = (stream * lines + line) * LANES;
-            prefetch::<true, _>(values.as_ptr().wrapping_add(at + PREFETCH_LINES * LANES));
+            if prefetches {
+                prefetch::<true, _>(values.as_ptr().wrapping_add(at + PREFETCH_LINES * LANES));
+            }
             // One value brings its whole line.
             black_box(values[at]);
         }
