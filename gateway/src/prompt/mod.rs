@@ -11,6 +11,7 @@ mod sandbox;
 mod shown;
 mod template;
 mod tokenizer;
+mod words;
 
 pub use renderer::Recipe;
 pub use runner::Labelled;

@@ -9,10 +9,11 @@ use std::collections::HashSet;
 use aho_corasick::AhoCorasick;
 use serde_json::Value;
 use tokenizers::normalizers::{NormalizerWrapper, Replace, Sequence};
-use tokenizers::{AddedToken, Error};
+use tokenizers::{AddedToken, Error, ModelWrapper};
 
 use super::pieces::Pieces;
 use super::python_text::is_space;
+use super::words::{Wholes, Words};
 use crate::memo;
 
 /// Unicode sets these aside for a program's own use. A user's own `ESCAPE` is escaped too.
@@ -48,6 +49,7 @@ pub struct Tokenizer {
     /// Of those spellings, and of `ESCAPE`.
     first_bytes: [bool; 256],
     pieces: Pieces,
+    wholes: Wholes,
 }
 
 /// Publishers leave many markers, such as `<tool_call>`, unflagged. Added words and runs of spaces
@@ -70,6 +72,11 @@ impl Tokenizer {
         // The library's cache of words is shared by all tenants, and each thread keeps megabytes of it for good.
         let mut model = inner.get_model().clone();
         model.resize_cache(0);
+        if let ModelWrapper::BPE(merges) = &mut model {
+            // Even an empty one would be joined to a copy of every letter.
+            merges.continuing_subword_prefix.take_if(|it| it.is_empty());
+            merges.end_of_word_suffix.take_if(|it| it.is_empty());
+        }
         inner.with_model(model).with_truncation(None)?.with_padding(None);
         let controls: Vec<AddedToken> = inner.get_added_tokens_decoder().into_values().filter(is_control).collect();
         // A token that is looked for after normalisation would be found once its mark is gone.
@@ -91,6 +98,7 @@ impl Tokenizer {
                 .collect(),
             longest: spellings().map(str::len).max().unwrap_or_default(),
             pieces: Pieces::new(&Vec::from_iter(inner.get_added_tokens_decoder().into_values()), is_control)?,
+            wholes: Wholes::new(inner.get_model()),
             inner,
         })
     }
@@ -181,10 +189,15 @@ impl Tokenizer {
     /// Encoding takes hundreds of bytes for each one, so the work must follow the context, not the text.
     fn encode(&self, text: &str, add_start: bool, context: usize) -> Result<Vec<u32>, Error> {
         let mut bytes = FIRST_BYTES_PER_TOKEN * (context + CUT_TOKENS);
+        let words = Words::of(&self.inner).filter(|_| !add_start);
         loop {
-            let tokens = self.inner.encode_fast(&text[..text.floor_char_boundary(bytes)], add_start)?;
+            let part = &text[..text.floor_char_boundary(bytes)];
+            let tokens = match &words {
+                Some(words) => words.encode(part, &self.wholes)?,
+                None => self.inner.encode_fast(part, add_start)?.get_ids().to_vec(),
+            };
             if bytes >= text.len() || tokens.len() > context + CUT_TOKENS {
-                return Ok(tokens.get_ids().to_vec());
+                return Ok(tokens);
             }
             bytes *= 2;
         }
