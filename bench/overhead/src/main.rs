@@ -14,6 +14,7 @@ use rouse_api::rpc::worker_client::WorkerClient;
 use rouse_api::rpc::worker_server::WorkerServer;
 use serde_json::Value;
 use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tonic::transport::server::TcpIncoming;
 
@@ -36,15 +37,28 @@ struct Options {
     rounds: usize,
 }
 
+/// Tokio's timers count in whole milliseconds, so at such a period they would tick in pairs.
+fn ticks(period: Duration, count: u32) -> mpsc::UnboundedReceiver<()> {
+    let ((sender, receiver), start) = (mpsc::unbounded_channel(), Instant::now());
+    std::thread::spawn(move || {
+        for tick in 1..=count {
+            std::thread::sleep((start + period * tick).saturating_duration_since(Instant::now()));
+            sender.send(()).ok();
+        }
+    });
+    receiver
+}
+
 /// Sends at even times, whether earlier requests have ended or not. Returns the median and the p99, in milliseconds.
 async fn load<F>(options: &Options, mut send: impl FnMut(usize) -> F) -> anyhow::Result<[f64; 2]>
 where
     F: Future<Output = anyhow::Result<()>> + Send + 'static,
 {
-    let (mut ticks, mut tasks) = (tokio::time::interval(Duration::from_secs(1) / options.rate), JoinSet::new());
-    for index in 0..options.rate * options.seconds {
+    let count = options.rate * options.seconds;
+    let (mut ticks, mut tasks) = (ticks(Duration::from_secs(1) / options.rate, count), JoinSet::new());
+    for index in 0..count {
         let request = send(index as usize);
-        ticks.tick().await;
+        ticks.recv().await;
         let sent = Instant::now();
         tasks.spawn(async move { request.await.map(|()| sent.elapsed()) });
     }
