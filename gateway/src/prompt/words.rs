@@ -10,6 +10,9 @@ use tokenizers::pre_tokenizers::PreTokenizerWrapper;
 use tokenizers::pre_tokenizers::split::Split;
 use tokenizers::{Error, Model, OffsetReferential, OffsetType, SplitDelimiterBehavior, Tokenizer};
 
+/// Each takes a frame of the stack. Published tokenizers have up to three.
+const MAX_CUTS: usize = 16;
+
 /// The tokens that are known to be what their own spelling merges to. Most words are one of them, and need no merging.
 ///
 /// Trying all at once would delay a model's first request, and trying those that are sent would let the time tell of
@@ -21,7 +24,10 @@ pub struct Wholes {
 
 impl Wholes {
     pub fn new(model: &impl Model) -> Self {
-        Self { is_whole: (0..model.get_vocab_size()).map(|_| false.into()).collect(), tried: 0.into() }
+        // Where an id is left out, two spellings may share another, and what holds of one need not hold of both.
+        let ids = 0..model.get_vocab_size() as u32;
+        let count = if ids.clone().all(|id| model.id_to_token(id).is_some()) { ids.len() } else { 0 };
+        Self { is_whole: (0..count).map(|_| false.into()).collect(), tried: 0.into() }
     }
 
     fn get(&self, model: &impl Model, word: &str) -> Option<u32> {
@@ -68,11 +74,11 @@ impl<'a> Words<'a> {
             },
             _ => None,
         };
-        let cuts = cuts.iter().map(cut).collect::<Option<_>>()?;
-        (!last.add_prefix_space && !last.use_regex).then_some(Self { tokenizer, cuts })
+        let cuts: Vec<_> = cuts.iter().map(cut).collect::<Option<_>>()?;
+        (!last.add_prefix_space && !last.use_regex && cuts.len() <= MAX_CUTS).then_some(Self { tokenizer, cuts })
     }
 
-    /// Without any tokens around it.
+    /// Without the post-processor, which would put tokens around it.
     pub fn encode(&self, text: &str, wholes: &Wholes) -> Result<Vec<u32>, Error> {
         let parts = self.tokenizer.get_added_vocabulary().extract_and_normalize(self.tokenizer.get_normalizer(), text);
         let (model, mut tokens, mut letters) = (self.tokenizer.get_model(), Vec::new(), String::new());
@@ -131,6 +137,12 @@ mod tests {
         json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": true, "use_regex": use_regex})
     }
 
+    fn merging(vocab: Value, merges: &[&str]) -> Tokenizer {
+        let steps = json!({"type": "Sequence", "pretokenizers": [bytes(false, false)]});
+        let model = json!({"type": "BPE", "vocab": vocab, "merges": merges});
+        Tokenizer::from_bytes(json!({"model": model, "pre_tokenizer": steps}).to_string()).unwrap()
+    }
+
     #[test]
     fn any_text_gets_the_tokens_that_the_library_gives_it() {
         let (words, digits, maybe) = (r" ?\p{L}+|\s+(?!\S)|\s+", r"\p{N}{1,3}", "e*");
@@ -156,10 +168,7 @@ mod tests {
 
     #[test]
     fn a_word_is_taken_whole_only_if_its_merges_lead_there() {
-        let vocab = json!({"a": 0, "b": 1, "c": 2, "ab": 3, "bc": 4, "abc": 5});
-        let model = json!({"type": "BPE", "vocab": vocab, "merges": ["a b", "b c", "a bc"]});
-        let steps = json!({"type": "Sequence", "pretokenizers": [bytes(false, false)]});
-        let tokenizer = Tokenizer::from_bytes(json!({"model": model, "pre_tokenizer": steps}).to_string()).unwrap();
+        let tokenizer = merging(json!({"a": 0, "b": 1, "c": 2, "ab": 3, "bc": 4, "abc": 5}), &["a b", "b c", "a bc"]);
         let (words, wholes) = (Words::of(&tokenizer).unwrap(), Wholes::new(tokenizer.get_model()));
         let known = || ["ab", "abc"].map(|word| wholes.get(tokenizer.get_model(), word));
         assert_eq!((words.encode("ab", &wholes).unwrap(), known()), (vec![3], [None, None]));
@@ -168,11 +177,22 @@ mod tests {
     }
 
     #[test]
+    fn nor_because_another_spelling_has_its_id() {
+        // Which of the two an id spells differs from load to load.
+        for _ in 0..20 {
+            let tokenizer = merging(json!({"a": 0, "b": 1, "ab": 2, "ba": 2}), &["a b"]);
+            let (words, wholes) = (Words::of(&tokenizer).unwrap(), Wholes::new(tokenizer.get_model()));
+            (0..10).for_each(|_| assert_eq!(words.encode("ba", &wholes).unwrap(), [1, 0]));
+        }
+    }
+
+    #[test]
     fn any_other_step_is_left_to_the_library() {
         for tokenizer in [
             with_steps(&[], bytes(true, false)),
             with_steps(&[], bytes(false, true)),
             with_steps(&[], json!({"type": "Whitespace"})),
+            with_steps(&[(" ", "Isolated", false); MAX_CUTS + 1], bytes(false, false)),
             with_steps(&[(" ", "Removed", false)], bytes(false, false)),
             with_steps(&[(" ", "MergedWithNext", false)], bytes(false, false)),
         ] {
