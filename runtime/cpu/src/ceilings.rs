@@ -10,8 +10,9 @@ use crate::kernels::read;
 use crate::pages::Pages;
 
 const ROUNDS: usize = 7;
-/// CPUs differ in how many at once they read fastest.
+/// CPUs differ in how many at once they read fastest, and in how far ahead they should be told of a line.
 const STREAMS: [usize; 4] = [1, 2, 4, 8];
+const LINES_AHEAD: [usize; 3] = [0, 6, 16];
 const PIECE_BYTES: usize = 4 << 20;
 /// Beyond any cache.
 const MAX_BYTES: usize = 4 << 30;
@@ -33,14 +34,14 @@ impl Cpu {
         let pieces = bytes.min(MAX_BYTES).div_ceil(PIECE_BYTES);
         let mut values = Pages::zeroed(pieces * PIECE_BYTES / 4)?;
         values.fill(1.0);
-        let reading = |streams, prefetches| {
+        let reading = |streams, ahead| {
             let rates = self.rates(pieces, &|piece| {
-                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams, prefetches);
+                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams, ahead);
                 PIECE_BYTES
             });
             ROUNDS as f64 / rates.into_iter().map(f64::recip).sum::<f64>()
         };
-        Ok(STREAMS.into_iter().flat_map(|streams| [false, true].map(|it| reading(streams, it))).fold(0.0, f64::max))
+        Ok(STREAMS.into_iter().flat_map(|streams| LINES_AHEAD.map(|it| reading(streams, it))).fold(0.0, f64::max))
     }
 
     /// The peak of products is that of the best round, since other work can only slow one down.

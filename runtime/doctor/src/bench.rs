@@ -182,7 +182,12 @@ pub async fn bench<B: Gauged>(
     let (warm_up, prompts) = (run.prompts(1, prompt_tokens), run.prompts(PROMPTS, prompt_tokens));
     run.prefill(&warm_up).await?;
     let prefill = run.prefill(&prompts).await?;
-    let (single, bandwidth) = run.decode_alone(load.context, plan.weights_bytes).await?;
+    // Measuring takes as much memory as the weights. Without that to spare, the bandwidth from before the load counts.
+    let (single, bandwidth) = if plan.room_tokens(available.saturating_sub(plan.weights_bytes)) >= kv_tokens {
+        run.decode_alone(load.context, plan.weights_bytes).await?
+    } else {
+        (run.decode(Load { batch: 1, ..load }).await?, None)
+    };
     let batch = run.decode(load).await?;
     let park_seconds = park(&mut run, plan.weights_bytes).await?;
     let worker_bytes = backend.device_bytes()?;

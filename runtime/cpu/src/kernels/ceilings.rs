@@ -5,17 +5,16 @@ use std::hint::black_box;
 
 use super::simd::{LANES, Simd, prefetch};
 
-const PREFETCH_LINES: usize = 16;
 const MAX_CHAINS: usize = 16;
 
-/// Reads `values` as this many streams at once. Some CPUs are faster if they are not told what comes.
-pub fn read(values: &[f32], streams: usize, prefetches: bool) {
+/// Reads `values` as this many streams at once, and asks for the line so far `ahead` in each, unless that is 0.
+pub fn read(values: &[f32], streams: usize, ahead: usize) {
     let lines = values.len() / LANES / streams;
     for line in 0..lines {
         for stream in 0..streams {
             let at = (stream * lines + line) * LANES;
-            if prefetches {
-                prefetch::<true, _>(values.as_ptr().wrapping_add(at + PREFETCH_LINES * LANES));
+            if ahead > 0 {
+                prefetch::<true, _>(values.as_ptr().wrapping_add(at + ahead * LANES));
             }
             // One value brings its whole line.
             black_box(values[at]);
