@@ -6,6 +6,7 @@ Run it through `scripts/measure replay`.
 """
 
 import argparse
+import atexit
 import json
 import os
 import select
@@ -26,6 +27,7 @@ class Replay:
     def __init__(self, command: list[str], models: int) -> None:
         size = [f"--model-count={models}", f"--gpus={max(models // MODELS_PER_GPU, 1)}", "--json"]
         self.process = subprocess.Popen([*command, *size], stdout=subprocess.PIPE)
+        atexit.register(self.process.kill)
         os.kill(self.process.pid, signal.SIGSTOP)
         self.models, self.seconds = models, 0.0
 
@@ -56,15 +58,14 @@ def main() -> None:
     parser.add_argument("--models", type=int, default=1000, help="of the small replay")
     options, rest = parser.parse_known_args()
     command = [str(options.rouse), "replay", *rest]
+    # A replay that was left stopped would keep its memory for good.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, lambda *_: sys.exit(1))
     large, small, done = Replay(command, 10 * options.models), Replay(command, options.models), list[Replay]()
-    try:
-        while not large.take_turn():
-            if small.take_turn():
-                done.append(small)
-                small = Replay(command, options.models)
-    finally:
-        large.process.kill()
-        small.process.kill()
+    while not large.take_turn():
+        if small.take_turn():
+            done.append(small)
+            small = Replay(command, options.models)
     if not done:
         sys.exit("the replays are too short to take turns; give a longer trace")
     mean = statistics.mean(run.seconds for run in done)
