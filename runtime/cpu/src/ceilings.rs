@@ -1,7 +1,7 @@
 //! The most that this CPU's threads do at the two things that bound a model.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rouse_backend::{Ceilings, Result};
 
@@ -10,43 +10,66 @@ use crate::kernels::read;
 use crate::pages::Pages;
 
 const ROUNDS: usize = 7;
+/// Of the way of reading that has proved best.
+const READING_TIME: Duration = Duration::from_secs(1);
 /// CPUs differ in how many at once they read fastest, and in how far ahead they should be told of a line.
 const STREAMS: [usize; 4] = [1, 2, 4, 8];
 const LINES_AHEAD: [usize; 3] = [0, 6, 16];
 const PIECE_BYTES: usize = 4 << 20;
 /// Beyond any cache.
 const MAX_BYTES: usize = 4 << 30;
-const PRODUCT_TASKS_PER_THREAD: usize = 64;
+const PRODUCT_TASKS_PER_THREAD: usize = 128;
+
+/// Memory to read, and the way in which this CPU does that fastest.
+pub struct Reading {
+    values: Pages<f32>,
+    streams: usize,
+    ahead: usize,
+}
 
 impl Cpu {
-    /// The rate of each round. A task returns how much it has done.
-    fn rates(&self, tasks: usize, task: &(dyn Fn(usize) -> usize + Sync)) -> [f64; ROUNDS] {
-        std::array::from_fn(|_| {
-            let (started, amount) = (Instant::now(), AtomicUsize::new(0));
-            self.threads.run(tasks, &|index| _ = amount.fetch_add(task(index), Ordering::Relaxed));
-            amount.into_inner() as f64 / started.elapsed().as_secs_f64()
-        })
+    /// A task returns how much it has done.
+    fn rate(&self, tasks: usize, task: &(dyn Fn(usize) -> usize + Sync)) -> f64 {
+        let (started, amount) = (Instant::now(), AtomicUsize::new(0));
+        self.threads.run(tasks, &|index| _ = amount.fetch_add(task(index), Ordering::Relaxed));
+        amount.into_inner() as f64 / started.elapsed().as_secs_f64()
     }
 
-    /// The bytes a second that the best way of reading keeps up just now. Other machines on the host have a share of the
-    /// memory, and it changes. `bytes` should be as many as a step's weights, since a large cache holds a part of both.
-    pub fn bandwidth(&self, bytes: usize) -> Result<f64> {
-        let pieces = bytes.min(MAX_BYTES).div_ceil(PIECE_BYTES);
-        let mut values = Pages::zeroed(pieces * PIECE_BYTES / 4)?;
-        values.fill(1.0);
-        let reading = |streams, ahead| {
-            let rates = self.rates(pieces, &|piece| {
-                read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams, ahead);
-                PIECE_BYTES
-            });
-            ROUNDS as f64 / rates.into_iter().map(f64::recip).sum::<f64>()
+    fn seconds_per_byte(&self, values: &[f32], streams: usize, ahead: usize) -> f64 {
+        let read_piece = |piece| {
+            read(&values[piece * PIECE_BYTES / 4..][..PIECE_BYTES / 4], streams, ahead);
+            PIECE_BYTES
         };
-        Ok(STREAMS.into_iter().flat_map(|streams| LINES_AHEAD.map(|it| reading(streams, it))).fold(0.0, f64::max))
+        self.rate(size_of_val(values) / PIECE_BYTES, &read_piece).recip()
+    }
+
+    /// `bytes` should be as many as a step's weights, since a large cache holds a part of both.
+    pub fn reading(&self, bytes: usize) -> Result<Reading> {
+        let mut values = Pages::zeroed(bytes.min(MAX_BYTES).next_multiple_of(PIECE_BYTES) / 4)?;
+        values.fill(1.0);
+        let mut ways = STREAMS.map(|streams| LINES_AHEAD.map(|ahead| (0.0, streams, ahead))).concat();
+        for _ in 0..ROUNDS {
+            for (time, streams, ahead) in &mut ways {
+                *time += self.seconds_per_byte(&values, *streams, *ahead);
+            }
+        }
+        let (_, streams, ahead) = ways.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are ways");
+        Ok(Reading { values, streams, ahead })
+    }
+
+    /// The bytes a second that it keeps up just now. Other machines on the host have a share of the memory, which changes.
+    pub fn bandwidth(&self, Reading { values, streams, ahead }: &Reading) -> f64 {
+        let (started, mut times) = (Instant::now(), Vec::new());
+        while started.elapsed() < READING_TIME || times.is_empty() {
+            times.push(self.seconds_per_byte(values, *streams, *ahead));
+        }
+        times.len() as f64 / times.into_iter().sum::<f64>()
     }
 
     /// The peak of products is that of the best round, since other work can only slow one down.
     pub fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
-        let rates = self.rates(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &|_| self.kernels.churn(1 << 17));
-        Ok(Ceilings { memory: self.bandwidth(bytes)?, upload: None, products: rates.into_iter().fold(0.0, f64::max) })
+        let memory = self.bandwidth(&self.reading(bytes)?);
+        let round = |_| self.rate(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &|_| self.kernels.churn(1 << 17));
+        Ok(Ceilings { memory, upload: None, products: (0..ROUNDS).map(round).fold(0.0, f64::max) })
     }
 }

@@ -22,4 +22,5 @@ mod step;
 mod threads;
 
 pub use backend::Cpu;
+pub use ceilings::Reading;
 pub use kernels::Kernels;

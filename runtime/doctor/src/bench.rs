@@ -23,7 +23,7 @@ const REPLY_TOKENS: u32 = 64;
 /// Prefill is timed on this many prompts, each of this many contexts.
 const PROMPTS: u32 = 4;
 /// Where the memory's bandwidth changes, it and one stream are measured in turn this often.
-const TURNS: usize = 3;
+const TURNS: usize = 5;
 const PIN_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy)]
@@ -111,17 +111,15 @@ impl<B: Gauged> Run<B> {
         Ok(tokens as f64 / (end - begin).as_secs_f64())
     }
 
-    /// One stream's tokens a second, and any bandwidth that was measured beside them: of the turn with the median ratio.
-    async fn decode_alone(&mut self, context: u32, weights_bytes: u64) -> anyhow::Result<(f64, Option<f64>)> {
-        let mut turns = Vec::new();
-        while turns.len() < TURNS {
-            let tokens = self.decode(Load { batch: 1, context }).await?;
-            let Some(bandwidth) = self.backend.bandwidth_now(weights_bytes)? else { return Ok((tokens, None)) };
-            turns.push((tokens, bandwidth));
+    /// One stream's tokens a second, and the bandwidth just before and after: of the turn with the median ratio.
+    async fn decode_beside(&mut self, load: Load, bandwidth: impl Fn() -> f64) -> anyhow::Result<(f64, f64)> {
+        let (mut turns, mut before) = (Vec::new(), bandwidth());
+        for _ in 0..TURNS {
+            let (tokens, after) = (self.decode(load).await?, bandwidth());
+            turns.push((tokens, after.midpoint(std::mem::replace(&mut before, after))));
         }
         turns.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
-        let (tokens, bandwidth) = turns[TURNS / 2];
-        Ok((tokens, Some(bandwidth)))
+        Ok(turns[TURNS / 2])
     }
 }
 
@@ -183,10 +181,11 @@ pub async fn bench<B: Gauged>(
     run.prefill(&warm_up).await?;
     let prefill = run.prefill(&prompts).await?;
     // Measuring takes as much memory as the weights. Without that to spare, the bandwidth from before the load counts.
-    let (single, bandwidth) = if plan.room_tokens(available.saturating_sub(plan.weights_bytes)) >= kv_tokens {
-        run.decode_alone(load.context, plan.weights_bytes).await?
-    } else {
-        (run.decode(Load { batch: 1, ..load }).await?, None)
+    let has_room = plan.room_tokens(available.saturating_sub(plan.weights_bytes)) >= kv_tokens;
+    let alone = Load { batch: 1, ..load };
+    let (single, memory) = match has_room.then(|| backend.bandwidth_gauge(plan.weights_bytes)).transpose()?.flatten() {
+        Some(bandwidth) => run.decode_beside(alone, bandwidth).await?,
+        None => (run.decode(alone).await?, ceilings.memory),
     };
     let batch = run.decode(load).await?;
     let park_seconds = park(&mut run, plan.weights_bytes).await?;
@@ -209,7 +208,7 @@ pub async fn bench<B: Gauged>(
     // Of the last layer, a prompt's tokens need only the first.
     let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 1]].map(|sizes| sizes.iter().sum::<u64>());
     Ok(Figures {
-        ceilings: Ceilings { memory: bandwidth.unwrap_or(ceilings.memory), ..ceilings },
+        ceilings: Ceilings { memory, ..ceilings },
         load,
         weights_bytes: plan.weights_bytes,
         decode: (single, 2 * (in_layers + values(parts.head.matrix))),

@@ -8,8 +8,8 @@ use rouse_cuda::Cuda;
 pub trait Gauged: Backend {
     /// At sizes like those of a model with this much to read.
     fn ceilings_for(&self, config: &Config, weights_bytes: u64) -> Result<Ceilings>;
-    /// Bytes a second from its memory at this moment, if that changes with the load of a host.
-    fn bandwidth_now(&self, weights_bytes: u64) -> Result<Option<f64>>;
+    /// If the bytes a second from its memory change with the load of a host: what measures them when it is called.
+    fn bandwidth_gauge(&self, weights_bytes: u64) -> Result<Option<impl Fn() -> f64>>;
     /// By all processes, if it has memory of its own.
     fn device_bytes(&self) -> Result<Option<u64>>;
     /// Whether a parked model of this size is ready to wake at full speed.
@@ -21,8 +21,9 @@ impl Gauged for Cpu {
         self.ceilings(weights_bytes as usize)
     }
 
-    fn bandwidth_now(&self, weights_bytes: u64) -> Result<Option<f64>> {
-        self.bandwidth(weights_bytes as usize).map(Some)
+    fn bandwidth_gauge(&self, weights_bytes: u64) -> Result<Option<impl Fn() -> f64>> {
+        let reading = self.reading(weights_bytes as usize)?;
+        Ok(Some(move || self.bandwidth(&reading)))
     }
 
     fn device_bytes(&self) -> Result<Option<u64>> {
@@ -39,8 +40,8 @@ impl Gauged for Cuda {
         self.ceilings((2 * config.hidden).next_multiple_of(64).min(8192))
     }
 
-    fn bandwidth_now(&self, _: u64) -> Result<Option<f64>> {
-        Ok(None)
+    fn bandwidth_gauge(&self, _: u64) -> Result<Option<impl Fn() -> f64>> {
+        Ok(None::<fn() -> f64>)
     }
 
     fn device_bytes(&self) -> Result<Option<u64>> {
