@@ -5,6 +5,8 @@ use crate::rpc::Quantization;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Bf16,
+    /// BF16 values as whole multiples of a power of two, of which each group has its own. Only a back end chooses it.
+    Int16,
     /// Rounded as it is loaded, with an F32 scale for each group.
     Int8,
     /// E4M3, with an F32 scale for each group.
@@ -14,15 +16,22 @@ pub enum Format {
 }
 
 impl Format {
+    /// A row of Int16 is filled up with zeros to a multiple of this many values.
+    pub const INT16_RUN: usize = 8;
+
     /// The values of a row that share a scale.
     pub const fn group(self) -> usize {
-        if matches!(self, Self::Mxfp4) { 32 } else { Quantization::GROUP }
+        match self {
+            Self::Int16 => 1024,
+            Self::Bf16 | Self::Int8 | Self::Fp8 => Quantization::GROUP,
+            Self::Mxfp4 => 32,
+        }
     }
 
     pub const fn scale_bytes(self) -> usize {
         match self {
             Self::Bf16 => 0,
-            Self::Int8 | Self::Fp8 => 4,
+            Self::Int16 | Self::Int8 | Self::Fp8 => 4,
             Self::Mxfp4 => 1,
         }
     }
@@ -30,6 +39,7 @@ impl Format {
     pub const fn value_bytes(self, values: usize) -> usize {
         match self {
             Self::Bf16 => 2 * values,
+            Self::Int16 => 2 * values.next_multiple_of(Self::INT16_RUN),
             Self::Int8 | Self::Fp8 => values,
             Self::Mxfp4 => values / 2,
         }

@@ -1,7 +1,7 @@
 //! What a model needs of a device's memory, from its config alone.
 
 use rouse_api::rpc::{Allowance, Quantization};
-use rouse_api::{Device, MAX_BATCH};
+use rouse_api::{Device, Format, MAX_BATCH};
 
 use crate::config::MAX_ENCODER_CONTEXT;
 use crate::{Config, Configs, Error, Layout, Weight};
@@ -73,7 +73,9 @@ impl MemoryPlan {
 
     fn of_one(config: &Config, device: Device, max_context: Option<u32>, max_batch: u32) -> Self {
         let (layout, quantization) = (Layout::of(config), config.quantization);
-        let matrices = layout.matrices.iter().map(|it| it.rows() * it.format(quantization).row_bytes(it.columns()));
+        // The larger of the two that a CPU's kernels may choose.
+        let usual = if device == Device::Cpu { Format::Int16 } else { Format::Bf16 };
+        let matrices = layout.matrices.iter().map(|it| it.rows() * it.format(config, usual).row_bytes(it.columns()));
         let vectors = layout.vectors.iter().map(Weight::rows).sum::<usize>() as u64;
         let context = max_context.map_or(config.max_context, |wanted| wanted.min(config.max_context));
         let (dense, experts) = (config.dense_width().unwrap_or(0), config.experts.as_ref());

@@ -14,7 +14,7 @@ pub struct Decoders<B: Backend> {
 impl<B: Backend> Decoders<B> {
     pub fn new(backend: &B, model: &Packed, uploaded: &Uploaded<B>, sizes: &Sizes) -> Result<Self> {
         let packing = Packing { host: &model.weights, store: &uploaded.store };
-        let mut all = model.configs.iter().zip(Image::all::<B>(&model.configs)).map(|(config, image)| {
+        let mut all = model.configs.iter().zip(Image::all(backend, &model.configs)).map(|(config, image)| {
             Decoder::new(backend, &uploaded.addresses, config.clone(), image.weights(backend, &packing)?, sizes.clone())
         });
         Ok(Self { target: all.next().expect("there is a target")?, draft: all.next().transpose()? })

@@ -45,7 +45,7 @@ impl<B: Backend> Embedder<B> {
         allowance: &Allowance,
     ) -> Result<Self> {
         let packing = Packing { host: &model.weights, store: &uploaded.store };
-        let weights = Image::all::<B>(&model.configs).remove(0).weights(backend, &packing)?;
+        let weights = Image::all(backend, &model.configs).remove(0).weights(backend, &packing)?;
         let encoder = Encoder::new(backend, &uploaded.addresses, &model.configs.target, weights, plan.step_tokens)?;
         Ok(Self {
             blocks: (0..(plan.step_tokens / BLOCK_TOKENS) as u32).collect(),

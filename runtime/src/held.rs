@@ -12,7 +12,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::grammars::Grammars;
 use crate::heap;
-use crate::load::Packed;
+use crate::load::{Image, Packed};
 use crate::pins::Pin;
 use crate::replica::Keepsake;
 use crate::stay::Host;
@@ -38,11 +38,12 @@ impl Held {
     pub fn write_to_cache<B: Backend>(&mut self, host: &Arc<Host<B>>, placement: u64, model: String, id: String) {
         let (hurry, writers) = (host.closing.child_token(), &host.writers);
         let (host, weights, notes) = (host.clone(), self.packed.weights.clone(), self.packed.notes.clone());
+        let packing = Image::packing::<B>(&Image::all(&*host.backend, &self.packed.configs));
         let write = move || {
             heap::trim();
             // Another worker may have been quicker.
-            let publish = || host.cache.publish(&id, B::PACKING, &weights, &notes.encode_to_vec());
-            let outcome = host.cache.open(&id, B::PACKING).map_or_else(publish, Ok);
+            let publish = || host.cache.publish(&id, &packing, &weights, &notes.encode_to_vec());
+            let outcome = host.cache.open(&id, &packing).map_or_else(publish, Ok);
             match &outcome {
                 Ok(_) => host.board.report(placement, |it| it.cached = true),
                 Err(error) => tracing::warn!(model, "cannot cache it in {}: {error}", host.cache.folder.display()),

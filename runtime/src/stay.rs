@@ -130,17 +130,18 @@ impl<B: Backend> Stay<B> {
         if let Some(held) = held {
             return Ok((held, upload, Wake { from: Tier::Parked.into(), ..Wake::default() }));
         }
-        let (started, cache, recipe) = (Instant::now(), self.host.cache.clone(), self.recipe.clone());
-        let read_cache = move || match Packed::from_cache(&cache, &recipe, upload.as_ref()) {
+        let (started, host, recipe) = (Instant::now(), self.host.clone(), self.recipe.clone());
+        let read_cache = move || match Packed::from_cache(&*host.backend, &host.cache, &recipe, upload.as_ref()) {
             None => (None, upload.map(Upload::restart)),
             packed => (packed, upload),
         };
         let ((packed, upload), from) = match spawn_blocking(read_cache).await? {
             (Some(packed), upload) => ((packed, upload), Tier::Cached),
-            (None, upload) => (
-                Packed::from_source(&self.model, self.recipe.clone(), &self.access, upload, &self.sent_away).await?,
-                Tier::Remote,
-            ),
+            (None, upload) => {
+                let (backend, recipe) = (&*self.host.backend, self.recipe.clone());
+                let load = Packed::from_source(backend, &self.model, recipe, &self.access, upload, &self.sent_away);
+                (load.await?, Tier::Remote)
+            }
         };
         let fetch_seconds = started.elapsed().as_secs_f32();
         tracing::info!(model = self.model, from = from.label(), seconds = format_args!("{fetch_seconds:.2}"), "loaded");

@@ -10,7 +10,6 @@ pub use decoder::{DecoderLayout, MlpLayout};
 pub use encoder::{EncoderLayout, LayerNormLayout};
 
 use rouse_api::Format;
-use rouse_api::rpc::Quantization;
 
 use crate::Config;
 
@@ -50,9 +49,12 @@ impl Weight {
         self.parts[0].columns()
     }
 
-    /// Of a matrix, once it is loaded.
-    pub fn format(&self, quantization: Quantization) -> Format {
-        quantization.applied_to(self.parts[0].format.unwrap_or(Format::Bf16))
+    /// Of a matrix, once it is loaded. `usual` stands in for BF16, but not among experts, whose routers magnify any rounding.
+    pub fn format(&self, config: &Config, usual: Format) -> Format {
+        match config.quantization.applied_to(self.parts[0].format.unwrap_or(Format::Bf16)) {
+            Format::Bf16 if config.experts.is_none() => usual,
+            format => format,
+        }
     }
 }
 

@@ -120,8 +120,8 @@ fn narrow_weights_are_planned_as_they_are_stored_and_a_window_keeps_no_kv() {
 fn the_plan_counts_every_weight_and_never_grants_more_than_there_is() {
     let config = granite(json!({})).unwrap();
     let plan = MemoryPlan::new(&config.clone().into(), Device::Cpu, None, 64);
-    // 352,379,904 parameters, of which the 57 norms are kept in F32.
-    assert_eq!((plan.weights_bytes, plan.kv_bytes_per_token), (352_379_904 * 2 + 57 * 1024 * 2, 28_672));
+    // 352,379,904 parameters, of which the 57 norms are kept in F32. Each 1,024 of the rest may have a scale.
+    assert_eq!((plan.weights_bytes, plan.kv_bytes_per_token), (352_379_904 * 2 + 57 * 1024 * 2 + 344_064 * 4, 28_672));
 
     let least = plan.total_bytes();
     assert_eq!((plan.usable_tokens(least), plan.fit("", least).unwrap().max_context), (8192, 8192));

@@ -186,6 +186,10 @@ pub trait Backend: Sized + Send + Sync + 'static {
 
     fn report(&self) -> DeviceReport;
     fn budget(&self) -> StepBudget;
+    /// How it holds the matrices that a model without experts has in BF16.
+    fn usual_format(&self) -> Format {
+        Format::Bf16
+    }
     /// Why the device can no longer be used by this process, once an operation has found that.
     fn fault(&self) -> Option<DeviceError>;
 

@@ -73,6 +73,10 @@ impl Backend for Cpu {
         }
     }
 
+    fn usual_format(&self) -> Format {
+        self.kernels.usual_format()
+    }
+
     fn fault(&self) -> Option<DeviceError> {
         None
     }

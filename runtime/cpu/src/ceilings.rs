@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use rouse_backend::{Ceilings, Result};
+use rouse_backend::{Ceilings, Format, Result};
 
 use crate::Cpu;
 use crate::kernels::read;
@@ -19,6 +19,8 @@ const PIECE_BYTES: usize = 4 << 20;
 /// Beyond any cache.
 const MAX_BYTES: usize = 4 << 30;
 const PRODUCT_TASKS_PER_THREAD: usize = 128;
+/// A host may run two threads on one core for a while.
+const PRODUCT_TIME: Duration = Duration::from_secs(3);
 
 /// Memory to read, and the way in which this CPU does that fastest.
 pub struct Reading {
@@ -67,9 +69,16 @@ impl Cpu {
     }
 
     /// The peak of products is that of the best round, since other work can only slow one down.
-    pub fn ceilings(&self, bytes: usize) -> Result<Ceilings> {
+    pub fn ceilings(&self, bytes: usize, has_experts: bool) -> Result<Ceilings> {
         let memory = self.bandwidth(&self.reading(bytes)?);
-        let round = |_| self.rate(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &|_| self.kernels.churn(1 << 17));
-        Ok(Ceilings { memory, upload: None, products: (0..ROUNDS).map(round).fold(0.0, f64::max) })
+        let (kernels, format) = match has_experts {
+            true => (self.kernels.unrounded(), Format::Bf16),
+            false => (self.kernels, self.kernels.usual_format()),
+        };
+        let churn = |_| kernels.churn(format, 1 << 17);
+        let round = |_| self.rate(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &churn);
+        let started = Instant::now();
+        let rounds = (0..).take_while(|done| *done < ROUNDS || started.elapsed() < PRODUCT_TIME);
+        Ok(Ceilings { memory, upload: None, products: rounds.map(round).fold(0.0, f64::max) })
     }
 }

@@ -1,7 +1,5 @@
 //! Logits for only the tokens that can be picked. Inside a tool's name or a key, a mask leaves a handful.
 
-use std::ops::Range;
-
 use rouse_backend::SampleSpec;
 
 use crate::buffer::Buffer;
@@ -11,11 +9,10 @@ use crate::kernels::{LANES, Projection};
 const SPARSE: usize = 8;
 
 /// `None` if it needs many.
-fn needed_panels(spec: &SampleSpec<'_>, panels: usize) -> Option<Vec<Range<usize>>> {
+fn needed_panels(spec: &SampleSpec<'_>, panels: usize) -> Option<Vec<usize>> {
     let mask = spec.mask.filter(|mask| spec.logprobs.is_none() && 2 * mask.len() >= panels)?;
     let has_token = |panel: &usize| (mask[panel / 2] >> (panel % 2 * LANES)) as u16 != 0;
-    let needed: Vec<_> =
-        (0..panels).filter(has_token).map(|panel| panel..panel + 1).take(panels / SPARSE + 1).collect();
+    let needed: Vec<_> = (0..panels).filter(has_token).take(panels / SPARSE + 1).collect();
     (needed.len() <= panels / SPARSE).then_some(needed)
 }
 
@@ -36,7 +33,7 @@ pub fn project(
     }
     for (row, (panels, out)) in needs.iter().zip(out.chunks_exact_mut(stride)).enumerate() {
         if let Some(panels) = panels {
-            projection.run_on(panels, &[input.row(row)], packed, out);
+            projection.run_on(panels, input.row(row), packed, out);
         }
     }
 }

@@ -5,12 +5,13 @@
 //! a mask turns it into F32.
 //!
 //! In Int8 a pair of columns is half a line, and a line of the rows' F32 scales precedes each group of them. FP8 lies
-//! in the same way, and so does MXFP4, with a byte for a pair and for a scale.
+//! in the same way, and so do Int16, with a line for a pair, and MXFP4, with a byte for a pair and for a scale.
 
+use bytemuck::Pod;
 use rouse_backend::{Allocation, Bytes, DeviceError, Format, MatrixShape, Quantization, Result};
 
 use crate::Cpu;
-use crate::kernels::{GROUP_PAIRS, LANES, Word, quantize, transpose};
+use crate::kernels::{GROUP_PAIRS, LANES, Word, fix_weights, quantize, transpose};
 use crate::pages::resident_bytes;
 
 /// It computes on the host's copy, wherever that lies.
@@ -19,7 +20,7 @@ pub struct Matrix {
     shape: MatrixShape,
 }
 
-/// The bytes of a group's scales, and of all of a whole group.
+/// The bytes of a group's scales, and of all of a whole group of Int8.
 const SCALES_BYTES: usize = 4 * LANES;
 const GROUP_BYTES: usize = SCALES_BYTES + GROUP_PAIRS * 2 * LANES;
 
@@ -27,6 +28,7 @@ pub fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8])
     let numbered = (first_row..).zip(rows.chunks(shape.format.given_bytes(shape.columns)));
     match shape.format {
         Format::Bf16 => pack_bf16(panel, first_row, rows),
+        Format::Int16 => pack_int16(shape, panel, first_row, rows),
         Format::Int8 => numbered.for_each(|(row, values)| pack_int8(panel, row, values)),
         Format::Fp8 => numbered.for_each(|(row, given)| pack_narrow::<2>(shape, panel, row, given)),
         Format::Mxfp4 => numbered.for_each(|(row, given)| pack_narrow::<1>(shape, panel, row, given)),
@@ -59,6 +61,21 @@ fn pack_int8(panel: &mut [u8], row: usize, values: &[u8]) {
         scales.as_chunks_mut().0[row] = scale.to_le_bytes();
         let lines: &mut [[[u8; 2]; LANES]] = lines.as_chunks_mut().0.as_chunks_mut().0;
         lines.iter_mut().zip(rounded.as_chunks().0).for_each(|(line, pair)| line[row] = pair.map(|value| value as u8));
+    }
+}
+
+fn pack_int16(MatrixShape { format, columns, .. }: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
+    const GROUP: usize = Format::Int16.group();
+    let (rows, mut fixed) = (rows.as_chunks::<2>().0.chunks(columns), [0; LANES * GROUP]);
+    for (group, start) in panel.chunks_mut(LANES * format.row_bytes(GROUP)).zip((0..columns).step_by(GROUP)) {
+        let ((scales, lines), own) = (group.split_at_mut(SCALES_BYTES), start..columns.min(start + GROUP));
+        let width = format.value_bytes(own.len()) / 2;
+        let fixed = &mut fixed[..rows.len() * width];
+        let scales = &mut scales.as_chunks_mut().0[first_row..];
+        for ((row, fixed), scale) in rows.clone().zip(fixed.chunks_mut(width)).zip(scales) {
+            *scale = fix_weights(&row[own.clone()], fixed).to_le_bytes();
+        }
+        pack_bf16(lines, first_row, bytemuck::cast_slice(fixed));
     }
 }
 
@@ -108,18 +125,22 @@ impl Matrix {
     pub(crate) fn read_row(&self, row: usize, scale: f32, out: &mut [f32]) {
         assert!(row < self.shape.rows && !self.shape.format.is_narrow());
         let (panel, row, pairs) = (self.panels(row / LANES), row % LANES, out.as_chunks_mut().0);
-        if self.shape.format == Format::Bf16 {
+        let format = self.shape.format;
+        if format == Format::Bf16 {
             for (pair, word) in pairs.iter_mut().zip(panel[row..].iter().step_by(LANES)) {
                 *pair = [f32::from_bits(word << 16) * scale, f32::from_bits(word & 0xffff_0000) * scale];
             }
             return;
         }
-        for (pairs, group) in pairs.chunks_mut(GROUP_PAIRS).zip(panel.chunks(GROUP_BYTES / 4)) {
-            let (scale, lines) =
-                (scale * f32::from_bits(group[row]), bytemuck::cast_slice::<_, [i8; 2]>(&group[LANES..]));
-            for (pair, values) in pairs.iter_mut().zip(lines[row..].iter().step_by(LANES)) {
-                *pair = values.map(|value| f32::from(value) * scale);
-            }
-        }
+        let read = if format == Format::Int16 { read_integers::<i16> } else { read_integers::<i8> };
+        let groups = panel.chunks(LANES * format.row_bytes(format.group()) / 4);
+        pairs.chunks_mut(format.group() / 2).zip(groups).for_each(|(pairs, group)| read(group, row, scale, pairs));
+    }
+}
+
+fn read_integers<T: Pod + Into<f32>>(group: &[u32], row: usize, scale: f32, pairs: &mut [[f32; 2]]) {
+    let (scale, lines) = (scale * f32::from_bits(group[row]), bytemuck::cast_slice::<_, T>(&group[LANES..]));
+    for (pair, values) in pairs.iter_mut().zip(lines.as_chunks::<2>().0[row..].iter().step_by(LANES)) {
+        *pair = values.map(|value| value.into() * scale);
     }
 }

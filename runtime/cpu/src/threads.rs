@@ -123,6 +123,22 @@ impl Threads {
         assert!(!shared.panicked.swap(false, Relaxed), "a compute task panicked");
     }
 
+    /// Calls `task` on every item. A thread goes through one list in order, and then helps with the others.
+    pub fn for_each_listed<T: Sync>(&self, lists: &[Vec<T>], task: impl Fn(&T) + Sync) {
+        #[repr(align(64))]
+        struct Cursor(AtomicUsize);
+
+        let cursors: Vec<_> = lists.iter().map(|_| Cursor(AtomicUsize::new(0))).collect();
+        self.run(lists.len(), &|own| {
+            for index in (own..lists.len()).chain(0..own) {
+                let (list, Cursor(cursor)) = (&lists[index], &cursors[index]);
+                while let Ok(next) = cursor.fetch_update(Relaxed, Relaxed, |it| (it < list.len()).then_some(it + 1)) {
+                    task(&list[next]);
+                }
+            }
+        });
+    }
+
     /// Calls `task` on every item with its index, `grain` items to a thread at a time.
     pub fn for_each<T: Send>(&self, items: impl Iterator<Item = T>, grain: usize, task: impl Fn(usize, T) + Sync) {
         let slots: Vec<Mutex<Option<T>>> = items.map(|item| Mutex::new(Some(item))).collect();

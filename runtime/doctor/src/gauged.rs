@@ -17,8 +17,8 @@ pub trait Gauged: Backend {
 }
 
 impl Gauged for Cpu {
-    fn ceilings_for(&self, _: &Config, weights_bytes: u64) -> Result<Ceilings> {
-        self.ceilings(weights_bytes as usize)
+    fn ceilings_for(&self, config: &Config, weights_bytes: u64) -> Result<Ceilings> {
+        self.ceilings(weights_bytes as usize, config.experts.is_some())
     }
 
     fn bandwidth_gauge(&self, weights_bytes: u64) -> Result<Option<impl Fn() -> f64>> {

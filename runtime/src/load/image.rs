@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use rouse_backend::{Backend, MatrixShape, Packing, Result};
+use rouse_backend::{Backend, Format, MatrixShape, Packing, Result};
 use rouse_checkpoint::{Config, Configs, Layout};
 
 use crate::weights::Weights;
@@ -23,10 +23,10 @@ pub struct Image {
 
 impl Image {
     /// The target's, and a draft model's.
-    pub fn all<B: Backend>(configs: &Configs) -> Vec<Self> {
-        let target = Self::of::<B>(&configs.target, 0);
+    pub fn all<B: Backend>(backend: &B, configs: &Configs) -> Vec<Self> {
+        let target = Self::of(backend, &configs.target, 0);
         let draft =
-            configs.draft.as_ref().map(|draft| Self::of::<B>(draft, target.end.next_multiple_of(DRAFT_ALIGNMENT)));
+            configs.draft.as_ref().map(|draft| Self::of(backend, draft, target.end.next_multiple_of(DRAFT_ALIGNMENT)));
         [target].into_iter().chain(draft).collect()
     }
 
@@ -34,8 +34,23 @@ impl Image {
         all.last().map_or(0, |image| image.end)
     }
 
-    fn of<B: Backend>(config: &Config, mut end: usize) -> Self {
-        let (layout, quantization) = (Layout::of(config), config.quantization);
+    /// Names their layout in the cache, so that each set of kernels takes only what it computes with.
+    pub fn packing<B: Backend>(all: &[Self]) -> String {
+        let mut matrices = all.iter().flat_map(|image| &image.matrices);
+        Self::name::<B>(matrices.any(|(_, shape)| shape.format == Format::Int16))
+    }
+
+    /// Those that some model has on this back end, the likeliest first.
+    pub fn packings<B: Backend>(backend: &B) -> impl Iterator<Item = String> {
+        (backend.usual_format() == Format::Int16).then_some(true).into_iter().chain([false]).map(Self::name::<B>)
+    }
+
+    fn name<B: Backend>(has_int16: bool) -> String {
+        format!("{}{}", B::PACKING, if has_int16 { "-int16" } else { "" })
+    }
+
+    fn of<B: Backend>(backend: &B, config: &Config, mut end: usize) -> Self {
+        let layout = Layout::of(config);
         let alignment = if config.stored.is_narrow() { NARROW_ALIGNMENT } else { ALIGNMENT };
         let mut place = |length: usize| {
             let start = end.next_multiple_of(alignment);
@@ -45,7 +60,7 @@ impl Image {
         let shapes = layout.matrices.iter().map(|it| MatrixShape {
             rows: it.rows(),
             columns: it.columns(),
-            format: it.format(quantization),
+            format: it.format(config, backend.usual_format()),
         });
         let matrices = shapes.map(|shape| (place(shape.packed_bytes::<B>()), shape)).collect();
         let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();

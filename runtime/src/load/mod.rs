@@ -65,18 +65,26 @@ pub struct Packed {
 
 impl Packed {
     /// It blocks.
-    pub fn from_cache<B: Backend>(cache: &Cache, recipe: &Recipe, upload: Option<&Upload<B>>) -> Option<Self> {
+    pub fn from_cache<B: Backend>(
+        backend: &B,
+        cache: &Cache,
+        recipe: &Recipe,
+        upload: Option<&Upload<B>>,
+    ) -> Option<Self> {
         let sink = |total, offset, piece: &[u8]| drop(upload.map(|upload| upload.write(total, offset, piece)));
-        let entry = cache.stream(&recipe.id(), B::PACKING, &sink)?;
+        let open = |packing: String| Some((cache.stream(&recipe.id(), &packing, &sink)?, packing));
+        let (entry, packing) = Image::packings(backend).find_map(open)?;
         let (notes, weights) = (Notes::decode(entry.notes()).ok()?, entry.weights());
         let configs =
             parse_configs(&notes.config_json, notes.draft_config_json.as_deref(), recipe.quantization).ok()?;
-        let is_whole = Image::bytes(&Image::all::<B>(&configs)) == weights.len();
-        is_whole.then(|| Self { configs, notes: Arc::new(notes), weights, entry: Some(entry) })
+        let images = Image::all(backend, &configs);
+        let fits = Image::packing::<B>(&images) == packing && Image::bytes(&images) == weights.len();
+        fits.then(|| Self { configs, notes: Arc::new(notes), weights, entry: Some(entry) })
     }
 
     /// When it returns, cancelled or not, it holds no memory but the result's.
     pub async fn from_source<B: Backend>(
+        backend: &B,
         model: &str,
         Recipe { revision, draft, quantization, .. }: Recipe,
         access: &Access,
@@ -95,7 +103,7 @@ impl Packed {
         let (checkpoint, (draft, draft_json)) = (target.0.clone(), draft.unzip());
         let configs = parse_configs(&json, draft_json.as_deref(), quantization)?;
 
-        let (stop, label, images) = (cancel.child_token(), format!("loading {model}"), Image::all::<B>(&configs));
+        let (stop, label, images) = (cancel.child_token(), format!("loading {model}"), Image::all(backend, &configs));
         let weights = spawn_blocking({
             let (sources, stop) = ([target].into_iter().chain(draft).collect::<Vec<_>>(), stop.clone());
             move || pipeline::run(&sources, &images, upload.as_ref(), label, &stop).map(|it| (it, upload))

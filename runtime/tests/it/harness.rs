@@ -174,7 +174,7 @@ impl<B: Tested> Hosted<B> {
             return assert_eq!(bits(got), bits(want), "{}", self.bed.name);
         }
         // Kernels that round their inputs would add their own error, on some machines only.
-        let exact = Cpu::all().into_iter().find(|bed| !bed.name.contains("bf16")).unwrap();
+        let exact = Cpu::all().into_iter().find(|bed| !bed.name.ends_with("16")).unwrap();
         let reference = Hosted::<Cpu>::new(self.name, exact, 2048).await;
         let (mut forced, mut tipped) =
             (GenerateRequest { placement: PLACEMENT, logprobs: Some(341), ..request.clone() }, 0);

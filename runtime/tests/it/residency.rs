@@ -1,3 +1,5 @@
+use rouse_backend::Backend;
+
 use super::*;
 
 on_every_back_end!(
@@ -137,5 +139,26 @@ async fn an_awaited_conversation_outlasts_eviction_and_parking_in_what_host_memo
         let again = hosted.generate(turns[index].clone()).await.unwrap();
         assert_eq!(again[0].cached_tokens, cached_tokens, "turn {index}");
         hosted.assert_same(&turns[index], &again, &firsts[index]).await;
+    }
+}
+
+#[tokio::test]
+async fn sets_of_kernels_share_a_cached_model_only_if_they_pack_it_alike() {
+    for (name, has_experts) in [("llama", false), ("granite-moe", true)] {
+        let empty = async |bed| Hosted::<Cpu>::empty(name, bed, 64, MemoryPlan::total_bytes).await;
+        let (first, mut formats) = (empty(Cpu::usual()).await, Vec::new());
+        // Backwards too, so that each packing is met by the other's kernels.
+        for bed in Cpu::all().into_iter().rev().chain(Cpu::all()) {
+            let format = (!has_experts).then(|| bed.backend.usual_format());
+            let mut hosted = empty(bed).await;
+            hosted.order = first.order.clone();
+            std::fs::remove_dir(hosted.cache.path()).unwrap();
+            std::os::unix::fs::symlink(first.cache.path(), hosted.cache.path()).unwrap();
+            let from = hosted.bring(&[(PLACEMENT, Tier::Serving)]).await.remove(0).wake.unwrap().from();
+            assert_eq!(from, if formats.contains(&format) { Tier::Cached } else { Tier::Remote }, "{name} {format:?}");
+            hosted.bring(&[(PLACEMENT, Tier::Parked)]).await;
+            hosted.until(|resident| resident.unwrap().cached).await;
+            formats.push(format);
+        }
     }
 }

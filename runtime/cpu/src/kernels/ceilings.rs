@@ -3,7 +3,9 @@
 
 use std::hint::black_box;
 
-use super::simd::{LANES, Simd, prefetch};
+use rouse_backend::Format;
+
+use super::simd::{LANES, Simd, prefetch, tile_height};
 
 const MAX_CHAINS: usize = 16;
 
@@ -22,12 +24,31 @@ pub fn read(values: &[f32], streams: usize, ahead: usize) {
     }
 }
 
-/// Returns the operations that it has done, with the instruction that BF16 projections use.
+/// Returns the operations that it has done, with the instructions that projections in this format use.
 ///
 /// # Safety
 /// The CPU must have `S`'s features.
 #[inline(always)]
-pub unsafe fn churn<S: Simd>(rounds: usize) -> usize {
+pub unsafe fn churn<S: Simd>(format: Format, rounds: usize) -> usize {
+    if format == Format::Int16 { churn_integers::<S>(rounds) } else { churn_floats::<S>(rounds) }
+}
+
+/// The input is read anew each time, or a compiler would multiply only once.
+#[inline(always)]
+unsafe fn churn_integers<S: Simd>(rounds: usize) -> usize {
+    let chains = const { tile_height::<S>(MAX_CHAINS) };
+    let (weights, input, mut sums) = (S::splat(black_box(0.5)), 0x0003_0005, [S::splat(0.0); MAX_CHAINS]);
+    for _ in 0..rounds {
+        for chain in 0..chains {
+            sums[chain] = S::dot_integers(weights, (&raw const input).read_volatile(), sums[chain]);
+        }
+    }
+    black_box(sums);
+    rounds * chains * LANES * 4
+}
+
+#[inline(always)]
+unsafe fn churn_floats<S: Simd>(rounds: usize) -> usize {
     let chains = const { if S::REGISTERS < MAX_CHAINS { S::REGISTERS } else { MAX_CHAINS } };
     let (factor, mut sums) = (S::splat(black_box(0.5)), [S::splat(0.0); MAX_CHAINS]);
     for chain in 0..chains {

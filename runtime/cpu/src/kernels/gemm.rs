@@ -14,13 +14,13 @@ use crate::matrix::Matrix;
 use crate::threads::Threads;
 
 const MAX_TILE_ROWS: usize = 12;
-/// Words and column pairs in a block of input: about half a megabyte. The pairs are whole groups of Int8.
+/// Words and column pairs in a block of input: about half a megabyte. The pairs are whole groups of every format.
 const BLOCK_WORDS: usize = 132 << 10;
 const BLOCK_PAIRS: usize = 512;
 /// Panels that every tile of a block meets before the next ones are touched.
-const GROUP_PANELS: usize = 4;
-/// Tasks per thread, so that a slow thread costs little.
-const TASKS_PER_THREAD: usize = 8;
+pub const GROUP_PANELS: usize = 4;
+/// A task is one in this many of what a thread has left, so that a slow thread costs little.
+const RUN_SHARE: usize = 3;
 
 thread_local! {
     /// A group of panels of a narrow matrix, in BF16.
@@ -35,6 +35,8 @@ pub trait Arithmetic {
     /// Whether a lone row keeps no weights in registers, and so meets four panels at once in any set. Memory is read
     /// faster in more streams.
     const STREAMS_LONE_ROW: bool = false;
+    /// Whether a tile fetches a part of all upcoming panels while it meets one, and not just of that one's successor.
+    const FETCHES_IN_STREAMS: bool = false;
 
     /// What the first `pairs` of columns take in a row of packed input, and in a panel.
     fn input_words(pairs: usize) -> usize;
@@ -65,6 +67,8 @@ pub struct Task {
     out_stride: usize,
     /// Whether the sums start from what `out` holds.
     adds: bool,
+    /// Whether its thread goes on with the panels after these.
+    is_followed: bool,
 }
 
 struct SharedOutput(*mut f32);
@@ -85,14 +89,30 @@ struct Block {
     panel: usize,
 }
 
-/// Cuts `panels` into runs of whole groups. Each has about `longest`, or its share of what is left, so that the last are short
-/// and the threads end together.
-fn runs(panels: usize, longest: usize, sharers: usize) -> Vec<Range<usize>> {
-    let from = |first: usize| {
-        let length = longest.min((panels - first).div_ceil(sharers)).next_multiple_of(GROUP_PANELS);
-        (first < panels).then(|| first..panels.min(first + length))
+/// A block, by its number, and some panels of its part.
+struct Run {
+    block: usize,
+    panels: Range<usize>,
+    is_followed: bool,
+}
+
+/// Gives each thread one stretch of all blocks' panels, so that what it fetches ahead is what it reads next. A stretch is
+/// runs of whole groups, which shorten towards its end, so that threads which help each other end together.
+fn stretches(blocks: usize, panels: usize, threads: usize) -> Vec<Vec<Run>> {
+    let groups = panels.div_ceil(GROUP_PANELS);
+    let (all, count) = (blocks * groups, threads.min(blocks * groups));
+    let stretch = |index: usize| {
+        let (mut runs, mut first, end) = (Vec::new(), all * index / count, all * (index + 1) / count);
+        while first < end {
+            let (block, group) = (first / groups, first % groups);
+            let length = (end - first).div_ceil(RUN_SHARE).min(groups - group);
+            first += length;
+            let own = group * GROUP_PANELS..panels.min((group + length) * GROUP_PANELS);
+            runs.push(Run { block, is_followed: first < end && own.end < panels, panels: own });
+        }
+        runs
     };
-    std::iter::successors(from(0), |run| from(run.end)).collect()
+    (0..count).map(stretch).collect()
 }
 
 impl Projection<'_> {
@@ -123,15 +143,15 @@ impl Projection<'_> {
     /// The matrix is equal parts, one after another, and `groups` has the rows of input for each.
     pub fn run_groups(&self, groups: &[usize], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
         let (blocks, panels) = (self.blocks(groups), self.part_panels(groups.len()));
-        let tasks = (self.threads.count() * TASKS_PER_THREAD).div_ceil(blocks.len().max(1));
-        // Among a mixture's many blocks, one whole block is no long wait.
-        let sharers = if tasks > 1 { 2 * self.threads.count() } else { 1 };
-        self.compute(&blocks, &runs(panels, panels.div_ceil(tasks), sharers), panels, input, packed, out);
+        self.compute(&blocks, &stretches(blocks.len(), panels, self.threads.count()), panels, input, packed, out);
     }
 
-    /// Computes only these runs of panels, which ascend.
-    pub fn run_on(&self, runs: &[Range<usize>], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
-        self.compute(&self.blocks(&[input.len()]), runs, self.part_panels(1), input, packed, out);
+    /// Computes only these panels, which ascend, for one row.
+    pub fn run_on(&self, panels: &[usize], input: &[f32], packed: &mut [u32], out: &mut [f32]) {
+        let shares = panels.chunks(panels.len().div_ceil(self.threads.count()).max(1));
+        let run = |panel: &usize| Run { block: 0, panels: *panel..panel + 1, is_followed: false };
+        let lists: Vec<_> = shares.map(|share| share.iter().map(run).collect()).collect();
+        self.compute(&self.blocks(&[1]), &lists, self.part_panels(1), &[input], packed, out);
     }
 
     /// Adds the products to the rows of `out`, on this thread alone.
@@ -153,14 +173,26 @@ impl Projection<'_> {
         }
         let (input, weights, out) = (packed.as_ptr(), matrix.panels(0).as_ptr(), out.as_mut_ptr());
         // SAFETY: the CPU has the features, the rows were packed above, and `out` has whole panels for each.
-        unsafe { (products.multiply)(&Task { input, rows, pairs, weights, panels, out, out_stride, adds: true }) };
+        unsafe {
+            (products.multiply)(&Task {
+                input,
+                rows,
+                pairs,
+                weights,
+                panels,
+                out,
+                out_stride,
+                adds: true,
+                is_followed: false,
+            })
+        };
     }
 
-    /// Each block meets these runs of its part, which has `part_panels`.
+    /// `runs` has a list for each thread. A block's part has `part_panels`.
     fn compute(
         &self,
         blocks: &[Block],
-        runs: &[Range<usize>],
+        runs: &[Vec<Run>],
         part_panels: usize,
         input: &[&[f32]],
         packed: &mut [u32],
@@ -169,7 +201,9 @@ impl Projection<'_> {
         let (&Self { products, threads, matrix, .. }, rows) = (self, input.len());
         let (columns, out_stride) = (matrix.shape().columns, part_panels * LANES);
         assert!(input.iter().all(|row| row.len() == columns) && out.len() == rows * out_stride);
-        assert!(runs.iter().flat_map(|run| [run.start, run.end]).chain([part_panels]).is_sorted());
+        let bounds = |Run { block, panels, .. }: &Run| [(*block, panels.start), (*block, panels.end)];
+        assert!(runs.iter().flatten().flat_map(bounds).is_sorted());
+        assert!(runs.iter().flatten().all(|run| run.panels.end <= part_panels));
         assert_eq!(blocks.last().map_or(0, |block| block.rows.end), rows);
         let (row_words, mut rest) = ((products.input_words)(columns / 2), &mut *packed);
         let tiles = blocks.iter().flat_map(|block| input[block.rows.clone()].chunks(products.tile_rows));
@@ -178,8 +212,8 @@ impl Projection<'_> {
         threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
 
         let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
-        threads.run(blocks.len() * runs.len(), &|index| {
-            let (Block { rows, panel }, panels) = (&blocks[index / runs.len()], &runs[index % runs.len()]);
+        threads.for_each_listed(runs, |Run { block, panels, is_followed }| {
+            let Block { rows, panel } = &blocks[*block];
             let task = Task {
                 input: packed[rows.start * row_words..].as_ptr(),
                 rows: rows.len(),
@@ -189,6 +223,7 @@ impl Projection<'_> {
                 out: out.0.wrapping_add(rows.start * out_stride + panels.start * LANES),
                 out_stride,
                 adds: false,
+                is_followed: *is_followed,
             };
             // SAFETY: the CPU has the features. The task's rows were packed above, matrix and output are
             // both padded to whole panels, and no other task has these rows and panels.
@@ -212,7 +247,8 @@ impl Projection<'_> {
             for (panel, out) in widened.chunks_mut(words).take(panels).enumerate() {
                 self.kernels.widen(self.matrix.shape().format, self.matrix.panel(first + start + panel), out);
             }
-            multiply(&Task { weights: widened.as_ptr(), panels, out: task.out.wrapping_add(start * LANES), ..*task });
+            let out = task.out.wrapping_add(start * LANES);
+            multiply(&Task { weights: widened.as_ptr(), panels, out, is_followed: false, ..*task });
         }
     }
 }
@@ -237,6 +273,8 @@ pub struct Tile {
     /// first panel, and its bytes for each pair.
     pub upcoming: *const u8,
     pub upcoming_step: usize,
+    /// Whether no other tile meets these weights.
+    pub is_alone: bool,
     /// Whether `out` holds the sums of earlier pairs.
     pub resumes: bool,
 }
@@ -252,10 +290,15 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
     for pair in (0..task.pairs).step_by(block_pairs) {
         let pairs = block_pairs.min(task.pairs - pair);
         for panel in (0..task.panels).step_by(GROUP_PANELS) {
-            let next = if panel + GROUP_PANELS < task.panels || pair + pairs == task.pairs {
+            let next = if panel + GROUP_PANELS < task.panels {
                 (panel + GROUP_PANELS) * panel_stride + A::panel_words(pair)
-            } else {
+            } else if pair + pairs < task.pairs {
                 A::panel_words(pair + pairs)
+            } else if task.is_followed {
+                task.panels * panel_stride
+            } else {
+                // What is there already costs nothing to fetch.
+                panel * panel_stride + A::panel_words(pair)
             };
             for row in (0..task.rows).step_by(A::TILE_ROWS) {
                 let rows = A::TILE_ROWS.min(task.rows - row);
@@ -270,6 +313,7 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
                         .cast::<u8>()
                         .wrapping_add(row / A::TILE_ROWS * pairs * upcoming_step),
                     upcoming_step,
+                    is_alone: rows == task.rows,
                     out: task.out.add(row * task.out_stride + panel * LANES),
                     out_stride: task.out_stride,
                     resumes: task.adds || pair > 0,
@@ -298,7 +342,9 @@ unsafe fn across<A: Arithmetic, const ROWS: usize>(mut tile: Tile, mut panels: u
         };
         panels -= done;
         tile.weights = tile.weights.wrapping_add(done * tile.panel_stride);
-        tile.upcoming = tile.upcoming.wrapping_add(4 * done * tile.panel_stride);
+        let fetched =
+            if A::FETCHES_IN_STREAMS { tile.pairs / GROUP_PANELS * tile.upcoming_step } else { 4 * tile.panel_stride };
+        tile.upcoming = tile.upcoming.wrapping_add(done * fetched);
         tile.out = tile.out.wrapping_add(done * LANES);
     }
 }
@@ -308,10 +354,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn runs_cover_every_panel_once_and_shorten_towards_the_end() {
-        assert_eq!(runs(62, 12, 4), [0..12, 12..24, 24..36, 36..44, 44..52, 52..56, 56..60, 60..62]);
-        for (panels, sharers) in (0..200).zip([1, 4, 32].into_iter().cycle()) {
-            assert!(runs(panels, panels.div_ceil(16), sharers).into_iter().flatten().eq(0..panels));
+    fn stretches_cover_every_panel_once_in_order_and_their_runs_shorten() {
+        let first = stretches(1, 62, 2).remove(0).into_iter().map(|run| (run.panels, run.is_followed));
+        assert!(first.eq([(0..12, true), (12..20, true), (20..24, true), (24..28, true), (28..32, false)]));
+        for (panels, (blocks, threads)) in (0..200).zip([(1, 1), (0, 2), (3, 2), (1, 32), (40, 5)].into_iter().cycle())
+        {
+            let all = stretches(blocks, panels, threads);
+            assert!(all.len() <= threads && all.iter().all(|runs| !runs.is_empty()));
+            let covered = all.into_iter().flatten().flat_map(|run| run.panels.map(move |panel| (run.block, panel)));
+            assert!(covered.eq((0..blocks).flat_map(|block| (0..panels).map(move |panel| (block, panel)))));
         }
     }
 }

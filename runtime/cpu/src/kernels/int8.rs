@@ -74,15 +74,27 @@ impl<S: Simd> Arithmetic for Int8<S> {
                     }
                 }
             }
-            for row in 0..ROWS {
-                for panel in 0..PANELS {
-                    let (out, zero) = (tile.out.add(row * tile.out_stride + panel * LANES), S::splat(0.0));
-                    let of_weights = S::load(scales.add(panel * tile.panel_stride).cast());
-                    let scale = S::multiply_add(of_weights, S::splat(input.add(row).cast::<f32>().read()), zero);
-                    let earlier = if tile.resumes || first > 0 { S::load(out) } else { zero };
-                    S::store(out, S::multiply_add(S::from_integers(sums[row][panel]), scale, earlier));
-                }
-            }
+            add_scaled::<S, ROWS, PANELS>(&tile, &sums, input, scales, tile.resumes || first > 0);
+        }
+    }
+}
+
+/// Puts integer sums in a tile's output, times the scales of their inputs and of their weights.
+#[inline(always)]
+pub unsafe fn add_scaled<S: Simd, const ROWS: usize, const PANELS: usize>(
+    tile: &Tile,
+    sums: &[[S::Vector; PANELS]; ROWS],
+    input_scales: *const u32,
+    weight_scales: *const u32,
+    resumes: bool,
+) {
+    for row in 0..ROWS {
+        for panel in 0..PANELS {
+            let (out, zero) = (tile.out.add(row * tile.out_stride + panel * LANES), S::splat(0.0));
+            let of_weights = S::load(weight_scales.add(panel * tile.panel_stride).cast());
+            let scale = S::multiply_add(of_weights, S::splat(input_scales.add(row).cast::<f32>().read()), zero);
+            let earlier = if resumes { S::load(out) } else { zero };
+            S::store(out, S::multiply_add(S::from_integers(sums[row][panel]), scale, earlier));
         }
     }
 }

@@ -5,6 +5,7 @@ mod attention;
 mod bf16;
 mod ceilings;
 mod gemm;
+mod int16;
 mod int8;
 mod narrow;
 mod rows;
@@ -17,6 +18,7 @@ pub(crate) use attention::AttentionTask;
 pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
+pub(crate) use int16::fix_weights;
 use rouse_backend::Format;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
@@ -29,7 +31,9 @@ struct Table {
     name: &'static str,
     is_supported: fn() -> bool,
     rounds_inputs: bool,
+    usual_format: Format,
     bf16: gemm::Products,
+    int16: gemm::Products,
     int8: gemm::Products,
     attend: unsafe fn(AttentionTask<'_>),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
@@ -42,7 +46,7 @@ struct Table {
     gelu: unsafe fn(&mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
     exponentiate: unsafe fn(&mut [f32], f32, f32) -> f32,
-    churn: unsafe fn(usize) -> usize,
+    churn: unsafe fn(Format, usize) -> usize,
 }
 
 macro_rules! table {
@@ -64,20 +68,22 @@ macro_rules! table {
             name: $name,
             is_supported: || true $(&& std::arch::is_x86_feature_detected!($feature))*,
             rounds_inputs: <$simd as simd::Simd>::BF16_INPUT,
+            usual_format: Format::Bf16,
             bf16: products!(bf16::Bf16<$simd>),
+            int16: products!(int16::Int16<$simd>),
             int8: products!(int8::Int8<$simd>),
             attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
             rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
-            gate: entry!(rows::gate, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
-            gate_limited: entry!(rows::gate_limited, [(gate_up: &[f32], limit: f32, out: &mut [f32]) -> ()]),
+            gate: entry!(rows::gate::<$simd>, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
+            gate_limited: entry!(rows::gate_limited::<$simd>, [(gate_up: &[f32], limit: f32, out: &mut [f32]) -> ()]),
             widen: entry!(narrow::widen, [(format: Format, panel: &[u8], out: &mut [u32]) -> ()]),
             centre: entry!(rows::centre, [(values: &mut [f32]) -> ()]),
-            gelu: entry!(rows::gelu, [(values: &mut [f32]) -> ()]),
+            gelu: entry!(rows::gelu::<$simd>, [(values: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
-            exponentiate: entry!(rows::exponentiate, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
-            churn: entry!(ceilings::churn::<$simd>, [(rounds: usize) -> usize]),
+            exponentiate: entry!(rows::exponentiate::<$simd>, [(values: &mut [f32], max: f32, scale: f32) -> f32]),
+            churn: entry!(ceilings::churn::<$simd>, [(format: Format, rounds: usize) -> usize]),
         }
     }};
     (@entry [$($feature:tt)*] $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty]) => {{
@@ -89,6 +95,9 @@ macro_rules! table {
         compiled
     }};
 }
+
+#[cfg(target_arch = "x86_64")]
+const AVX2: Table = table!("avx2", simd::Avx2, "avx2", "fma", "f16c");
 
 /// Fastest first.
 static TABLES: &[Table] = &[
@@ -106,7 +115,9 @@ static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
     table!("avx512", simd::Avx512<false>, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
-    table!("avx2", simd::Avx2, "avx2", "fma", "f16c"),
+    Table { name: "avx2-int16", usual_format: Format::Int16, ..AVX2 },
+    #[cfg(target_arch = "x86_64")]
+    AVX2,
     table!("portable", simd::Portable<false>),
     #[cfg(feature = "emulated-bf16")]
     table!("emulated-bf16", simd::Portable<true>),
@@ -131,13 +142,21 @@ impl Kernels {
         self.0.rounds_inputs
     }
 
+    pub(crate) fn usual_format(self) -> Format {
+        self.0.usual_format
+    }
+
     /// This set, or if it rounds inputs, the fastest that does not.
     pub(crate) fn unrounded(self) -> Self {
         [self].into_iter().chain(Self::available()).find(|it| !it.rounds_inputs()).expect("the portable set is one")
     }
 
     pub(crate) fn projection<'a>(self, threads: &'a Threads, matrix: &'a Matrix) -> Projection<'a> {
-        let products = if matrix.shape().format == Format::Int8 { &self.0.int8 } else { &self.0.bf16 };
+        let products = match matrix.shape().format {
+            Format::Int16 => &self.0.int16,
+            Format::Int8 => &self.0.int8,
+            Format::Bf16 | Format::Fp8 | Format::Mxfp4 => &self.0.bf16,
+        };
         Projection { kernels: self, products, threads, matrix }
     }
 }
@@ -166,7 +185,7 @@ safe_entries! {
     gelu(values: &mut [f32]);
     max(values: &[f32]) -> f32;
     exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32;
-    churn(rounds: usize) -> usize;
+    churn(format: Format, rounds: usize) -> usize;
 }
 
 impl FromStr for Kernels {

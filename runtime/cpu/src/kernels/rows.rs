@@ -1,23 +1,23 @@
 //! Operations on one row, in plain Rust that the compiler vectorises for each kernel set. A sum
 //! keeps one total per lane, so its order depends only on each value's index.
 
-use super::LANES;
+use super::simd::{LANES, Simd, multiply_add};
 
 /// `e^x` to about two units in the last place; exactly 0 below -87, and capped at `e^88`.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+fn exp<S: Simd>(x: f32) -> f32 {
     // Adding this leaves a number's nearest integer in its low bits.
     const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its product with the integer is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let clamped = x.clamp(-87.0, 88.0);
-    let shifted = clamped * std::f32::consts::LOG2_E + ROUND;
+    let shifted = multiply_add::<S>(clamped, std::f32::consts::LOG2_E, ROUND);
     let whole = shifted - ROUND;
-    let rest = clamped - whole * LN_2_HIGH - whole * LN_2_LOW;
+    let rest = multiply_add::<S>(whole, -LN_2_LOW, multiply_add::<S>(whole, -LN_2_HIGH, clamped));
     let mut series = 1.0 / 720.0;
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series * rest + coefficient;
+        series = multiply_add::<S>(series, rest, coefficient);
     }
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -87.0 { 0.0 } else { series * power }
@@ -65,18 +65,18 @@ pub fn rotate(head: &mut [f32], rotation: &[f32]) {
 }
 
 #[inline(always)]
-pub fn gate(gate_up: &[f32], out: &mut [f32]) {
+pub fn gate<S: Simd>(gate_up: &[f32], out: &mut [f32]) {
     let (gates, ups) = gate_up.split_at(out.len());
     for (out, (gate, up)) in out.iter_mut().zip(gates.iter().zip(ups)) {
-        *out = gate / (1.0 + exp(-gate)) * up;
+        *out = gate / (1.0 + exp::<S>(-gate)) * up;
     }
 }
 
 #[inline(always)]
-pub fn gate_limited(gate_up: &[f32], limit: f32, out: &mut [f32]) {
+pub fn gate_limited<S: Simd>(gate_up: &[f32], limit: f32, out: &mut [f32]) {
     for (out, &[gate, up]) in out.iter_mut().zip(gate_up.as_chunks().0) {
         let (gate, up) = (gate.clamp(f32::MIN, limit), up.clamp(-limit, limit));
-        *out = gate / (1.0 + exp(-1.702 * gate)) * (up + 1.0);
+        *out = gate / (1.0 + exp::<S>(-1.702 * gate)) * (up + 1.0);
     }
 }
 
@@ -91,7 +91,7 @@ pub fn centre(values: &mut [f32]) {
 
 /// The normal distribution's tail is by formula 26.2.17 of Abramowitz and Stegun, which is off by less than 1e-7.
 #[inline(always)]
-pub fn gelu(values: &mut [f32]) {
+pub fn gelu<S: Simd>(values: &mut [f32]) {
     const DENSITY_AT_0: f32 = 0.398_942_3;
     for value in values {
         let t = (1.0 + 0.231_641_9 * value.abs()).recip();
@@ -99,7 +99,7 @@ pub fn gelu(values: &mut [f32]) {
         for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
             series = (series + coefficient) * t;
         }
-        let tail = DENSITY_AT_0 * exp(-0.5 * *value * *value) * series;
+        let tail = DENSITY_AT_0 * exp::<S>(-0.5 * *value * *value) * series;
         *value *= if *value < 0.0 { tail } else { 1.0 - tail };
     }
 }
@@ -113,27 +113,34 @@ pub fn max(values: &[f32]) -> f32 {
 
 /// Replaces each value by `e^(scale * (value - max))`, and returns their sum.
 #[inline(always)]
-pub fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
+pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
     for value in values.iter_mut() {
-        *value = exp((*value - max) * scale);
+        *value = exp::<S>((*value - max) * scale);
     }
     fold_lanes(values, 0.0, |sum, value| sum + value).iter().sum()
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::simd::Portable;
     use super::{exp, gelu};
 
     #[test]
     fn gelu_weighs_a_value_by_the_normal_distribution() {
         let mut values = [-30.0, -2.0, -0.5, 0.0, 1.0, 3.0, 30.0];
-        gelu(&mut values);
+        gelu::<Portable<false>>(&mut values);
         let wanted = [0.0, -0.045_500_26, -0.154_268_77, 0.0, 0.841_344_8, 2.995_950_2, 30.0];
         assert!(values.iter().zip(wanted).all(|(got, want)| (got - want).abs() < 1e-6), "{values:?}");
     }
 
     #[test]
     fn exp_is_accurate_over_its_range_and_zero_below_it() {
+        #[cfg(target_arch = "x86_64")]
+        check_exp(exp::<super::super::simd::Avx2>);
+        check_exp(exp::<Portable<false>>);
+    }
+
+    fn check_exp(exp: fn(f32) -> f32) {
         for x in (-8700..=8800).map(|hundredths| hundredths as f32 / 100.0) {
             let want = f64::from(x).exp();
             assert!((f64::from(exp(x)) / want - 1.0).abs() < 4e-7, "{x}");

@@ -1,6 +1,7 @@
 //! Every kernel set that this CPU can run, against plain F64 arithmetic.
 
 mod attention;
+mod int16;
 mod projection;
 mod sampling;
 

@@ -1,23 +1,24 @@
 use rand::SeedableRng;
-use rouse_backend::{MatrixShape, Packing, Quantization, SampleSpec};
+use rouse_backend::{Format, MatrixShape, Packing, Quantization, SampleSpec};
 
 use super::*;
 
+const FORMATS: [Format; 3] = [Format::Bf16, Format::Int16, Format::Int8];
+
+pub fn in_bf16(rows: &[Vec<f32>]) -> Vec<u8> {
+    rows.iter().flatten().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect()
+}
+
 /// With `specs`, only what they allow.
-fn project(
+pub fn project(
     cpu: &Cpu,
     input: &[Vec<f32>],
     weights: &[Vec<f32>],
-    quantization: Quantization,
+    format: Format,
     specs: Option<&[SampleSpec]>,
 ) -> Vec<Vec<f32>> {
-    let form = MatrixShape {
-        rows: weights.len(),
-        columns: input[0].len(),
-        format: quantization.applied_to(rouse_backend::Format::Bf16),
-    };
-    let bytes: Vec<u8> = weights.concat().into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect();
-    let host = &form.pack::<Cpu>(&bytes);
+    let form = MatrixShape { rows: weights.len(), columns: input[0].len(), format };
+    let host = &form.pack::<Cpu>(&in_bf16(weights));
     let matrix = cpu.matrix(&Packing { host, store: &() }, 0..host.len(), form).unwrap();
     let mut step = step(cpu, &shape(1, 1, 16), input.len(), form.columns);
     let (mut out, input) = (buffer(cpu, input.len(), weights.len()), upload(cpu, input));
@@ -48,23 +49,26 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
             .iter()
             .map(|row| row.iter().map(|v| v * v * v / 3.0).collect())
             .collect();
-        let forms = [Quantization::None, Quantization::Int8];
-        for (kernels, quantization) in Kernels::available().flat_map(|kernels| forms.map(|form| (kernels, form))) {
-            let name = format!("{} {quantization:?} {outputs}x{columns}", kernels.name());
-            let whole = project(&cpu(kernels, 3), &input, &weights, quantization, None);
-            let is_int8 = quantization == Quantization::Int8;
+        for (kernels, format) in Kernels::available().flat_map(|kernels| FORMATS.map(|format| (kernels, format))) {
+            let name = format!("{} {format:?} {outputs}x{columns}", kernels.name());
+            let whole = project(&cpu(kernels, 3), &input, &weights, format, None);
+            let is_int8 = format == Format::Int8;
             let held: Vec<_> =
                 weights.iter().map(|row| if is_int8 { rounded(row, 127.0) } else { row.clone() }).collect();
             for (row, got) in input.iter().zip(&whole).step_by(3) {
                 let round =
                     |value: &f32| if kernels.rounds_inputs() { bf16::from_f32(*value).to_f32() } else { *value };
-                let row = if is_int8 { rounded(row, 32767.0) } else { row.iter().map(round).collect() };
+                let (row, tolerance) = match format {
+                    Format::Int8 => (rounded(row, 32767.0), 5e-5),
+                    Format::Int16 => (row.clone(), 4e-4 * (dot(row, row) / 3.0).sqrt()),
+                    _ => (row.iter().map(round).collect(), 5e-5),
+                };
                 for (weights, got) in held.iter().zip(got) {
-                    assert!((dot(&row, weights) - f64::from(*got)).abs() < 5e-5, "{name}");
+                    assert!((dot(&row, weights) - f64::from(*got)).abs() <= tolerance, "{name}");
                 }
             }
             for rows in 1..=14 {
-                let part = project(&cpu(kernels, 1), &input[7..7 + rows], &weights, quantization, None);
+                let part = project(&cpu(kernels, 1), &input[7..7 + rows], &weights, format, None);
                 assert_eq!(part, whole[7..7 + rows], "{name} {rows}");
             }
         }
@@ -72,11 +76,12 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
 }
 
 #[test]
-fn int8_neither_overflows_nor_hides_what_is_no_number() {
-    for kernels in Kernels::available() {
+fn integers_neither_overflow_nor_hide_what_is_no_number() {
+    for (kernels, format) in Kernels::available().flat_map(|it| [(it, Format::Int8), (it, Format::Int16)]) {
         let (input, weights) = ([1e6, 0.0, f32::NAN].map(|it| vec![it; 256]), [-2.0, 0.0].map(|it| vec![it; 256]));
-        let got = project(&cpu(kernels, 1), &input, &weights, Quantization::Int8, None);
-        assert!((got[0][0] / -512e6 - 1.0).abs() < 1e-6 && got[0][1] == 0.0, "{got:?}");
+        let got = project(&cpu(kernels, 1), &input, &weights, format, None);
+        let tolerance = if format == Format::Int8 { 1e-6 } else { 2e-4 };
+        assert!((got[0][0] / -512e6 - 1.0).abs() < tolerance && got[0][1] == 0.0, "{got:?}");
         assert!(got[1] == [0.0; 2] && got[2][0].is_nan(), "{got:?}");
     }
 }
@@ -90,9 +95,9 @@ fn a_narrow_mask_gets_the_same_logits_and_few_others() {
     let masked = |mask| SampleSpec { mask: Some(mask), ..SampleSpec::GREEDY };
     let with_logprobs = SampleSpec { logprobs: Some(0), ..masked(&narrow[..]) };
     let specs = [masked(&narrow), SampleSpec::GREEDY, masked(&wide), with_logprobs, masked(&narrow)];
-    for quantization in [Quantization::None, Quantization::Int8] {
+    for format in FORMATS {
         let cpu = cpu("auto".parse().unwrap(), 2);
-        let [all, some] = [None, Some(&specs[..])].map(|specs| project(&cpu, &input, &weights, quantization, specs));
+        let [all, some] = [None, Some(&specs[..])].map(|specs| project(&cpu, &input, &weights, format, specs));
         assert_eq!(all[1..4], some[1..4]);
         for row in [0, 4] {
             assert!([0, 31, 500, 1000].into_iter().all(|token| all[row][token] == some[row][token]));

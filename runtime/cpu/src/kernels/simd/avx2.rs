@@ -12,6 +12,8 @@ impl Simd for Avx2 {
     type Vector = [__m256; 2];
 
     const REGISTERS: usize = 6;
+    // It takes all but one of the 16 registers, and a task's queries are whole tiles.
+    const ATTENTION_ROWS: usize = 6;
     // With more, Zen 3 reads a tenth slower.
     const STREAMED_LINES: usize = 24;
 
@@ -64,17 +66,34 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn dot_integers(weights: [__m256; 2], input: u32, sum: [__m256; 2]) -> [__m256; 2] {
-        let input = _mm256_set1_epi32(input.cast_signed());
-        let low = _mm256_madd_epi16(_mm256_castps_si256(weights[0]), input);
-        let high = _mm256_madd_epi16(_mm256_castps_si256(weights[1]), input);
-        [
-            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum[0]), low)),
-            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum[1]), high)),
-        ]
+        dot_integers(weights, input, sum)
     }
 
     #[inline(always)]
     unsafe fn from_integers([low, high]: [__m256; 2]) -> [__m256; 2] {
         [_mm256_cvtepi32_ps(_mm256_castps_si256(low)), _mm256_cvtepi32_ps(_mm256_castps_si256(high))]
     }
+}
+
+/// In assembly, since the compiler regroups integer sums and loads ahead until they no longer fit in the registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_integers(weights: [__m256; 2], input: u32, [mut low, mut high]: [__m256; 2]) -> [__m256; 2] {
+    // SAFETY: it touches only its operands, and the function has the instructions' feature.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddwd {product}, {input}, {first}",
+            "vpmaddwd {input}, {input}, {second}",
+            "vpaddd {low}, {low}, {product}",
+            "vpaddd {high}, {high}, {input}",
+            first = in(ymm_reg) weights[0],
+            second = in(ymm_reg) weights[1],
+            input = inout(ymm_reg) _mm256_set1_ps(f32::from_bits(input)) => _,
+            product = out(ymm_reg) _,
+            low = inout(ymm_reg) low,
+            high = inout(ymm_reg) high,
+            options(nostack, preserves_flags),
+        );
+    }
+    [low, high]
 }

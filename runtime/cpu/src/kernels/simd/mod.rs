@@ -23,6 +23,10 @@ pub trait Simd {
 
     /// Vectors that a kernel can keep in registers, beside one broadcast value.
     const REGISTERS: usize;
+    /// The most queries in a tile of attention, up to 6.
+    const ATTENTION_ROWS: usize = if Self::REGISTERS > 6 { 6 } else { Self::REGISTERS - 1 };
+    /// Whether a multiplication and an addition are one instruction.
+    const FUSES: bool = true;
     /// The cache lines that a lone row asks for ahead of their use, in all its panels together.
     const STREAMED_LINES: usize = 64;
     /// Whether projections round their input to BF16 and use [`Self::dot_pairs`].
@@ -55,6 +59,12 @@ pub trait Simd {
         let sum = Self::multiply_add(Self::load_odd(words), Self::splat(f32::from_bits(input & 0xffff_0000)), sum);
         Self::multiply_add(Self::load_even(words), Self::splat(f32::from_bits(input << 16)), sum)
     }
+}
+
+/// `sum + a * b`, for loops that the compiler vectorises.
+#[inline(always)]
+pub fn multiply_add<S: Simd>(a: f32, b: f32, sum: f32) -> f32 {
+    if S::FUSES { a.mul_add(b, sum) } else { a * b + sum }
 }
 
 /// Hints that a line will soon be read, into the first cache or only the second. Any address is fine.

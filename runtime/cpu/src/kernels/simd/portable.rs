@@ -28,6 +28,8 @@ impl<const BF16: bool> Simd for Portable<BF16> {
         (_, true) => 7,
         _ => 3,
     };
+    // Without hardware for it, a fused multiply-add is a slow library call.
+    const FUSES: bool = IS_ARM;
     const BF16_INPUT: bool = BF16;
 
     #[inline(always)]
@@ -62,8 +64,7 @@ impl<const BF16: bool> Simd for Portable<BF16> {
 
     #[inline(always)]
     unsafe fn multiply_add(a: [f32; LANES], b: [f32; LANES], sum: [f32; LANES]) -> [f32; LANES] {
-        // Without hardware for it, a fused multiply-add is a slow library call.
-        from_fn(|lane| if IS_ARM { a[lane].mul_add(b[lane], sum[lane]) } else { a[lane] * b[lane] + sum[lane] })
+        from_fn(|lane| super::multiply_add::<Self>(a[lane], b[lane], sum[lane]))
     }
 
     #[inline(always)]
@@ -75,7 +76,10 @@ impl<const BF16: bool> Simd for Portable<BF16> {
     unsafe fn dot_integers(weights: [f32; LANES], input: u32, sum: [f32; LANES]) -> [f32; LANES] {
         let (weights, sum): ([[i16; 2]; LANES], [i32; LANES]) = (bytemuck::cast(weights), bytemuck::cast(sum));
         let [even, odd] = bytemuck::cast::<_, [i16; 2]>(input).map(i32::from);
-        let dot = |lane: usize| sum[lane] + i32::from(weights[lane][0]) * even + i32::from(weights[lane][1]) * odd;
+        let dot = |lane: usize| {
+            let [of_even, of_odd] = weights[lane].map(i32::from);
+            sum[lane].wrapping_add(of_even * even).wrapping_add(of_odd * odd)
+        };
         bytemuck::cast(from_fn::<_, LANES, _>(dot))
     }
 

@@ -1,0 +1,143 @@
+//! The arithmetic of Int16 weights, for CPUs that multiply 16-bit integers faster than floats.
+//!
+//! Weights and inputs are scaled by the Euclidean length of each span of columns, and not by its largest value. No sum of
+//! products exceeds the product of two lengths, so a span adds up exactly in 32 bits, while its values keep about 12 bits
+//! each. BF16 has 8, so most weights are held exactly.
+#![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
+
+use rouse_backend::Format;
+
+use super::gemm::{Arithmetic, GROUP_PANELS, Tile};
+use super::int8::add_scaled;
+use super::simd::{LANES, Simd, prefetch};
+
+/// Pairs of columns that share the weights' scales, that share an input's scale, and that a turn of the loop takes.
+const GROUP_PAIRS: usize = Format::Int16.group() / 2;
+const SPAN_PAIRS: usize = 128;
+const RUN_PAIRS: usize = Format::INT16_RUN / 2;
+const SPAN: usize = 2 * SPAN_PAIRS;
+/// The greatest lengths of a span, and more than rounding can add to either.
+const WEIGHTS_LENGTH: f32 = 32_768.0;
+const INPUT_LENGTH: f32 = 65_000.0;
+const SLACK: f32 = (SPAN.isqrt() + 1) as f32;
+/// Large enough to divide by, and so that the squares which vanish beside its own do not matter.
+const LEAST_LENGTH: f32 = 1e-15;
+const LEAST_INPUT: f32 = 1e-20;
+
+const _: () =
+    assert!((WEIGHTS_LENGTH + SLACK) * (INPUT_LENGTH + SLACK) < i32::MAX as f32, "a span's sum fits its lane");
+const _: () = assert!(RUN_PAIRS == GROUP_PANELS, "a run fetches as many lines as it reads");
+
+/// To the nearest integer: the addition leaves that in the low bits.
+#[inline(always)]
+fn round(value: f32) -> i16 {
+    (value + 12_582_912.0).to_bits() as i16
+}
+
+/// Of a span, whose values are multiplied by `factor` first.
+#[inline(always)]
+fn length(values: &[f32], factor: f32) -> f32 {
+    let ((lines, rest), mut sums) = (values.as_chunks::<LANES>(), [0.0; LANES]);
+    let mut add = |line: &[f32]| sums.iter_mut().zip(line).for_each(|(sum, it)| *sum += (it * factor) * (it * factor));
+    lines.iter().for_each(|line| add(line));
+    add(rest);
+    sums.iter().sum::<f32>().sqrt()
+}
+
+/// The bits of the largest size, where what is no number counts as the largest of all.
+#[inline(always)]
+fn largest(least: f32, values: impl Iterator<Item = f32>) -> u32 {
+    values.fold(least.to_bits(), |best, value| best.max(value.abs().to_bits()))
+}
+
+/// Turns a row's group of BF16 values into whole numbers, with zeros after them, and returns what they count. That is a
+/// power of two, or no number if their squares have no sum.
+pub fn fix_weights(given: &[[u8; 2]], out: &mut [i16]) -> f32 {
+    let mut values = [0.0; 2 * GROUP_PAIRS];
+    let widen = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
+    values.iter_mut().zip(given).for_each(|(to, from)| *to = widen(from));
+    let longest = largest(LEAST_LENGTH, values[..out.len()].chunks(SPAN).map(|span| length(span, 1.0)));
+    let power_below = f32::from_bits(longest & f32::INFINITY.to_bits());
+    let factor = WEIGHTS_LENGTH / 2.0 / power_below;
+    out.iter_mut().zip(&values).for_each(|(out, value)| *out = round(value * factor));
+    if power_below.is_finite() { factor.recip() } else { f32::NAN }
+}
+
+/// What a span of input is multiplied by. That is zero or no number if any value is infinite or none.
+#[inline(always)]
+fn input_factor(values: &[f32]) -> f32 {
+    let to_unit = f32::from_bits(largest(LEAST_INPUT, values.iter().copied())).recip();
+    to_unit * (INPUT_LENGTH / length(values, to_unit)).min(i16::MAX.into())
+}
+
+pub struct Int16<S>(std::marker::PhantomData<S>);
+
+impl<S: Simd> Arithmetic for Int16<S> {
+    type Simd = S;
+
+    const STREAMS_LONE_ROW: bool = true;
+    const FETCHES_IN_STREAMS: bool = true;
+
+    #[inline(always)]
+    fn input_words(pairs: usize) -> usize {
+        pairs.next_multiple_of(RUN_PAIRS) + pairs.div_ceil(SPAN_PAIRS)
+    }
+
+    #[inline(always)]
+    fn panel_words(pairs: usize) -> usize {
+        (pairs.next_multiple_of(RUN_PAIRS) + pairs.div_ceil(GROUP_PAIRS)) * LANES
+    }
+
+    /// For each span, the rows' scales, and then each run of every row.
+    #[inline(always)]
+    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+        for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (1 + SPAN_PAIRS))) {
+            let (factor, mut rounded) = (input_factor(values), [0; SPAN]);
+            rounded.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
+            out[row] = factor.recip().to_bits();
+            let lines = out[rows..].as_chunks_mut::<RUN_PAIRS>().0.chunks_exact_mut(rows);
+            for (line, run) in lines.zip(rounded.as_chunks::<{ 2 * RUN_PAIRS }>().0) {
+                line[row] = bytemuck::cast(*run);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile) {
+        let (streams, mut upcoming) = (ROWS == 1 && tile.is_alone, tile.upcoming);
+        for first in (0..tile.pairs).step_by(SPAN_PAIRS) {
+            let input = tile.input.add(ROWS * Self::input_words(first));
+            let scales = tile.weights.add(Self::panel_words(first - first % GROUP_PAIRS));
+            let lines = scales.add((1 + first % GROUP_PAIRS) * LANES);
+            let (mut sums, mut weights) = ([[S::splat(0.0); PANELS]; ROWS], [S::splat(0.0); PANELS]);
+            for run in 0..SPAN_PAIRS.min(tile.pairs - first).div_ceil(RUN_PAIRS) {
+                let inputs = input.add(ROWS + run * ROWS * RUN_PAIRS);
+                if !streams {
+                    for _ in 0..PANELS {
+                        for panel in 0..GROUP_PANELS {
+                            prefetch::<false, _>(upcoming.wrapping_add(4 * panel * tile.panel_stride));
+                        }
+                        upcoming = upcoming.wrapping_add(tile.upcoming_step);
+                    }
+                }
+                for within in 0..RUN_PAIRS {
+                    let pair = run * RUN_PAIRS + within;
+                    for panel in 0..PANELS {
+                        let line = lines.add(panel * tile.panel_stride + pair * LANES);
+                        if streams {
+                            prefetch::<true, _>(line.wrapping_add(S::STREAMED_LINES / PANELS * LANES));
+                        }
+                        weights[panel] = S::load(line.cast());
+                    }
+                    for row in 0..ROWS {
+                        let input = inputs.add(row * RUN_PAIRS + within).read();
+                        for panel in 0..PANELS {
+                            sums[row][panel] = S::dot_integers(weights[panel], input, sums[row][panel]);
+                        }
+                    }
+                }
+            }
+            add_scaled::<S, ROWS, PANELS>(&tile, &sums, input, scales, tile.resumes || first > 0);
+        }
+    }
+}
