@@ -103,6 +103,8 @@ def report(times: dict[tuple[str, str], list[float]]) -> None:
         "remote over the download to files": lambda of: f"{of('remote') / of('download to files'):.2f}",
         "remote over the download to nowhere": lambda of: f"{of('remote') / of('download to nowhere'):.2f}",
     }
+    if not any(name.startswith("vLLM") for name, _ in times):
+        del rows["vLLM over cached"]
     print(f"\n| median | {' | '.join(CONDITIONS)} |\n|---|---|---|")
     for name in dict.fromkeys(name.split(",")[0] for name, _ in times):
         print(f"| {name} | {' | '.join(f'{median(name, it) * 1e3:,.0f} ms' for it in CONDITIONS)} |")

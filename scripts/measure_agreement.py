@@ -19,7 +19,6 @@ from make_reference import CASES, NEW_TOKENS
 from measure_tools import right, score
 from servers import Server, download, serving
 
-
 # A text's tokens, and after each of them the likeliest token with its log probability.
 Text = tuple[list[int], list[tuple[int, float]]]
 
