@@ -10,6 +10,7 @@ mod int8;
 mod narrow;
 mod rows;
 mod simd;
+mod stretches;
 mod transpose;
 
 use std::str::FromStr;
