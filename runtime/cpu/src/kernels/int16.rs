@@ -8,7 +8,7 @@
 use rouse_backend::Format;
 
 use super::gemm::{Arithmetic, GROUP_PANELS, Tile};
-use super::int8::add_scaled;
+use super::int8::{add_scaled, round};
 use super::simd::{LANES, Simd, prefetch};
 
 /// Pairs of columns that share the weights' scales, that share an input's scale, and that a turn of the loop takes.
@@ -27,12 +27,6 @@ const LEAST_INPUT: f32 = 1e-20;
 const _: () =
     assert!((WEIGHTS_LENGTH + SLACK) * (INPUT_LENGTH + SLACK) < i32::MAX as f32, "a span's sum fits its lane");
 const _: () = assert!(RUN_PAIRS == GROUP_PANELS, "a run fetches as many lines as it reads");
-
-/// To the nearest integer: the addition leaves that in the low bits.
-#[inline(always)]
-fn round(value: f32) -> i16 {
-    (value + 12_582_912.0).to_bits() as i16
-}
 
 /// Of a span, whose values are multiplied by `factor` first.
 #[inline(always)]

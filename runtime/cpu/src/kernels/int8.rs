@@ -13,17 +13,21 @@ const PREFETCH_WORDS: usize = 16 * LANES;
 
 const _: () = assert!(Quantization::GROUP * 127 * 32767 <= i32::MAX as usize, "a group's sum fits its lane");
 
+/// To the nearest integer: the addition leaves that in the low bits.
+#[inline(always)]
+pub fn round(value: f32) -> i16 {
+    (value + 12_582_912.0).to_bits() as i16
+}
+
 /// Rounds to whole numbers of at most `limit`, and returns what they count. That is no number if any value is none.
 #[inline(always)]
 pub fn quantize(values: &[f32], limit: f32, out: &mut [i16]) -> f32 {
-    // Adding this leaves a number's nearest integer in its low bits.
-    const ROUND: f32 = 12_582_912.0;
     // Large enough to divide by.
     const LEAST: f32 = 1e-30;
     let largest = f32::from_bits(values.iter().fold(LEAST.to_bits(), |best, value| best.max(value.abs().to_bits())));
     let factor = limit / largest;
     for (out, value) in out.iter_mut().zip(values) {
-        *out = (value * factor + ROUND).to_bits() as i16;
+        *out = round(value * factor);
     }
     largest / limit
 }
