@@ -3,6 +3,7 @@
 
 mod behind;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -33,8 +34,8 @@ struct Options {
     /// Of each round
     #[arg(long, default_value = "5")]
     seconds: u32,
-    #[arg(long, default_value = "3")]
-    rounds: usize,
+    #[arg(long, default_value = "9")]
+    rounds: NonZeroUsize,
 }
 
 /// Tokio's timers count in whole milliseconds, so at such a period they would tick in pairs.
@@ -65,6 +66,18 @@ where
     let mut times = tasks.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
     times.sort();
     Ok([50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3))
+}
+
+/// How long a virtual machine's cores have been ready to run while its host ran something else. Linux counts hundredths
+/// of a second.
+fn stolen_milliseconds() -> anyhow::Result<u64> {
+    let times = std::fs::read_to_string("/proc/stat")?;
+    Ok(10 * times.split_whitespace().nth(8).context("/proc/stat has no stolen time")?.parse::<u64>()?)
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2].midpoint(values[(values.len() - 1) / 2])
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -101,10 +114,16 @@ async fn main() -> anyhow::Result<()> {
         async move { Ok(worker.generate(request).await?.into_inner().message().await.map(drop)?) }
     };
     println!("A prompt has {} tokens.\n", request.prompt.len());
-    println!("| ms: median, p99 | through the gateway | straight | added |\n|---|---|---|---|");
-    for round in 1..=options.rounds {
-        let ([a, b], [c, d]) = (load(&options, &mut through).await?, load(&options, straight).await?);
-        println!("| round {round} | {a:.2}, {b:.2} | {c:.2}, {d:.2} | {:.2}, {:.2} |", a - c, b - d);
+    println!("| ms: median, p99 | through the gateway | straight | added | taken by the host |\n|---|---|---|---|---|");
+    let mut added = Vec::new();
+    for round in 1..=options.rounds.get() {
+        let before = stolen_milliseconds()?;
+        let ([a, b], stolen) = (load(&options, &mut through).await?, stolen_milliseconds()? - before);
+        let [c, d] = load(&options, straight).await?;
+        println!("| round {round} | {a:.2}, {b:.2} | {c:.2}, {d:.2} | {:.2}, {:.2} | {stolen} |", a - c, b - d);
+        added.push((a - c, b - d));
     }
+    let (medians, tails) = added.into_iter().unzip();
+    println!("| median of the rounds | | | {:.2}, {:.2} | |", median(medians), median(tails));
     Ok(())
 }
