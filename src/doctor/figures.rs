@@ -54,7 +54,8 @@ pub fn rows(figures: &Figures) -> Vec<[String; 3]> {
     let (&Figures { ceilings, load, decode, prefill, .. }, [of_memory, of_products]) = (figures, shares(figures));
     let rate = |tokens: f64| format!("{tokens:.1} tokens/s");
     let bytes = |share: f64, speed: f64, what: &str| format!("{} of {:.1} GB/s, {what}", percent(share), speed / 1e9);
-    let products = format!("{} of {:.0} GFLOP/s, the device's peak", percent(of_products), ceilings.products / 1e9);
+    let products =
+        format!("{} of {:.0} G operations/s, the device's peak", percent(of_products), ceilings.products / 1e9);
     let mut rows = vec![
         ["decode, 1 stream".into(), rate(decode.0), bytes(of_memory, ceilings.memory, "the memory's bandwidth")],
         [
