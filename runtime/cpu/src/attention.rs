@@ -3,7 +3,6 @@
 
 use std::cell::RefCell;
 
-use half::f16;
 use rouse_backend::{AttentionShape, BLOCK_TOKENS, Sight, Span};
 
 use crate::Cpu;
@@ -70,7 +69,7 @@ impl Attention<'_> {
         let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
         let blocks = &self.step.batch.blocks(layer / layers)[task.span.blocks.clone()]
             [first_block..(position + tokens).div_ceil(BLOCK_TOKENS)];
-        let tiles: Vec<&[f16]> =
+        let tiles: Vec<&[u16]> =
             blocks.iter().map(|block| self.kv.tile(*block, layer % layers, task.kv_head)).collect();
 
         // Aligned to a cache line, so that no vector straddles two.

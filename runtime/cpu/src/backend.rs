@@ -3,7 +3,6 @@
 use std::num::NonZeroUsize;
 use std::ops::{Range, RangeInclusive};
 
-use half::f16;
 use rouse_backend::{
     AttentionShape, Backend, Batch, Bytes, Device, DeviceError, DeviceReport, ExpertInput, Format, LayerNorm,
     MatrixShape, Mixture, Norm, PackedAdapter, Packing, Precision, Result, Sample, SampleSpec, Sight, StepBudget,
@@ -15,7 +14,7 @@ use crate::attention::Attention;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
 use crate::kernels::{Kernels, LANES, Projection};
-use crate::kv::{Kv, narrow};
+use crate::kv::Kv;
 use crate::matrix::{self, Matrix};
 use crate::step::Step;
 use crate::threads::Threads;
@@ -35,10 +34,15 @@ impl Cpu {
         Ok(Self { kernels, threads: Threads::new(threads.get()).map_err(failed)? })
     }
 
-    /// A mixture of experts keeps its inputs in F32. Int8 rounds them alike in every set.
+    /// A mixture of experts keeps its inputs in F32.
+    fn kernels_for(&self, step: &Step) -> Kernels {
+        if step.has_experts { self.kernels.unrounded() } else { self.kernels }
+    }
+
+    /// Int8 rounds its inputs alike in every set.
     fn projection<'a>(&'a self, step: &Step, matrix: &'a Matrix) -> Projection<'a> {
-        let keeps_inputs = step.has_experts && matrix.shape().format != Format::Int8;
-        if keeps_inputs { self.kernels.unrounded() } else { self.kernels }.projection(&self.threads, matrix)
+        let kernels = if matrix.shape().format == Format::Int8 { self.kernels } else { self.kernels_for(step) };
+        kernels.projection(&self.threads, matrix)
     }
 }
 
@@ -253,8 +257,8 @@ impl Backend for Cpu {
         layer: usize,
     ) -> Result<()> {
         let AttentionShape { layers, heads, kv_heads, head_dim, .. } = step.shape;
-        let (rows, kv_width) = (qkv.rows(), 2 * kv_heads * head_dim);
-        let mut narrowed = vec![f16::ZERO; rows * kv_width];
+        let (rows, kv_width, kernels) = (qkv.rows(), 2 * kv_heads * head_dim, self.kernels_for(step));
+        let mut narrowed = vec![0; rows * kv_width];
         self.threads.for_each(
             qkv.rows_mut(rows).zip(narrowed.chunks_exact_mut(kv_width)),
             ROW_GRAIN,
@@ -265,17 +269,15 @@ impl Backend for Cpu {
                     }
                     self.kernels.rotate(values, &step.rotations[row * head_dim..][..head_dim]);
                 }
-                narrow(&mut qkv[heads * head_dim..], narrowed);
+                kernels.narrow_kv(&mut qkv[heads * head_dim..], narrowed);
             },
         );
-        for (&(block, slot), keys_values) in step.slots[layer / layers].iter().zip(narrowed.chunks_exact(kv_width)) {
-            kv.store(block, slot, layer % layers, keys_values);
-        }
+        kv.store(&self.threads, &step.slots[layer / layers], layer % layers, &narrowed, kernels.rounds_inputs());
         Ok(())
     }
 
     fn attend(&self, step: &Step, qkv: &Buffer, kv: &Kv, sight: Sight<'_, Self>, out: &mut Buffer) -> Result<()> {
-        Attention { step, qkv, kv, sight }.run(self.kernels, &self.threads, out);
+        Attention { step, qkv, kv, sight }.run(self.kernels_for(step), &self.threads, out);
         Ok(())
     }
 

@@ -2,18 +2,22 @@
 //!
 //! A block is contiguous and has a tile for each layer and KV head. A tile holds its keys dimension
 //! by dimension, so that one vector has all 16 tokens, and then its values token by token.
+//!
+//! For BF16 dot products the values are in BF16 instead, with those of two tokens side by side.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
+use std::ops::Range;
+
+use half::bf16;
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
 
 use crate::kernels::LANES;
 use crate::pages::Pages;
+use crate::threads::Threads;
 
 const _: () = assert!(BLOCK_TOKENS == LANES, "attention reads a block's keys as one vector per dimension");
 
 pub struct Kv {
-    values: Pages<f16>,
+    values: Pages<u16>,
     kv_heads: usize,
     head_dim: usize,
     tiles_per_block: usize,
@@ -66,36 +70,72 @@ impl Kv {
         }
     }
 
-    fn tile_range(&self, block: u32, layer: usize, head: usize) -> std::ops::Range<usize> {
-        // Blocks lie a large power of two apart, so one head's tiles would all compete for the same
-        // cache sets if each block did not rotate its tiles.
-        let block = block as usize;
-        let tile = block * self.tiles_per_block + (layer * self.kv_heads + head + block) % self.tiles_per_block;
-        let length = 2 * BLOCK_TOKENS * self.head_dim;
-        tile * length..(tile + 1) * length
+    fn tile_range(&self, block: u32, layer: usize, head: usize) -> Range<usize> {
+        let start = block as usize * self.block_length();
+        let own = tile_in_block(block as usize, layer * self.kv_heads + head, self.tiles_per_block, self.head_dim);
+        start + own.start..start + own.end
     }
 
-    pub(crate) fn tile(&self, block: u32, layer: usize, head: usize) -> &[f16] {
+    pub(crate) fn tile(&self, block: u32, layer: usize, head: usize) -> &[u16] {
         &self.values[self.tile_range(block, layer, head)]
     }
 
-    /// Stores one token's keys and then values, each for all KV heads, as [`narrow`] left them.
-    pub(crate) fn store(&mut self, block: u32, slot: usize, layer: usize, keys_values: &[f16]) {
-        self.written_blocks = self.written_blocks.max(block as usize + 1);
-        let head_dim = self.head_dim;
-        let (keys, values) = keys_values.split_at(self.kv_heads * head_dim);
-        for (head, (key, value)) in keys.chunks_exact(head_dim).zip(values.chunks_exact(head_dim)).enumerate() {
-            let range = self.tile_range(block, layer, head);
-            let (key_tile, value_tile) = self.values[range].split_at_mut(BLOCK_TOKENS * head_dim);
-            key_tile.as_chunks_mut::<BLOCK_TOKENS>().0.iter_mut().zip(key).for_each(|(line, key)| line[slot] = *key);
-            value_tile[slot * head_dim..][..head_dim].copy_from_slice(value);
-        }
+    /// Stores for each of `slots` a token's keys and then values, each for all KV heads. The threads share the blocks, and so
+    /// the wait for pages that are new.
+    pub(crate) fn store(
+        &mut self,
+        threads: &Threads,
+        slots: &[(u32, usize)],
+        layer: usize,
+        rows: &[u16],
+        in_pairs: bool,
+    ) {
+        let Self { kv_heads, head_dim, tiles_per_block, .. } = *self;
+        let mut tokens: Vec<_> = slots.iter().zip(rows.chunks_exact(2 * kv_heads * head_dim)).collect();
+        tokens.sort_unstable_by_key(|(place, _)| *place);
+        self.written_blocks = self.written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
+        let (length, mut passed) = (self.block_length(), 0);
+        let mut blocks = self.values.chunks_exact_mut(length);
+        let tasks = tokens.chunk_by(|one, other| one.0.0 == other.0.0).map(|tokens| {
+            let number = tokens[0].0.0 as usize;
+            let skipped = number - std::mem::replace(&mut passed, number + 1);
+            (number, blocks.nth(skipped).expect("a batch has only blocks that exist"), tokens)
+        });
+        threads.for_each(tasks, 1, |_, (number, block, tokens)| {
+            for head in 0..kv_heads {
+                let range = tile_in_block(number, layer * kv_heads + head, tiles_per_block, head_dim);
+                let (key_tile, value_tile) = block[range].split_at_mut(BLOCK_TOKENS * head_dim);
+                for &(&(_, slot), row) in tokens {
+                    let [key, value] = [head, kv_heads + head].map(|index| &row[index * head_dim..][..head_dim]);
+                    let lines = key_tile.as_chunks_mut::<BLOCK_TOKENS>().0;
+                    lines.iter_mut().zip(key).for_each(|(line, key)| line[slot] = *key);
+                    if in_pairs {
+                        store_paired_value(
+                            &mut value_tile.as_chunks_mut().0[slot / 2 * head_dim..],
+                            slot % 2 == 1,
+                            value,
+                        );
+                    } else {
+                        value_tile[slot * head_dim..][..head_dim].copy_from_slice(value);
+                    }
+                }
+            }
+        });
     }
 }
 
-/// Rounds to F16. It saturates, because attention multiplies masked values by zero, and infinity
-/// would turn that into NaN.
-pub fn narrow(values: &mut [f32], out: &mut [f16]) {
-    values.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
-    out.convert_from_f32_slice(values);
+/// Blocks lie a large power of two apart, so one head's tiles would all compete for the same cache sets if each block did
+/// not rotate its tiles.
+fn tile_in_block(block: usize, tile: usize, tiles: usize, head_dim: usize) -> Range<usize> {
+    let (place, length) = ((tile + block) % tiles, 2 * BLOCK_TOKENS * head_dim);
+    place * length..(place + 1) * length
+}
+
+/// Attention multiplies both of a pair, so what an earlier sequence left beside a last token must be a number.
+fn store_paired_value(pairs: &mut [[u16; 2]], is_second: bool, value: &[u16]) {
+    for (pair, &value) in pairs.iter_mut().zip(value) {
+        let [first, second] = *pair;
+        let second = if bf16::from_bits(second).is_finite() { second } else { 0 };
+        *pair = if is_second { [first, value] } else { [value, second] };
+    }
 }

@@ -123,27 +123,38 @@ impl Threads {
         assert!(!shared.panicked.swap(false, Relaxed), "a compute task panicked");
     }
 
-    /// Calls `task` on every item. A thread goes through one list in order, and then helps with the others.
-    pub fn for_each_listed<T: Sync>(&self, lists: &[Vec<T>], task: impl Fn(&T) + Sync) {
+    /// Calls `task` with each list's number and each index in it. A thread goes through one list in order, and then helps
+    /// with the others.
+    fn share(&self, lengths: impl Iterator<Item = usize>, task: impl Fn(usize, usize) + Sync) {
         #[repr(align(64))]
-        struct Cursor(AtomicUsize);
+        struct Cursor(AtomicUsize, usize);
 
-        let cursors: Vec<_> = lists.iter().map(|_| Cursor(AtomicUsize::new(0))).collect();
-        self.run(lists.len(), &|own| {
-            for index in (own..lists.len()).chain(0..own) {
-                let (list, Cursor(cursor)) = (&lists[index], &cursors[index]);
-                while let Ok(next) = cursor.fetch_update(Relaxed, Relaxed, |it| (it < list.len()).then_some(it + 1)) {
-                    task(&list[next]);
+        let cursors: Vec<_> = lengths.map(|length| Cursor(AtomicUsize::new(0), length)).collect();
+        self.run(cursors.len(), &|own| {
+            for list in (own..cursors.len()).chain(0..own) {
+                let Cursor(cursor, length) = &cursors[list];
+                while let Ok(next) = cursor.fetch_update(Relaxed, Relaxed, |it| (it < *length).then_some(it + 1)) {
+                    task(list, next);
                 }
             }
         });
     }
 
-    /// Calls `task` on every item with its index, `grain` items to a thread at a time.
+    /// Calls `task` on every item. Each list is for one thread to begin with.
+    pub fn for_each_listed<T: Sync>(&self, lists: &[Vec<T>], task: impl Fn(&T) + Sync) {
+        self.share(lists.iter().map(Vec::len), |list, index| task(&lists[list][index]));
+    }
+
+    /// Calls `task` on every item with its index, `grain` items at a time. A thread begins with a stretch of its own, so
+    /// that it finds in its cache the rows that it wrote in the last section.
     pub fn for_each<T: Send>(&self, items: impl Iterator<Item = T>, grain: usize, task: impl Fn(usize, T) + Sync) {
         let slots: Vec<Mutex<Option<T>>> = items.map(|item| Mutex::new(Some(item))).collect();
-        self.run(slots.len().div_ceil(grain), &|chunk| {
-            for (index, slot) in slots.iter().enumerate().skip(chunk * grain).take(grain) {
+        let chunks = slots.len().div_ceil(grain);
+        let lists = self.count.min(chunks);
+        let start = |list: usize| chunks * list / lists;
+        self.share((0..lists).map(|list| start(list + 1) - start(list)), |list, chunk| {
+            let first = (start(list) + chunk) * grain;
+            for (index, slot) in (first..).zip(&slots[first..]).take(grain) {
                 let item = slot.lock().unwrap_or_else(PoisonError::into_inner).take();
                 task(index, item.expect("each index is run once"));
             }

@@ -2,15 +2,18 @@
 //!
 //! A score is one chain along the head's dimensions, and an output one chain along the positions.
 //! Positions that a query must not see weigh exactly zero, so the other queries of the task, which
-//! may reach further, change none of its bits.
+//! may reach further, change none of its bits. A set with BF16 dot products rounds the weights, and takes two positions
+//! at a time. Scores stay in F32, since their errors are exponentiated.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use std::array::from_fn;
+use std::f32::consts::LOG2_E;
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
-use super::bf16::accumulate;
-use super::rows::{exponentiate, max};
+use super::bf16::{accumulate, accumulate_pairs, round_all};
+use super::rows::{exponentiate, max, reduce, rough_exp2};
 use super::simd::{LANES, Simd, prefetch, tile_width, with_constant};
 
 const MAX_TILE_WIDTH: usize = 4;
@@ -21,7 +24,7 @@ pub struct AttentionTask<'a> {
     /// For consecutive tokens, `group` queries each.
     pub queries: &'a [f32],
     /// The KV tiles of consecutive blocks.
-    pub tiles: &'a [&'a [f16]],
+    pub tiles: &'a [&'a [u16]],
     pub head_dim: usize,
     pub group: usize,
     /// The first token's position, counted from the first tile.
@@ -35,20 +38,48 @@ pub struct AttentionTask<'a> {
     pub out: &'a mut [f32],
 }
 
-/// `out += inputs * operands`: each operand is a column of `depth` F16 vectors, which lies in pieces.
+/// `out += inputs * operands`: each operand is a column of `depth` vectors, which lies in pieces.
 #[derive(Clone, Copy)]
 struct Product<'a, const PIECES: usize> {
     inputs: *const f32,
     input_stride: usize,
-    operands: &'a [[*const f16; MAX_TILE_WIDTH]; PIECES],
+    operands: &'a [[*const u16; MAX_TILE_WIDTH]; PIECES],
     operand_stride: usize,
     /// For each operand, the one that will be read in its place next.
-    upcoming: &'a [[*const f16; MAX_TILE_WIDTH]; PIECES],
+    upcoming: &'a [[*const u16; MAX_TILE_WIDTH]; PIECES],
     piece_depth: usize,
     depth: usize,
     out: *mut f32,
     out_stride: usize,
     resumes: bool,
+}
+
+/// Rounds a token's keys and then values as [`attend`] reads them. It saturates, because masked values are multiplied by
+/// zero, and infinity would turn that into NaN.
+///
+/// # Safety
+/// The CPU must have `S`'s features.
+#[inline(always)]
+pub unsafe fn narrow_kv<S: Simd>(both: &mut [f32], out: &mut [u16]) {
+    both.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
+    let in_f16 = if S::BF16_INPUT { both.len() / 2 } else { both.len() };
+    bytemuck::cast_slice_mut::<_, f16>(&mut out[..in_f16]).convert_from_f32_slice(&both[..in_f16]);
+    round_all::<S>(&both[in_f16..], &mut out[in_f16..]);
+}
+
+/// Turns scores into weights in BF16, which fill the first half of their place, and returns their sum.
+#[inline(always)]
+unsafe fn weigh_in_bf16<S: Simd>(scores: &mut [f32], largest: f32, scale: f32) -> f32 {
+    let mut sums = [0.0; LANES];
+    for index in 0..scores.len() / LANES {
+        let mut vector = scores.as_chunks::<LANES>().0[index];
+        for lane in 0..LANES {
+            vector[lane] = rough_exp2::<S>((vector[lane] - largest) * (scale * LOG2_E));
+            sums[lane] += vector[lane];
+        }
+        scores.as_chunks_mut::<{ LANES / 2 }>().0[index] = bytemuck::cast(S::round(vector));
+    }
+    reduce(sums, |sum, other| sum + other)
 }
 
 /// # Safety
@@ -62,20 +93,25 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
     assert!(length.div_ceil(LANES) == tiles.len() && scores.len() == rows * places && out.len() == queries.len());
     let tile = |block: usize| tiles[block.min(tiles.len() - 1)].as_ptr();
 
+    // The first values follow the last keys.
+    let keys_or_values = |block: usize| match block.checked_sub(tiles.len()) {
+        Some(beyond) => tile(beyond % VALUE_BLOCKS).wrapping_add(LANES * head_dim),
+        None => tile(block),
+    };
     for block in (0..tiles.len()).step_by(MAX_TILE_WIDTH) {
         let product = Product {
             inputs: queries.as_ptr(),
             input_stride: head_dim,
             operands: &[from_fn(|column| tile(block + column))],
             operand_stride: LANES,
-            upcoming: &[from_fn(|column| tile(block + MAX_TILE_WIDTH + column))],
+            upcoming: &[from_fn(|column| keys_or_values(block + MAX_TILE_WIDTH + column))],
             piece_depth: head_dim,
             depth: head_dim,
             out: scores.as_mut_ptr().add(block * LANES),
             out_stride: places,
             resumes: false,
         };
-        multiply::<S, _>(product, rows, MAX_TILE_WIDTH.min(tiles.len() - block));
+        multiply::<S, _, false>(product, rows, MAX_TILE_WIDTH.min(tiles.len() - block));
     }
 
     let mut totals = Vec::with_capacity(rows);
@@ -85,29 +121,36 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
         scores[end..].fill(f32::NEG_INFINITY);
         let largest = max(scores);
         let of_sink = sinks.map_or(0.0, |sinks| (sinks[row % group] - largest * scale).exp());
-        totals.push(exponentiate::<S>(scores, largest, scale) + of_sink);
+        let total = if S::BF16_INPUT {
+            weigh_in_bf16::<S>(scores, largest, scale)
+        } else {
+            exponentiate::<S>(scores, largest, scale)
+        };
+        totals.push(total + of_sink);
     }
 
+    // The positions in one lane.
+    let links = 1 + usize::from(S::BF16_INPUT);
     for block in (0..tiles.len()).step_by(VALUE_BLOCKS) {
         for dimension in (0..head_dim).step_by(MAX_TILE_WIDTH * LANES) {
             let values = |first: usize| -> [_; VALUE_BLOCKS] {
-                let start = LANES * head_dim + dimension;
-                from_fn(|piece| from_fn(|column| tile(first + piece).wrapping_add(start + column * LANES)))
+                let start = LANES * head_dim + links * dimension;
+                from_fn(|piece| from_fn(|column| tile(first + piece).wrapping_add(start + links * column * LANES)))
             };
             let product = Product {
-                inputs: scores.as_ptr().add(block * LANES),
+                inputs: scores.as_ptr().add(block * LANES / links),
                 input_stride: places,
                 operands: &values(block),
-                operand_stride: head_dim,
+                operand_stride: links * head_dim,
                 upcoming: &values(block + VALUE_BLOCKS),
-                piece_depth: LANES,
+                piece_depth: LANES / links,
                 // The rest of the last block was written by some earlier sequence.
-                depth: (VALUE_BLOCKS * LANES).min(length - block * LANES),
+                depth: (VALUE_BLOCKS * LANES).min(length - block * LANES).div_ceil(links),
                 out: out.as_mut_ptr().add(dimension),
                 out_stride: head_dim,
                 resumes: block > 0,
             };
-            multiply::<S, _>(product, rows, MAX_TILE_WIDTH.min((head_dim - dimension) / LANES));
+            multiply::<S, _, true>(product, rows, MAX_TILE_WIDTH.min((head_dim - dimension) / LANES));
         }
     }
     for (out, total) in out.chunks_exact_mut(head_dim).zip(totals) {
@@ -119,7 +162,11 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd, const PIECES: usize>(product: Product<'_, PIECES>, rows: usize, width: usize) {
+unsafe fn multiply<S: Simd, const PIECES: usize, const OF_VALUES: bool>(
+    product: Product<'_, PIECES>,
+    rows: usize,
+    width: usize,
+) {
     let height = S::ATTENTION_ROWS;
     for row in (0..rows).step_by(height) {
         let (inputs, out) = (product.inputs.add(row * product.input_stride), product.out.add(row * product.out_stride));
@@ -127,12 +174,15 @@ unsafe fn multiply<S: Simd, const PIECES: usize>(product: Product<'_, PIECES>, r
         with_constant!(ROWS = height.min(rows - row), up to S::ATTENTION_ROWS, in [1 2 3 4 5 6], {
             let mut column = 0;
             while column < width {
-                column += if const { tile_width::<S>(ROWS) >= 4 } && width - column >= 4 {
-                    multiply_tile::<S, ROWS, 4, PIECES>(product, column)
+                // The first tile has fetched what comes next.
+                column += if const { S::BF16_INPUT && ROWS == S::ATTENTION_ROWS } && row > 0 && width == 4 {
+                    multiply_tile::<S, ROWS, 4, PIECES, OF_VALUES, false>(product, column)
+                } else if const { tile_width::<S>(ROWS) >= 4 } && width - column >= 4 {
+                    multiply_tile::<S, ROWS, 4, PIECES, OF_VALUES, true>(product, column)
                 } else if const { tile_width::<S>(ROWS) >= 2 } && width - column >= 2 {
-                    multiply_tile::<S, ROWS, 2, PIECES>(product, column)
+                    multiply_tile::<S, ROWS, 2, PIECES, OF_VALUES, true>(product, column)
                 } else {
-                    multiply_tile::<S, ROWS, 1, PIECES>(product, column)
+                    multiply_tile::<S, ROWS, 1, PIECES, OF_VALUES, true>(product, column)
                 };
             }
         });
@@ -141,11 +191,18 @@ unsafe fn multiply<S: Simd, const PIECES: usize>(product: Product<'_, PIECES>, r
 
 /// Returns `WIDTH`.
 #[inline(always)]
-unsafe fn multiply_tile<S: Simd, const ROWS: usize, const WIDTH: usize, const PIECES: usize>(
+unsafe fn multiply_tile<
+    S: Simd,
+    const ROWS: usize,
+    const WIDTH: usize,
+    const PIECES: usize,
+    const OF_VALUES: bool,
+    const FETCHES: bool,
+>(
     product: &Product<'_, PIECES>,
     first: usize,
 ) -> usize {
-    let out = product.out.add(first * LANES);
+    let (out, in_pairs) = (product.out.add(first * LANES), OF_VALUES && S::BF16_INPUT);
     let mut sums = [[S::splat(0.0); WIDTH]; ROWS];
     if product.resumes {
         for row in 0..ROWS {
@@ -161,10 +218,18 @@ unsafe fn multiply_tile<S: Simd, const ROWS: usize, const WIDTH: usize, const PI
         for index in 0..product.piece_depth.min(product.depth.saturating_sub(start)) {
             let offset = index * product.operand_stride;
             for column in 0..WIDTH {
-                vectors[column] = S::load_f16(operands[first + column].add(offset));
-                prefetch::<false, _>(upcoming[first + column].wrapping_add(offset));
+                let operand = operands[first + column].add(offset);
+                vectors[column] = if in_pairs { S::load(operand.cast()) } else { S::load_f16(operand.cast()) };
+                if FETCHES {
+                    prefetch::<false, _>(upcoming[first + column].wrapping_add(offset));
+                }
             }
-            accumulate::<S, ROWS, WIDTH>(&mut sums, &vectors, product.inputs.add(start + index), product.input_stride);
+            let inputs = product.inputs.add(start + index);
+            if in_pairs {
+                accumulate_pairs::<S, ROWS, WIDTH>(&mut sums, &vectors, inputs.cast(), product.input_stride);
+            } else {
+                accumulate::<S, ROWS, WIDTH>(&mut sums, &vectors, inputs, product.input_stride);
+            }
         }
     }
     for row in 0..ROWS {

@@ -9,12 +9,11 @@ const PREFETCH_LINES: usize = 64;
 /// Packed input has this many pairs of one row side by side, so that it is written a vector at a time.
 const RUN_PAIRS: usize = 16;
 
-/// Rounds to the nearest BF16, ties to even.
+/// Whole vectors.
 #[inline(always)]
-fn round_run(pairs: &[[f32; 2]], out: &mut [u16]) {
-    for (out, value) in out.iter_mut().zip(pairs.as_flattened()) {
-        let bits = value.to_bits();
-        *out = (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+pub unsafe fn round_all<S: Simd>(values: &[f32], out: &mut [u16]) {
+    for (out, values) in out.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
+        *out = S::round(*values);
     }
 }
 
@@ -38,21 +37,19 @@ impl<S: Simd> Arithmetic for Bf16<S> {
 
     /// For each pair of columns, or in BF16 each run of them, that of every row.
     #[inline(always)]
-    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
-        let values = values.as_chunks::<2>().0;
+    unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         if S::BF16_INPUT {
-            let (runs, rest) = values.as_chunks::<RUN_PAIRS>();
+            let (runs, rest) = values.as_chunks::<{ 2 * RUN_PAIRS }>();
             let out = out.as_chunks_mut::<RUN_PAIRS>().0;
             for (index, run) in runs.iter().enumerate() {
-                let mut halves = [0; 2 * RUN_PAIRS];
-                round_run(run, &mut halves);
-                out[index * rows + row] = bytemuck::cast(halves);
+                round_all::<S>(run, bytemuck::cast_slice_mut(&mut out[index * rows + row]));
             }
             if !rest.is_empty() {
-                round_run(rest, bytemuck::cast_slice_mut(&mut out[runs.len() * rows + row]));
+                let run: [f32; 2 * RUN_PAIRS] = std::array::from_fn(|at| rest.get(at).copied().unwrap_or_default());
+                round_all::<S>(&run, bytemuck::cast_slice_mut(&mut out[runs.len() * rows + row]));
             }
         } else {
-            for (line, [even, odd]) in out.as_chunks_mut::<2>().0.chunks_exact_mut(rows).zip(values) {
+            for (line, [even, odd]) in out.as_chunks_mut::<2>().0.chunks_exact_mut(rows).zip(values.as_chunks().0) {
                 line[row] = [even.to_bits(), odd.to_bits()];
             }
         }
@@ -77,7 +74,29 @@ impl<S: Simd> Arithmetic for Bf16<S> {
         } else {
             PREFETCH_LINES / 4
         };
-        for pair in 0..tile.pairs {
+        // Where many tiles share the weights, arithmetic is the bound, and instructions are best not spent on much else.
+        let is_one_of_many = S::BF16_INPUT && ROWS == Self::TILE_ROWS && tile.upcoming_step <= 8;
+        let runs = if is_one_of_many { tile.pairs / RUN_PAIRS } else { 0 };
+        for first in (0..runs).map(|run| run * RUN_PAIRS) {
+            for panel in 0..PANELS {
+                let upcoming = tile.upcoming.wrapping_add(4 * panel * tile.panel_stride + first * tile.upcoming_step);
+                prefetch::<false, _>(upcoming);
+                prefetch::<false, _>(upcoming.wrapping_add(RUN_PAIRS / 2 * tile.upcoming_step));
+            }
+            for pair in 0..RUN_PAIRS {
+                for panel in 0..PANELS {
+                    weights[panel] =
+                        S::load(tile.weights.add(panel * tile.panel_stride + (first + pair) * LANES).cast());
+                }
+                accumulate_pairs::<S, ROWS, PANELS>(
+                    &mut sums,
+                    &weights,
+                    tile.input.add(first * ROWS + pair),
+                    RUN_PAIRS,
+                );
+            }
+        }
+        for pair in runs * RUN_PAIRS..tile.pairs {
             let line = tile.weights.add(pair * LANES);
             for panel in 0..PANELS {
                 prefetch::<true, _>(line.wrapping_add(panel * tile.panel_stride + ahead * LANES));
@@ -91,12 +110,8 @@ impl<S: Simd> Arithmetic for Bf16<S> {
                 for panel in 0..PANELS {
                     weights[panel] = S::load(line.add(panel * tile.panel_stride).cast());
                 }
-                for row in 0..ROWS {
-                    let input = tile.input.add((pair / RUN_PAIRS * ROWS + row) * RUN_PAIRS + pair % RUN_PAIRS).read();
-                    for panel in 0..PANELS {
-                        sums[row][panel] = S::dot_pairs(weights[panel], input, sums[row][panel]);
-                    }
-                }
+                let inputs = tile.input.add(pair / RUN_PAIRS * ROWS * RUN_PAIRS + pair % RUN_PAIRS);
+                accumulate_pairs::<S, ROWS, PANELS>(&mut sums, &weights, inputs, RUN_PAIRS);
             } else if ROWS == 1 {
                 let [even, odd] = tile.input.add(2 * pair).cast::<[f32; 2]>().read();
                 for panel in 0..PANELS {
@@ -136,6 +151,22 @@ pub unsafe fn accumulate<S: Simd, const ROWS: usize, const WIDTH: usize>(
         let input = S::splat(inputs.add(row * input_stride).read());
         for column in 0..WIDTH {
             sums[row][column] = S::multiply_add(vectors[column], input, sums[row][column]);
+        }
+    }
+}
+
+/// The same where an input, and each lane, is a pair of BF16 values.
+#[inline(always)]
+pub unsafe fn accumulate_pairs<S: Simd, const ROWS: usize, const WIDTH: usize>(
+    sums: &mut [[S::Vector; WIDTH]; ROWS],
+    vectors: &[S::Vector; WIDTH],
+    inputs: *const u32,
+    input_stride: usize,
+) {
+    for row in 0..ROWS {
+        let input = inputs.add(row * input_stride).read();
+        for column in 0..WIDTH {
+            sums[row][column] = S::dot_pairs(vectors[column], input, sums[row][column]);
         }
     }
 }

@@ -41,7 +41,10 @@ pub trait Arithmetic {
     fn input_words(pairs: usize) -> usize;
     fn panel_words(pairs: usize) -> usize;
     /// Writes one of a tile's `rows`.
-    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]);
+    ///
+    /// # Safety
+    /// The CPU must have the features of the set.
+    unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]);
     /// # Safety
     /// As for [`multiply`].
     unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile);
@@ -226,8 +229,10 @@ impl Projection<'_> {
     }
 }
 
+/// # Safety
+/// The CPU must have the features of `A`'s set.
 #[inline(always)]
-pub fn pack<A: Arithmetic>(rows: &[&[f32]], out: &mut [u32]) {
+pub unsafe fn pack<A: Arithmetic>(rows: &[&[f32]], out: &mut [u32]) {
     for (row, values) in rows.iter().enumerate() {
         A::pack_row(values, row, rows.len(), out);
     }

@@ -84,7 +84,7 @@ impl<S: Simd> Arithmetic for Int16<S> {
 
     /// For each span, the rows' scales, and then each run of every row.
     #[inline(always)]
-    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+    unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (1 + SPAN_PAIRS))) {
             let (factor, mut rounded) = (input_factor(values), [0; SPAN]);
             rounded.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));

@@ -49,7 +49,7 @@ impl<S: Simd> Arithmetic for Int8<S> {
 
     /// For each group, the rows' scales, and then each pair of every row.
     #[inline(always)]
-    fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+    unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         let mut rounded = [0; Quantization::GROUP];
         for (values, out) in values.chunks(Quantization::GROUP).zip(out.chunks_mut(rows * (1 + GROUP_PAIRS))) {
             out[row] = quantize(values, i16::MAX.into(), &mut rounded).to_bits();

@@ -58,8 +58,10 @@ fn attention_is_right_and_has_the_same_bits_however_the_sequence_is_chunked() {
         let want: Vec<f64> = (0..TOKENS).flat_map(want).collect();
         for kernels in Kernels::available() {
             let whole = attend(&cpu(kernels, 2), &shape, &qkv, window, TOKENS);
+            // The values are at most 1, and only their weights are rounded.
+            let tolerance = if kernels.rounds_inputs() { 1.0 / 256.0 } else { 1e-5 };
             assert!(
-                whole.concat().iter().zip(&want).all(|(got, want)| (f64::from(*got) - want).abs() < 1e-5),
+                whole.concat().iter().zip(&want).all(|(got, want)| (f64::from(*got) - want).abs() < tolerance),
                 "{} {shape:?}",
                 kernels.name()
             );

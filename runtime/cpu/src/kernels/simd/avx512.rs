@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::f16;
 
-use super::Simd;
+use super::{LANES, Simd};
 
 pub struct Avx512<const BF16: bool>;
 
@@ -48,6 +48,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     #[inline(always)]
     unsafe fn multiply_add(a: __m512, b: __m512, sum: __m512) -> __m512 {
         _mm512_fmadd_ps(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn round(values: [f32; LANES]) -> [u16; LANES] {
+        assert!(BF16, "the set cannot round to BF16");
+        transmute::<__m256bh, [u16; LANES]>(_mm512_cvtneps_pbh(Self::load(values.as_ptr())))
     }
 
     #[inline(always)]

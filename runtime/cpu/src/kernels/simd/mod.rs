@@ -29,7 +29,7 @@ pub trait Simd {
     const FUSES: bool = true;
     /// The cache lines that a lone row asks for ahead of their use, in all its panels together.
     const STREAMED_LINES: usize = 64;
-    /// Whether projections round their input to BF16 and use [`Self::dot_pairs`].
+    /// Whether projections round their input to BF16 and use [`Self::dot_pairs`], as attention then does for its values.
     const BF16_INPUT: bool = false;
 
     unsafe fn splat(value: f32) -> Self::Vector;
@@ -50,6 +50,12 @@ pub trait Simd {
     /// Adds to each lane the dot product of its pair in `weights` with the pair `input`.
     unsafe fn dot_integers(weights: Self::Vector, input: u32, sum: Self::Vector) -> Self::Vector;
     unsafe fn from_integers(vector: Self::Vector) -> Self::Vector;
+
+    /// To the nearest BF16, ties to even.
+    #[inline(always)]
+    unsafe fn round(values: [f32; LANES]) -> [u16; LANES] {
+        values.map(f32::to_bits).map(|bits| (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+    }
 
     /// Adds to each lane the dot product of its BF16 pair in `weights` with the pair `input`, odd
     /// halves first, as `VDPBF16PS` does.
