@@ -1,4 +1,4 @@
-//! The CPU back end: prepacked BF16 or Int8 weights, F16 KV, F32 sums, and kernels chosen at run time.
+//! The CPU back end: prepacked weights, KV in 16 bits, F32 sums, and kernels chosen at run time.
 //!
 //! Every output value is summed in one fixed order, whatever else is in the batch and however the
 //! work is split between threads. So a request's tokens do not depend on its neighbours.
