@@ -46,7 +46,7 @@ impl Image {
     }
 
     fn name<B: Backend>(has_int16: bool) -> String {
-        format!("{}{}", B::PACKING, if has_int16 { "-int16" } else { "" })
+        format!("{}{}", B::PACKING, if has_int16 { "-int16-v2" } else { "" })
     }
 
     fn of<B: Backend>(backend: &B, config: &Config, mut end: usize) -> Self {

@@ -37,6 +37,11 @@ pub trait Arithmetic {
     /// Whether a tile fetches a part of all upcoming panels while it meets one, and not just of that one's successor.
     const FETCHES_IN_STREAMS: bool = false;
 
+    /// Of each tile but the last, in a block of so many rows.
+    #[inline(always)]
+    fn height(_rows: usize) -> usize {
+        Self::TILE_ROWS
+    }
     /// What the first `pairs` of columns take in a row of packed input, and in a panel.
     fn input_words(pairs: usize) -> usize;
     fn panel_words(pairs: usize) -> usize;
@@ -53,6 +58,7 @@ pub trait Arithmetic {
 /// An [`Arithmetic`] as it is compiled for one kernel set.
 pub struct Products {
     pub tile_rows: usize,
+    pub height: fn(usize) -> usize,
     pub input_words: fn(usize) -> usize,
     pub pack: unsafe fn(&[&[f32]], &mut [u32]),
     pub multiply: unsafe fn(&Task),
@@ -141,7 +147,7 @@ impl Projection<'_> {
                 && width <= out_stride
                 && (rows - 1) * out_stride + width <= out.len()
         );
-        let (row_words, tile_rows) = ((products.input_words)(pairs), products.tile_rows);
+        let (row_words, tile_rows) = ((products.input_words)(pairs), (products.height)(rows));
         for (tile, packed) in input.chunks(tile_rows).zip(packed[..rows * row_words].chunks_mut(tile_rows * row_words))
         {
             // SAFETY: the CPU has the features, and packing checks its own bounds.
@@ -182,7 +188,8 @@ impl Projection<'_> {
         assert!(runs.iter().flatten().all(|run| run.panels.end <= part_panels));
         assert_eq!(blocks.last().map_or(0, |block| block.rows.end), rows);
         let (row_words, mut rest) = ((products.input_words)(columns / 2), &mut *packed);
-        let tiles = blocks.iter().flat_map(|block| input[block.rows.clone()].chunks(products.tile_rows));
+        let tiles =
+            blocks.iter().flat_map(|block| input[block.rows.clone()].chunks((products.height)(block.rows.len())));
         let tiles = tiles.map(|tile| (tile, rest.split_off_mut(..tile.len() * row_words).expect("a step has room")));
         // SAFETY: the CPU has the features, and packing checks its own bounds.
         threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
@@ -263,8 +270,8 @@ pub struct Tile {
 pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
     // A lone tile reads each weight once, and is best served by unbroken streams.
     let block_pairs = if task.rows <= A::TILE_ROWS { task.pairs } else { BLOCK_PAIRS };
-    let panel_stride = A::panel_words(task.pairs);
-    let upcoming_step = (4 * A::panel_words(BLOCK_PAIRS) / BLOCK_PAIRS).div_ceil(task.rows.div_ceil(A::TILE_ROWS));
+    let (panel_stride, height) = (A::panel_words(task.pairs), A::height(task.rows));
+    let upcoming_step = (4 * A::panel_words(BLOCK_PAIRS) / BLOCK_PAIRS).div_ceil(task.rows.div_ceil(height));
     for pair in (0..task.pairs).step_by(block_pairs) {
         let pairs = block_pairs.min(task.pairs - pair);
         for panel in (0..task.panels).step_by(GROUP_PANELS) {
@@ -278,8 +285,8 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
                 // What is there already costs nothing to fetch.
                 panel * panel_stride + A::panel_words(pair)
             };
-            for row in (0..task.rows).step_by(A::TILE_ROWS) {
-                let rows = A::TILE_ROWS.min(task.rows - row);
+            for row in (0..task.rows).step_by(height) {
+                let rows = height.min(task.rows - row);
                 let tile = Tile {
                     input: task.input.add(row * A::input_words(task.pairs) + rows * A::input_words(pair)),
                     weights: task.weights.add(panel * panel_stride + A::panel_words(pair)),
@@ -289,7 +296,7 @@ pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
                         .weights
                         .wrapping_add(next)
                         .cast::<u8>()
-                        .wrapping_add(row / A::TILE_ROWS * pairs * upcoming_step),
+                        .wrapping_add(row / height * pairs * upcoming_step),
                     upcoming_step,
                     is_alone: rows == task.rows,
                     out: task.out.add(row * task.out_stride + panel * LANES),

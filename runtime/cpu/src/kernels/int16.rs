@@ -9,17 +9,19 @@ use rouse_backend::Format;
 
 use super::gemm::{Arithmetic, GROUP_PANELS, Tile};
 use super::int8::{add_scaled, round};
-use super::simd::{LANES, Simd, prefetch};
+use super::simd::{LANES, Portable, Simd, prefetch};
 
 /// Pairs of columns that share the weights' scales, that share an input's scale, and that a turn of the loop takes.
-const GROUP_PAIRS: usize = Format::Int16.group() / 2;
-const SPAN_PAIRS: usize = 128;
+pub const GROUP_PAIRS: usize = Format::Int16.group() / 2;
+pub const SPAN_PAIRS: usize = 128;
 const RUN_PAIRS: usize = Format::INT16_RUN / 2;
-const SPAN: usize = 2 * SPAN_PAIRS;
+pub const SPAN: usize = 2 * SPAN_PAIRS;
 /// The greatest lengths of a span, and more than rounding can add to either.
 const WEIGHTS_LENGTH: f32 = 32_768.0;
 const INPUT_LENGTH: f32 = 65_000.0;
 const SLACK: f32 = (SPAN.isqrt() + 1) as f32;
+/// No weight is larger, so that one and an input of this size have a sum in 16 bits.
+pub const LARGEST_ADDEND: i16 = i16::MAX / 2;
 /// Large enough to divide by, and so that the squares which vanish beside its own do not matter.
 const LEAST_LENGTH: f32 = 1e-15;
 const LEAST_INPUT: f32 = 1e-20;
@@ -30,12 +32,18 @@ const _: () = assert!(RUN_PAIRS == GROUP_PANELS, "a run fetches as many lines as
 
 /// Of a span, whose values are multiplied by `factor` first.
 #[inline(always)]
-fn length(values: &[f32], factor: f32) -> f32 {
-    let ((lines, rest), mut sums) = (values.as_chunks::<LANES>(), [0.0; LANES]);
-    let mut add = |line: &[f32]| sums.iter_mut().zip(line).for_each(|(sum, it)| *sum += (it * factor) * (it * factor));
-    lines.iter().for_each(|line| add(line));
-    add(rest);
-    sums.iter().sum::<f32>().sqrt()
+unsafe fn length<S: Simd>(values: &[f32], factor: f32) -> f32 {
+    let (lines, rest) = values.as_chunks::<LANES>();
+    let (mut sums, mut lanes) = (S::splat(0.0), [0.0; LANES]);
+    for line in lines {
+        let line = if factor == 1.0 { S::load(line.as_ptr()) } else { S::load(line.map(|it| it * factor).as_ptr()) };
+        sums = S::multiply_add(line, line, sums);
+    }
+    S::store(lanes.as_mut_ptr(), sums);
+    for half in [8, 4, 2, 1] {
+        (0..half).for_each(|lane| lanes[lane] += lanes[lane + half]);
+    }
+    rest.iter().fold(lanes[0], |sum, it| sum + (it * factor) * (it * factor)).sqrt()
 }
 
 /// The bits of the largest size, where what is no number counts as the largest of all.
@@ -50,18 +58,28 @@ pub fn fix_weights(given: &[[u8; 2]], out: &mut [i16]) -> f32 {
     let mut values = [0.0; 2 * GROUP_PAIRS];
     let widen = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
     values.iter_mut().zip(given).for_each(|(to, from)| *to = widen(from));
-    let longest = largest(LEAST_LENGTH, values[..out.len()].chunks(SPAN).map(|span| length(span, 1.0)));
+    let size = given.iter().fold(0, |size, bytes| size.max(i16::from_le_bytes(*bytes) & i16::MAX));
+    // SAFETY: that set needs no features.
+    let lengths = values[..out.len()].chunks(SPAN).map(|span| unsafe { length::<Portable<false>>(span, 1.0) });
+    let longest = largest(LEAST_LENGTH, lengths.chain([2.0 * widen(&size.to_le_bytes())]));
     let power_below = f32::from_bits(longest & f32::INFINITY.to_bits());
     let factor = WEIGHTS_LENGTH / 2.0 / power_below;
     out.iter_mut().zip(&values).for_each(|(out, value)| *out = round(value * factor));
     if power_below.is_finite() { factor.recip() } else { f32::NAN }
 }
 
-/// What a span of input is multiplied by. That is zero or no number if any value is infinite or none.
+/// Turns a span of input into whole numbers of at most `limit`, and returns what they count. That is not finite if any
+/// value is not.
 #[inline(always)]
-fn input_factor(values: &[f32]) -> f32 {
-    let to_unit = f32::from_bits(largest(LEAST_INPUT, values.iter().copied())).recip();
-    to_unit * (INPUT_LENGTH / length(values, to_unit)).min(i16::MAX.into())
+pub unsafe fn fix_input<S: Simd>(values: &[f32], limit: i16, out: &mut [i16]) -> f32 {
+    let size = f32::from_bits(largest(LEAST_INPUT, values.iter().copied()));
+    // With a usual size the squares have a sum as they are, and need not wait for it.
+    let factor = match (LEAST_LENGTH..LEAST_LENGTH.recip()).contains(&size) {
+        true => (INPUT_LENGTH / length::<S>(values, 1.0)).min(f32::from(limit) / size),
+        false => (INPUT_LENGTH / length::<S>(values, size.recip())).min(limit.into()) / size,
+    };
+    out.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
+    factor.recip()
 }
 
 pub struct Int16<S>(std::marker::PhantomData<S>);
@@ -86,9 +104,8 @@ impl<S: Simd> Arithmetic for Int16<S> {
     #[inline(always)]
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (1 + SPAN_PAIRS))) {
-            let (factor, mut rounded) = (input_factor(values), [0; SPAN]);
-            rounded.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
-            out[row] = factor.recip().to_bits();
+            let mut rounded = [0; SPAN];
+            out[row] = fix_input::<S>(values, i16::MAX, &mut rounded).to_bits();
             let lines = out[rows..].as_chunks_mut::<RUN_PAIRS>().0.chunks_exact_mut(rows);
             for (line, run) in lines.zip(rounded.as_chunks::<{ 2 * RUN_PAIRS }>().0) {
                 line[row] = bytemuck::cast(*run);

@@ -12,6 +12,7 @@ mod rows;
 mod simd;
 mod stretches;
 mod transpose;
+mod winograd;
 
 use std::str::FromStr;
 
@@ -19,10 +20,12 @@ pub(crate) use attention::AttentionTask;
 pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
+use int16::Int16;
 pub(crate) use int16::fix_weights;
 use rouse_backend::Format;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
+use winograd::Winograd;
 
 use crate::matrix::Matrix;
 use crate::threads::Threads;
@@ -31,6 +34,8 @@ use crate::threads::Threads;
 struct Table {
     name: &'static str,
     is_supported: fn() -> bool,
+    /// Whether `auto` takes it, where it is supported.
+    is_suited: fn() -> bool,
     rounds_inputs: bool,
     usual_format: Format,
     bf16: gemm::Products,
@@ -52,7 +57,7 @@ struct Table {
 }
 
 macro_rules! table {
-    ($name:literal, $simd:ty $(, $feature:tt)*) => {{
+    ($name:literal, $simd:ty, $int16:ident $(, $feature:tt)*) => {{
         macro_rules! entry {
             ($kernel:expr, $signature:tt) => { table!(@entry [$($feature)*] $kernel, $signature) };
         }
@@ -60,6 +65,7 @@ macro_rules! table {
             ($arithmetic:ty) => {
                 gemm::Products {
                     tile_rows: <$arithmetic as gemm::Arithmetic>::TILE_ROWS,
+                    height: <$arithmetic as gemm::Arithmetic>::height,
                     input_words: <$arithmetic as gemm::Arithmetic>::input_words,
                     pack: entry!(gemm::pack::<$arithmetic>, [(rows: &[&[f32]], out: &mut [u32]) -> ()]),
                     multiply: entry!(gemm::multiply::<$arithmetic>, [(task: &gemm::Task) -> ()]),
@@ -69,10 +75,11 @@ macro_rules! table {
         Table {
             name: $name,
             is_supported: || true $(&& std::arch::is_x86_feature_detected!($feature))*,
+            is_suited: || true,
             rounds_inputs: <$simd as simd::Simd>::BF16_INPUT,
             usual_format: Format::Bf16,
             bf16: products!(bf16::Bf16<$simd>),
-            int16: products!(int16::Int16<$simd>),
+            int16: products!($int16<$simd>),
             int8: products!(int8::Int8<$simd>),
             attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
             narrow_kv: entry!(attention::narrow_kv::<$simd>, [(values: &mut [f32], out: &mut [u16]) -> ()]),
@@ -100,30 +107,44 @@ macro_rules! table {
 }
 
 #[cfg(target_arch = "x86_64")]
-const AVX2: Table = table!("avx2", simd::Avx2, "avx2", "fma", "f16c");
+const AVX2: Table = table!("avx2", simd::Avx2, Int16, "avx2", "fma", "f16c");
+#[cfg(target_arch = "x86_64")]
+const AVX512_BF16: Table = table!(
+    "avx512-bf16",
+    simd::Avx512<true>,
+    Winograd,
+    "avx512f",
+    "avx512bw",
+    "avx512dq",
+    "avx512vl",
+    "avx512vnni",
+    "avx512bf16"
+);
+
+/// Whether it is AMD's Zen 5 or later, which adds two whole vectors while it multiplies two. Intel's do one or the other.
+#[cfg(target_arch = "x86_64")]
+fn has_spare_adders() -> bool {
+    const ZEN_5: u32 = 0x1a;
+    let (maker, signature) = (std::arch::x86_64::__cpuid(0), std::arch::x86_64::__cpuid(1).eax);
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    [maker.ebx, maker.edx, maker.ecx].map(u32::to_le_bytes).as_flattened() == b"AuthenticAMD" && family >= ZEN_5
+}
 
 /// Fastest first.
 static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
-    table!(
-        "avx512-bf16",
-        simd::Avx512<true>,
-        "avx512f",
-        "avx512bw",
-        "avx512dq",
-        "avx512vl",
-        "avx512vnni",
-        "avx512bf16"
-    ),
+    Table { name: "avx512-int16", is_suited: has_spare_adders, usual_format: Format::Int16, ..AVX512_BF16 },
     #[cfg(target_arch = "x86_64")]
-    table!("avx512", simd::Avx512<false>, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    AVX512_BF16,
+    #[cfg(target_arch = "x86_64")]
+    table!("avx512", simd::Avx512<false>, Int16, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
     Table { name: "avx2-int16", usual_format: Format::Int16, ..AVX2 },
     #[cfg(target_arch = "x86_64")]
     AVX2,
-    table!("portable", simd::Portable<false>),
+    table!("portable", simd::Portable<false>, Int16),
     #[cfg(feature = "emulated-bf16")]
-    table!("emulated-bf16", simd::Portable<true>),
+    table!("emulated-bf16", simd::Portable<true>, Winograd),
 ];
 
 /// A kernel set that this CPU can run. There is no way to get any other.
@@ -197,7 +218,8 @@ impl FromStr for Kernels {
 
     /// A set's name, or `auto` for the fastest.
     fn from_str(name: &str) -> Result<Self, String> {
-        Self::available().find(|kernels| name == "auto" || kernels.name() == name).ok_or_else(|| {
+        let is_meant = |it: &Self| if name == "auto" { (it.0.is_suited)() } else { it.name() == name };
+        Self::available().find(is_meant).ok_or_else(|| {
             let names: Vec<_> = Self::available().map(Self::name).collect();
             format!("this CPU cannot run `{name}` kernels; choose auto or one of {}", names.join(", "))
         })

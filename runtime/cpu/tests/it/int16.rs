@@ -6,8 +6,9 @@ use rouse_backend::{Format, MatrixShape};
 use super::projection::{in_bf16, project};
 use super::*;
 
-fn product(input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<f32> {
-    project(&cpu("auto".parse().unwrap(), 2), input, weights, Format::Int16, None).concat()
+/// Those of every kernel set.
+fn products(input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    Kernels::available().map(|it| project(&cpu(it, 2), input, weights, Format::Int16, None).concat()).collect()
 }
 
 fn exact(input: &[Vec<f32>], weights: &[Vec<f32>]) -> Vec<f64> {
@@ -42,9 +43,11 @@ fn it_errs_less_than_a_fifth_as_much_as_inputs_rounded_to_bf16() {
         let error = |got: Vec<f64>| {
             got.iter().zip(&wanted).map(|(got, (want, size))| (got - want).powi(2) / size).sum::<f64>().sqrt()
         };
-        let ours = error(product(&input, &weights).into_iter().map(f64::from).collect());
         let of_bf16 = error(exact(&to_bf16(&input), &weights));
-        assert!(5.0 * ours < of_bf16, "{of_weights} {of_inputs}: {ours} {of_bf16}");
+        for got in products(&input, &weights) {
+            let ours = error(got.into_iter().map(f64::from).collect());
+            assert!(5.0 * ours < of_bf16, "{of_weights} {of_inputs}: {ours} {of_bf16}");
+        }
     }
 }
 
@@ -53,8 +56,9 @@ fn a_row_times_itself_does_not_overflow_however_its_length_is_spread() {
     // Just below a power of two, a length leaves the least room.
     for size in [255.0 / 256.0, -1.0, 255.0 * 2f32.powi(40), 2f32.powi(-40)] {
         let row = |filled: usize| (0..1280).map(|at| if at % 256 < filled { size } else { 0.0 }).collect();
-        let rows: Vec<Vec<f32>> = [1, 2, 3, 4, 15, 16, 63, 64, 255, 256].map(row).into();
-        for (got, want) in product(&rows, &rows).into_iter().zip(exact(&rows, &rows)) {
+        // So many that Winograd's tiles take them, which add a weight to the input of its neighbour.
+        let rows: Vec<Vec<f32>> = [1, 2, 3, 4, 15, 16, 63, 64, 255, 256].repeat(4).into_iter().map(row).collect();
+        for (got, want) in products(&rows, &rows).concat().into_iter().zip(exact(&rows, &rows).into_iter().cycle()) {
             assert!((f64::from(got) / want - 1.0).abs() < 2e-4, "{size}: {got} {want}");
         }
     }
@@ -63,10 +67,12 @@ fn a_row_times_itself_does_not_overflow_however_its_length_is_spread() {
 #[test]
 fn a_value_that_is_not_finite_spoils_its_own_outputs_and_no_others() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-        let mut rows = vec![vec![0.5; 1100]; 2];
+        let mut rows = vec![vec![0.5; 1100]; 40];
         rows[1][700] = bad;
-        let got = product(&rows, &rows);
-        assert!((got[0] - 275.0).abs() < 0.1 && got[1..].iter().all(|it| !it.is_finite()), "{got:?}");
+        for (at, got) in products(&rows, &rows).into_iter().flat_map(|all| all.into_iter().enumerate()) {
+            let is_spoilt = at / 40 == 1 || at % 40 == 1;
+            assert!(if is_spoilt { !got.is_finite() } else { (got - 275.0).abs() < 0.1 }, "{at}: {got}");
+        }
     }
 }
 

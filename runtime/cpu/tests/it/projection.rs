@@ -42,7 +42,7 @@ fn rounded(row: &[f32], steps: f32) -> Vec<f32> {
 fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() {
     let mut rng = StdRng::seed_from_u64(1);
     // Past the edges of a panel, a group of panels, and a block of columns.
-    for (outputs, columns) in [(1, 2), (115, 1030), (1100, 34)] {
+    for (outputs, columns) in [(1, 2), (115, 1070), (1100, 34)] {
         let weights = random_rows(&mut rng, outputs, columns);
         // Thirds, so that sums are inexact and a change of order would show.
         let input: Vec<Vec<f32>> = random_rows(&mut rng, 275, columns)
@@ -67,7 +67,7 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
                     assert!((dot(&row, weights) - f64::from(*got)).abs() <= tolerance, "{name}");
                 }
             }
-            for rows in 1..=14 {
+            for rows in 1..=21 {
                 let part = project(&cpu(kernels, 1), &input[7..7 + rows], &weights, format, None);
                 assert_eq!(part, whole[7..7 + rows], "{name} {rows}");
             }

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{Integers, LANES, Simd};
 
 pub struct Avx512<const BF16: bool>;
 
@@ -84,4 +84,48 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     unsafe fn from_integers(vector: __m512) -> __m512 {
         _mm512_cvtepi32_ps(_mm512_castps_si512(vector))
     }
+}
+
+impl Integers for Avx512<true> {
+    #[inline(always)]
+    unsafe fn splat_word(word: u32) -> __m512 {
+        _mm512_castsi512_ps(_mm512_set1_epi32(word.cast_signed()))
+    }
+
+    #[inline(always)]
+    unsafe fn dot(a: __m512, b: __m512, sum: __m512) -> __m512 {
+        dot(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn next_lanes(vector: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_alignr_epi32::<1>(_mm512_castps_si512(vector), _mm512_castps_si512(vector)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_halves(a: __m512, b: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn subtract_words(from: __m512, part: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_sub_epi32(_mm512_castps_si512(from), _mm512_castps_si512(part)))
+    }
+}
+
+/// In assembly, so that a tile's products stay in their order. Moved about, they need more registers than there are.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: it touches only its operands, and the function has the instruction's feature.
+    unsafe {
+        std::arch::asm!(
+            "vpdpwssd {sum}, {a}, {b}",
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            sum = inout(zmm_reg) sum,
+            options(nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

@@ -67,6 +67,17 @@ pub trait Simd {
     }
 }
 
+/// More for lanes that hold one 32-bit integer or two of 16 bits, under the same contract. All sums wrap round.
+pub trait Integers: Simd {
+    unsafe fn splat_word(word: u32) -> Self::Vector;
+    /// Adds to each lane the dot product of its pairs in `a` and `b`.
+    unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Each lane gets the one after it, and the last the first.
+    unsafe fn next_lanes(vector: Self::Vector) -> Self::Vector;
+    unsafe fn add_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn subtract_words(from: Self::Vector, part: Self::Vector) -> Self::Vector;
+}
+
 /// `sum + a * b`, for loops that the compiler vectorises.
 #[inline(always)]
 pub fn multiply_add<S: Simd>(a: f32, b: f32, sum: f32) -> f32 {

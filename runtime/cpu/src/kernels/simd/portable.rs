@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{Integers, LANES, Simd};
 
 /// With `BF16`, it takes the path of the BF16 dot product and emulates that one instruction.
 pub struct Portable<const BF16: bool>;
@@ -74,17 +74,41 @@ impl<const BF16: bool> Simd for Portable<BF16> {
 
     #[inline(always)]
     unsafe fn dot_integers(weights: [f32; LANES], input: u32, sum: [f32; LANES]) -> [f32; LANES] {
-        let (weights, sum): ([[i16; 2]; LANES], [i32; LANES]) = (bytemuck::cast(weights), bytemuck::cast(sum));
-        let [even, odd] = bytemuck::cast::<_, [i16; 2]>(input).map(i32::from);
-        let dot = |lane: usize| {
-            let [of_even, of_odd] = weights[lane].map(i32::from);
-            sum[lane].wrapping_add(of_even * even).wrapping_add(of_odd * odd)
-        };
-        bytemuck::cast(from_fn::<_, LANES, _>(dot))
+        Self::dot(weights, Self::splat_word(input), sum)
     }
 
     #[inline(always)]
     unsafe fn from_integers(vector: [f32; LANES]) -> [f32; LANES] {
         vector.map(|lane| lane.to_bits().cast_signed() as f32)
+    }
+}
+
+impl<const BF16: bool> Integers for Portable<BF16> {
+    #[inline(always)]
+    unsafe fn splat_word(word: u32) -> [f32; LANES] {
+        bytemuck::cast([word; LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn dot(a: [f32; LANES], b: [f32; LANES], sum: [f32; LANES]) -> [f32; LANES] {
+        let ([a, b], sum): ([[[i16; 2]; LANES]; 2], [i32; LANES]) = (bytemuck::cast([a, b]), bytemuck::cast(sum));
+        let term = |lane: usize, half: usize| i32::from(a[lane][half]) * i32::from(b[lane][half]);
+        bytemuck::cast(from_fn::<_, LANES, _>(|lane| sum[lane].wrapping_add(term(lane, 0)).wrapping_add(term(lane, 1))))
+    }
+
+    #[inline(always)]
+    unsafe fn next_lanes(vector: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| vector[(lane + 1) % LANES])
+    }
+
+    #[inline(always)]
+    unsafe fn add_halves(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        let [a, b]: [[i16; 2 * LANES]; 2] = bytemuck::cast([a, b]);
+        bytemuck::cast(from_fn::<_, { 2 * LANES }, _>(|half| a[half].wrapping_add(b[half])))
+    }
+
+    #[inline(always)]
+    unsafe fn subtract_words(from: [f32; LANES], part: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(from[lane].to_bits().wrapping_sub(part[lane].to_bits())))
     }
 }
