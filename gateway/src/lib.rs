@@ -113,7 +113,8 @@ impl Gateway {
         if front.keys.is_some() {
             self.tasks.spawn(link::tally(self.pool.clone(), self.state.admission.clone()));
         }
-        http::serve(self.state.clone(), listener, admin, front, stop).await;
+        let shards = http::Shards::start();
+        http::serve(self.state.clone(), listener, admin, front, &shards, stop).await;
         self.state.meter.close().await;
         OptionFuture::from(self.state.traces.as_ref().map(telemetry::Traces::close)).await;
     }

@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
-use super::{Certificate, Response, Site};
+use super::{Certificate, Response, Shards, Site};
 use crate::ahead::read_ahead;
 
 /// For a request's headers, and the least that an idle connection is kept. It is above the 60 s of common load balancers,
@@ -38,6 +38,7 @@ pub async fn accept(
     site: Arc<Site>,
     listener: TcpListener,
     certificate: Option<watch::Receiver<Certificate>>,
+    shards: &Shards,
     stop: impl Future<Output = ()>,
 ) {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
@@ -45,17 +46,13 @@ pub async fn accept(
     let (places, closing) = (Arc::new(Semaphore::new(most as usize)), watch::Sender::new(false));
     tokio::pin!(stop);
     loop {
-        let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
+        // A socket wakes the runtime that it is registered with, so it travels without one.
+        let accept = async { listener.accept().await?.0.into_std() };
+        let next = async { (places.clone().acquire_owned().await, accept.await) };
         match tokio::select! { next = next => next, () = &mut stop => break } {
-            (place, Ok((stream, _))) => {
-                stream.set_nodelay(true).ok();
-                let (site, closing) = (site.clone(), closing.subscribe());
-                match certificate.as_ref().map(|latest| latest.borrow().clone()) {
-                    Some(certificate) => {
-                        tokio::spawn(serve_tls(site, stream, certificate, closing).map(|()| drop(place)))
-                    }
-                    None => tokio::spawn(serve(site, stream, closing).map(|()| drop(place))),
-                };
+            (place, Ok(stream)) => {
+                let certificate = certificate.as_ref().map(|latest| latest.borrow().clone());
+                shards.spawn(take(site.clone(), stream, certificate, closing.subscribe()).map(|()| drop(place)));
             }
             (_, Err(error)) => {
                 tracing::warn!(%error, "cannot accept a connection");
@@ -66,6 +63,22 @@ pub async fn accept(
     drop(listener);
     closing.send_replace(true);
     closing.closed().await;
+}
+
+async fn take(
+    site: Arc<Site>,
+    stream: std::net::TcpStream,
+    certificate: Option<Certificate>,
+    closing: watch::Receiver<bool>,
+) {
+    stream.set_nodelay(true).ok();
+    // Boxed, a plain connection takes no room for TLS.
+    let connection = match (TcpStream::from_std(stream), certificate) {
+        (Ok(stream), Some(certificate)) => serve_tls(site, stream, certificate, closing).boxed(),
+        (Ok(stream), None) => serve(site, stream, closing).boxed(),
+        (Err(error), _) => return tracing::warn!(%error, "cannot accept a connection"),
+    };
+    connection.await;
 }
 
 async fn serve_tls(site: Arc<Site>, mut stream: TcpStream, certificate: Certificate, closing: watch::Receiver<bool>) {

@@ -8,6 +8,7 @@ mod embed;
 mod info;
 mod page;
 mod routes;
+mod shards;
 mod tls;
 mod tokenize;
 
@@ -37,6 +38,7 @@ use crate::request::Api;
 use crate::telemetry::Record;
 use crate::{State, new_id};
 use routes::{OPENAPI, Route, split_endpoint};
+pub use shards::Shards;
 pub use tls::{Certificate, CertificateError};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
@@ -69,6 +71,7 @@ pub async fn serve(
     listener: TcpListener,
     admin: Option<TcpListener>,
     front: Front,
+    shards: &Shards,
     stop: impl Future<Output = ()>,
 ) {
     let (Front { certificate, keys, domain, linger }, (stopping, is_stopping)) = (front, watch::channel(false));
@@ -77,7 +80,10 @@ pub async fn serve(
     if let Some(admin) = admin {
         let (state, keys, is_stopping) = (site.state.clone(), site.keys.clone(), site.is_stopping.clone());
         let site = Site { state, keys, domain: None, has_api: false, has_admin: true, is_stopping };
-        tasks.spawn(connections::accept(Arc::new(site), admin, None, std::future::pending()));
+        // It keeps off the shards, so that probes are answered however busy those are.
+        tasks.spawn(async {
+            connections::accept(Arc::new(site), admin, None, &Shards::default(), std::future::pending()).await
+        });
     }
     tokio::pin!(stop);
     tokio::select! { () = site.state.queues.first_catalogue() => {}, () = &mut stop => return }
@@ -86,7 +92,7 @@ pub async fn serve(
         stopping.send_replace(true);
         tokio::time::sleep(linger).await;
     };
-    connections::accept(Arc::new(site), listener, certificate, lingered).await;
+    connections::accept(Arc::new(site), listener, certificate, shards, lingered).await;
 }
 
 impl Site {

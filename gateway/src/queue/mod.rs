@@ -17,6 +17,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rouse_api::keys::Key;
 use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::{Catalogue, Demand, Description, ModelEntry, Usage, WorkerEntry};
+use tokio::runtime::{self, Handle};
 use tokio::sync::watch;
 use tonic::transport::Channel;
 
@@ -31,7 +32,8 @@ use wakes::Wakes;
 struct Inner {
     lanes: BTreeMap<String, Lane>,
     workers: Vec<WorkerEntry>,
-    channels: HashMap<String, Channel>,
+    /// By a worker's address, and the runtime that drives them.
+    channels: HashMap<String, HashMap<runtime::Id, Channel>>,
     tickets_issued: u64,
     errands: Errands,
     wakes: Wakes,
@@ -150,14 +152,14 @@ impl Queues {
         lanes.filter_map(|lane| Some((lane.entry.name.clone(), lane.entry.description.clone()?))).collect()
     }
 
-    /// The connection that all requests to a worker share.
+    /// The connection that all of this shard's requests to a worker share.
     pub fn channel(&self, address: &str) -> Result<Channel, ApiError> {
-        let mut inner = self.lock();
-        if let Some(channel) = inner.channels.get(address) {
+        let (mut inner, shard) = (self.lock(), Handle::current().id());
+        if let Some(channel) = inner.channels.get(address).and_then(|all| all.get(&shard)) {
             return Ok(channel.clone());
         }
         let channel = self.dialer.channel(address, Role::Worker).map_err(ApiError::internal)?;
-        inner.channels.insert(address.to_owned(), channel.clone());
+        inner.channels.entry(address.to_owned()).or_default().insert(shard, channel.clone());
         Ok(channel)
     }
 }
