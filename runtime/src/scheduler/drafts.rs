@@ -8,6 +8,9 @@ use super::Scheduler;
 
 /// No guess is surer than this, so a step whose rows cost more is not worth guessing for.
 const SUREST: f32 = 0.95;
+/// Beside a prompt, a guess that is this likely is always worth its row. A token that waits for the next step takes a row
+/// too, and another reading of its sequence's KV, and it keeps its stream waiting for a whole chunk.
+const ENOUGH_BESIDE_PROMPT: f32 = 0.7;
 /// A guess that is this likely is taken as a sign that the next will be too.
 const PROMISING: f32 = 0.5;
 /// A device that could look ahead waits for a step's picks only if this share of its sequences are promising.
@@ -41,7 +44,9 @@ impl Scheduler {
         let mut rows: usize = self.running.iter().map(|running| running.planned.tokens).sum();
         let sampled = self.running.iter().filter(|running| running.is_to_sample()).count();
         let (most_rows, mut tokens) = (self.step_tokens.min(rows + self.max_batch - sampled), rows as f32);
-        if price.least_chance(rows, tokens) > SUREST {
+        let enough = if self.running.iter().any(|it| it.planned.tokens > 1) { ENOUGH_BESIDE_PROMPT } else { 1.0 };
+        let least_chance = |rows, tokens| price.least_chance(rows, tokens).min(enough);
+        if least_chance(rows, tokens) > SUREST {
             return Ok(());
         }
         let is_ready = |index: &usize| self.running[*index].launched.tokens == 0 && self.running[*index].is_to_sample();
@@ -61,7 +66,7 @@ impl Scheduler {
                 }
                 .push(next);
             }
-            let least = price.least_chance(rows, tokens);
+            let least = least_chance(rows, tokens);
             let best = (0..open.len()).max_by(|one, other| open[*one].chance().total_cmp(&open[*other].chance()));
             if let Some(best) = best.filter(|best| open[*best].chance() > least.max(0.0)) {
                 let next = open.swap_remove(best);

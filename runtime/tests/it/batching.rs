@@ -187,6 +187,23 @@ async fn a_stream_bounds_the_prompt_tokens_between_two_of_its_own<B: Tested>() {
 }
 
 #[tokio::test]
+async fn a_stream_has_drafts_while_a_long_prompt_fills_the_steps() {
+    let hosted = Hosted::<Cpu>::granite(16_384).await;
+    let sampling = Some(Sampling { temperature: 100.0, ..Sampling::neutral() });
+    let known = speculating(GenerateRequest { tenant: "a".into(), sampling, ..request(&[5], 60) });
+    let want = hosted.generate(known.clone()).await.unwrap();
+    hosted.generate(known.clone()).await.unwrap();
+    // This one keeps the chunks so small that the prompt outlasts the reply.
+    let pacer = hosted.start(GenerateRequest { max_prefill_chunk: Some(60), ..request(&[1], 5000) }).await;
+    let mut pacer = std::pin::pin!(pacer);
+    pacer.next().await.unwrap().unwrap();
+    let _prompt = hosted.start(request(&[7; 8000], 1)).await;
+    let got = hosted.generate(known.clone()).await.unwrap();
+    hosted.assert_same(&known, &got, &want).await;
+    assert!(got.iter().filter(|token| token.follows_draft).count() >= 30);
+}
+
+#[tokio::test]
 async fn int8_and_experts_give_the_same_tokens_in_any_batch_and_from_their_own_cache_entries() {
     for (name, quantization) in
         [("granite", Quantization::Int8), ("granite-moe", Quantization::None), ("qwen3-moe", Quantization::Int8)]
