@@ -62,7 +62,7 @@ pub fn generate(
             turn.applied().has_slimmed_schemas |= job.has_slimmed_schemas;
             let mut tab = state.meter.open(&ticket.model, &pass.key, choice == 0);
             let mut capturing = turn.handling.captures.then(|| Capturing::new(&turn, &ticket.model, &job));
-            let (mut output, costs) = (Output::new(&job), state.metrics.grammar_costs(&ticket.model));
+            let (mut output, costs) = (Box::new(Output::new(&job)), state.metrics.grammar_costs(&ticket.model));
             // With room for a whole reply, a client that stops reading holds neither its place nor the connection that all
             // requests to a worker share.
             let (room, another_ticket) = (request.max_tokens.min(context) as usize + 1, ticket.issuer());
@@ -84,7 +84,8 @@ pub fn generate(
                 token.grammar_cost.into_iter().for_each(&costs);
                 request.generated.push(token.token);
                 capturing.iter_mut().for_each(|it| it.push(token.token));
-                let step = output.push(&token, placement);
+                let step;
+                (step, output) = output.advance(token, placement).await?;
                 tab.totals = output.totals();
                 let delta = match step? {
                     Step::Delta(delta) => delta,

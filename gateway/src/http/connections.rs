@@ -27,8 +27,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Of one port. Further ones wait to be accepted.
 const MAX_CONNECTIONS: u64 = 32_768;
-/// Of the files that the process may open, clients leave it these, to reach the pool, workers and templates.
-const OWN_FILES: u64 = 512;
+/// Of the files that the process may open, clients leave it these, to reach the pool and templates, and workers from each shard.
+const OWN_FILES: u64 = 2048;
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// The parts of a streamed reply that are made before its client has taken them.
 const FRAMES_AHEAD: usize = 16;

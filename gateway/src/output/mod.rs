@@ -144,6 +144,17 @@ impl Output {
         self.totals
     }
 
+    /// As [`Self::push`], but off the threads that do I/O if the token could end in a slow validation.
+    pub async fn advance(
+        mut self: Box<Self>,
+        token: GeneratedToken,
+        placement: u64,
+    ) -> Result<(Result<Step, ApiError>, Box<Self>), ApiError> {
+        let may_be_slow = self.open.as_ref().is_some_and(|open| open.schema.may_be_slow);
+        let push = move || Ok((self.push(&token, placement), self));
+        if may_be_slow { Box::pin(crate::blocking(push)).await } else { push() }
+    }
+
     pub fn push(&mut self, token: &GeneratedToken, placement: u64) -> Result<Step, ApiError> {
         let finish = token.finish();
         (self.totals.least_logprob, self.totals.placement) = (self.totals.least_logprob.min(token.logprob), placement);

@@ -34,6 +34,8 @@ pub struct Schema {
     pub format: Value,
     /// Whether output may break it in spite of the masks.
     pub has_gaps: bool,
+    /// Whether validating may take far longer than reading the text, as patterns and references can.
+    pub may_be_slow: bool,
     validator: Validator,
     fields: OnceLock<Fields>,
     arguments: OnceLock<Value>,
@@ -115,9 +117,11 @@ impl Schemas {
             .map_err(|error| describe(&error))?;
         let format = format_of(&masks::for_masks(schema));
         rouse_grammar::check(&grammar(&format)).map_err(|error| format!("{:.300}", error.to_string()))?;
+        let has_gaps = masks::has_gaps(schema);
         let checked = Arc::new(Schema {
             format,
-            has_gaps: masks::has_gaps(schema),
+            has_gaps,
+            may_be_slow: has_gaps || depths > 0 || text.contains("\"pattern"),
             validator,
             fields: OnceLock::new(),
             arguments: OnceLock::new(),
@@ -143,6 +147,19 @@ pub mod tests {
     pub fn allows(format: &Value, text: &str) -> bool {
         let mut matcher = over_bytes(format, &[]).matcher().unwrap();
         text.bytes().map(u32::from).chain([256]).all(|token| matcher.accept(token).is_ok())
+    }
+
+    #[test]
+    fn only_a_plain_schema_is_sure_to_be_quick() {
+        for (property, may_be_slow) in [
+            (json!({"type": "string", "enum": ["a"]}), false),
+            (json!({"type": "string", "pattern": "^a+$"}), true),
+            (json!({"type": "array", "uniqueItems": true}), true),
+            (json!({"type": "array", "items": {"$ref": "#"}}), true),
+        ] {
+            let schema = json!({"type": "object", "properties": {"a": property}});
+            assert_eq!(Schemas::new().check(&schema).unwrap().may_be_slow, may_be_slow, "{schema}");
+        }
     }
 
     #[test]
