@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use rouse_backend::{Allocation, Bytes, DeviceError, Format, MatrixShape, Quantization, Result};
 
 use crate::Cpu;
-use crate::kernels::{GROUP_PAIRS, LANES, Word, fix_weights, quantize, transpose};
+use crate::kernels::{GROUP_PAIRS, Kernels, LANES, Word, quantize, transpose};
 use crate::pages::resident_bytes;
 
 /// It computes on the host's copy, wherever that lies.
@@ -66,6 +66,7 @@ fn pack_int8(panel: &mut [u8], row: usize, values: &[u8]) {
 
 fn pack_int16(MatrixShape { format, columns, .. }: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8]) {
     const GROUP: usize = Format::Int16.group();
+    let kernels = Kernels::available().next().expect("the portable set is one");
     let (rows, mut fixed) = (rows.as_chunks::<2>().0.chunks(columns), [0; LANES * GROUP]);
     for (group, start) in panel.chunks_mut(LANES * format.row_bytes(GROUP)).zip((0..columns).step_by(GROUP)) {
         let ((scales, lines), own) = (group.split_at_mut(SCALES_BYTES), start..columns.min(start + GROUP));
@@ -73,7 +74,7 @@ fn pack_int16(MatrixShape { format, columns, .. }: MatrixShape, panel: &mut [u8]
         let fixed = &mut fixed[..rows.len() * width];
         let scales = &mut scales.as_chunks_mut().0[first_row..];
         for ((row, fixed), scale) in rows.clone().zip(fixed.chunks_mut(width)).zip(scales) {
-            *scale = fix_weights(&row[own.clone()], fixed).to_le_bytes();
+            *scale = kernels.fix_weights(&row[own.clone()], fixed).to_le_bytes();
         }
         pack_bf16(lines, first_row, bytemuck::cast_slice(fixed));
     }

@@ -9,7 +9,7 @@ use rouse_backend::Format;
 
 use super::gemm::{Arithmetic, GROUP_PANELS, Tile};
 use super::int8::{add_scaled, round};
-use super::simd::{LANES, Portable, Simd, prefetch};
+use super::simd::{LANES, Simd, prefetch};
 
 /// Pairs of columns that share the weights' scales, that share an input's scale, and that a turn of the loop takes.
 pub const GROUP_PAIRS: usize = Format::Int16.group() / 2;
@@ -54,14 +54,16 @@ fn largest(least: f32, values: impl Iterator<Item = f32>) -> u32 {
 
 /// Turns a row's group of BF16 values into whole numbers, with zeros after them, and returns what they count. That is a
 /// power of two, or no number if their squares have no sum.
-pub fn fix_weights(given: &[[u8; 2]], out: &mut [i16]) -> f32 {
+#[inline(always)]
+pub unsafe fn fix_weights<S: Simd>(given: &[[u8; 2]], out: &mut [i16]) -> f32 {
     let mut values = [0.0; 2 * GROUP_PAIRS];
     let widen = |bytes: &[u8; 2]| f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
     values.iter_mut().zip(given).for_each(|(to, from)| *to = widen(from));
     let size = given.iter().fold(0, |size, bytes| size.max(i16::from_le_bytes(*bytes) & i16::MAX));
-    // SAFETY: that set needs no features.
-    let lengths = values[..out.len()].chunks(SPAN).map(|span| unsafe { length::<Portable<false>>(span, 1.0) });
-    let longest = largest(LEAST_LENGTH, lengths.chain([2.0 * widen(&size.to_le_bytes())]));
+    let mut longest = largest(LEAST_LENGTH, [2.0 * widen(&size.to_le_bytes())].into_iter());
+    for span in values[..out.len()].chunks(SPAN) {
+        longest = longest.max(length::<S>(span, 1.0).abs().to_bits());
+    }
     let power_below = f32::from_bits(longest & f32::INFINITY.to_bits());
     let factor = WEIGHTS_LENGTH / 2.0 / power_below;
     out.iter_mut().zip(&values).for_each(|(out, value)| *out = round(value * factor));

@@ -21,7 +21,6 @@ pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
-pub(crate) use int16::fix_weights;
 use rouse_backend::Format;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
@@ -49,6 +48,7 @@ struct Table {
     gate: unsafe fn(&[f32], &mut [f32]),
     gate_limited: unsafe fn(&[f32], f32, &mut [f32]),
     widen: unsafe fn(Format, &[u8], &mut [u32]),
+    fix_weights: unsafe fn(&[[u8; 2]], &mut [i16]) -> f32,
     centre: unsafe fn(&mut [f32]),
     gelu: unsafe fn(&mut [f32]),
     max: unsafe fn(&[f32]) -> f32,
@@ -89,6 +89,7 @@ macro_rules! table {
             gate: entry!(rows::gate::<$simd>, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
             gate_limited: entry!(rows::gate_limited::<$simd>, [(gate_up: &[f32], limit: f32, out: &mut [f32]) -> ()]),
             widen: entry!(narrow::widen, [(format: Format, panel: &[u8], out: &mut [u32]) -> ()]),
+            fix_weights: entry!(int16::fix_weights::<$simd>, [(given: &[[u8; 2]], out: &mut [i16]) -> f32]),
             centre: entry!(rows::centre, [(values: &mut [f32]) -> ()]),
             gelu: entry!(rows::gelu::<$simd>, [(values: &mut [f32]) -> ()]),
             max: entry!(rows::max, [(values: &[f32]) -> f32]),
@@ -206,6 +207,7 @@ safe_entries! {
     gate(gate_up: &[f32], out: &mut [f32]);
     gate_limited(gate_up: &[f32], limit: f32, out: &mut [f32]);
     widen(format: Format, panel: &[u8], out: &mut [u32]);
+    fix_weights(given: &[[u8; 2]], out: &mut [i16]) -> f32;
     centre(values: &mut [f32]);
     gelu(values: &mut [f32]);
     max(values: &[f32]) -> f32;
