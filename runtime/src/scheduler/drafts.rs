@@ -44,7 +44,10 @@ impl Scheduler {
         let mut rows: usize = self.running.iter().map(|running| running.planned.tokens).sum();
         let sampled = self.running.iter().filter(|running| running.is_to_sample()).count();
         let (most_rows, mut tokens) = (self.step_tokens.min(rows + self.max_batch - sampled), rows as f32);
-        let enough = if self.running.iter().any(|it| it.planned.tokens > 1) { ENOUGH_BESIDE_PROMPT } else { 1.0 };
+        // Where chunks are bounded, short steps matter more.
+        let has_prompt = self.running.iter().any(|running| running.planned.tokens > 1);
+        let is_bounded = self.planned().any(|sequence| sequence.max_prefill_chunk.is_some());
+        let enough = if has_prompt && !is_bounded { ENOUGH_BESIDE_PROMPT } else { 1.0 };
         let least_chance = |rows, tokens| price.least_chance(rows, tokens).min(enough);
         if least_chance(rows, tokens) > SUREST {
             return Ok(());

@@ -193,8 +193,8 @@ async fn a_stream_has_drafts_while_a_long_prompt_fills_the_steps() {
     let known = speculating(GenerateRequest { tenant: "a".into(), sampling, ..request(&[5], 60) });
     let want = hosted.generate(known.clone()).await.unwrap();
     hosted.generate(known.clone()).await.unwrap();
-    // This one keeps the chunks so small that the prompt outlasts the reply.
-    let pacer = hosted.start(GenerateRequest { max_prefill_chunk: Some(60), ..request(&[1], 5000) }).await;
+    // Beside a stream, the chunks are so small that the prompt outlasts the reply.
+    let pacer = hosted.start(request(&[1], 5000)).await;
     let mut pacer = std::pin::pin!(pacer);
     pacer.next().await.unwrap().unwrap();
     let _prompt = hosted.start(request(&[7; 8000], 1)).await;
