@@ -119,11 +119,11 @@ impl<B: Backend> Decoder<B> {
                     normed,
                 )?;
                 project(step, normed, layer.qkv, qkv)?;
-                let sinks = layer.sinks.map(|id| &weights[id]);
-                let sight = Sight { layer: config.kv_layer(index), window: config.windows[index], sinks };
+                let (sinks, is_last) = (layer.sinks.map(|id| &weights[id]), index + 1 == layout.layers.len());
+                let sight = Sight { layer: config.kv_layer(index), window: config.windows[index], sinks, is_last };
                 backend.rope_and_store(step, qkv, layer.qk_norm.map(|(q, k)| [norm(q), norm(k)]), kv, sight.layer)?;
                 backend.attend(step, qkv, kv, sight, attended)?;
-                if index + 1 == layout.layers.len() {
+                if is_last {
                     // All KV is stored, so nothing more is needed of the other rows.
                     backend.keep_sampled(step, attended)?;
                     backend.keep_sampled(step, residual)?;

@@ -77,7 +77,13 @@ impl<B: Backend> Encoder<B> {
             weights.project(backend, step, normed, layer.qkv, qkv)?;
             // Its frequencies are 0, so nothing is rotated.
             backend.rope_and_store(step, qkv, None, kv, 0)?;
-            backend.attend(attending, qkv, kv, Sight { layer: 0, window: None, sinks: None }, attended)?;
+            backend.attend(
+                attending,
+                qkv,
+                kv,
+                Sight { layer: 0, window: None, sinks: None, is_last: false },
+                attended,
+            )?;
             weights.project(backend, step, attended, layer.output, branch)?;
             backend.add_layer_norm(residual, Some(branch), norm(layer.attention_norm), normed)?;
 

@@ -91,6 +91,8 @@ pub struct Sight<'a, B: Backend> {
     pub window: Option<usize>,
     /// For each head, one more score, whose value is nothing.
     pub sinks: Option<&'a B::Vector>,
+    /// Whether the output may be left out for rows that are not sampled.
+    pub is_last: bool,
 }
 
 /// How many tokens the scheduler should put in a step.

@@ -167,7 +167,8 @@ impl Attention {
         let (qkv, rows) =
             store(&mut kv, self.batch(false, |block| if self.moves && block < 2 { block + blocks } else { block }))?;
         let mut out = rig.empty(rows, self.shape.heads * self.shape.head_dim, Half)?;
-        backend.attend(&step, &qkv, &kv, Sight { layer, window: self.window, sinks: sinks.as_ref() }, &mut out)?;
+        let sight = Sight { layer, window: self.window, sinks: sinks.as_ref(), is_last: false };
+        backend.attend(&step, &qkv, &kv, sight, &mut out)?;
         backend.read_rows(&out)
     }
 

@@ -43,7 +43,9 @@ impl Attention<'_> {
         let mut rows = out.rows_mut(self.qkv.rows());
         let mut tasks = Vec::new();
         for span in self.step.batch.spans() {
-            for first_row in span.rows.clone().step_by(task_tokens) {
+            let start = if self.sight.is_last { span.rows.end - span.samples } else { span.rows.start };
+            rows.by_ref().take(start - span.rows.start).for_each(drop);
+            for first_row in (start..span.rows.end).step_by(task_tokens) {
                 let first_task = tasks.len();
                 tasks.extend((0..kv_heads).map(|kv_head| Task { span, first_row, kv_head, out: Vec::new() }));
                 for row in rows.by_ref().take(task_tokens.min(span.rows.end - first_row)) {
@@ -64,7 +66,7 @@ impl Attention<'_> {
         let group = heads / kv_heads;
         let (tokens, width) = (task.out.len(), group * head_dim);
         let position = task.span.position + task.first_row - task.span.rows.start;
-        let Sight { layer, window, sinks } = self.sight;
+        let Sight { layer, window, sinks, .. } = self.sight;
         let (window, sinks) = (window.unwrap_or(usize::MAX), sinks.map(|all| &all[task.kv_head * group..][..group]));
         let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
         let blocks = &self.step.batch.blocks(layer / layers)[task.span.blocks.clone()]

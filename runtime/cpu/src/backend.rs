@@ -269,7 +269,7 @@ impl Backend for Cpu {
                     }
                     self.kernels.rotate(values, &step.rotations[row * head_dim..][..head_dim]);
                 }
-                kernels.narrow_kv(&mut qkv[heads * head_dim..], narrowed);
+                kernels.narrow_kv(&mut qkv[heads * head_dim..], head_dim, narrowed);
             },
         );
         kv.store(&self.threads, &step.slots[layer / layers], layer % layers, &narrowed, kernels.rounds_inputs());

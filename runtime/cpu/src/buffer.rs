@@ -19,7 +19,7 @@ impl Allocation for Buffer {
 
 impl Buffer {
     pub(crate) fn new(max_rows: usize, width: usize) -> Result<Self> {
-        Ok(Self { values: Pages::zeroed(max_rows * width.next_multiple_of(LANES))?, rows: 0, width })
+        Ok(Self { values: Pages::huge(max_rows * width.next_multiple_of(LANES))?, rows: 0, width })
     }
 
     pub(crate) fn rows(&self) -> usize {

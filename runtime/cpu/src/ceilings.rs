@@ -47,7 +47,7 @@ impl Cpu {
 
     /// `bytes` should be as many as a step's weights, since a large cache holds a part of both.
     pub fn reading(&self, bytes: usize) -> Result<Reading> {
-        let mut values = Pages::zeroed(bytes.min(MAX_BYTES).next_multiple_of(PIECE_BYTES) / 4)?;
+        let mut values = Pages::huge(bytes.min(MAX_BYTES).next_multiple_of(PIECE_BYTES) / 4)?;
         values.fill(1.0);
         let mut ways = STREAMS.map(|streams| LINES_AHEAD.map(|ahead| (0.0, streams, ahead))).concat();
         for _ in 0..ROUNDS {

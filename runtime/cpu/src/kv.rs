@@ -3,7 +3,8 @@
 //! A block is contiguous and has a tile for each layer and KV head. A tile holds its keys dimension
 //! by dimension, so that one vector has all 16 tokens, and then its values token by token.
 //!
-//! For BF16 dot products the values are in BF16 instead, with those of two tokens side by side.
+//! For a set that multiplies pairs, the keys are integers instead, with two dimensions side by side, and the values are
+//! BF16, with those of two tokens side by side.
 
 use std::ops::Range;
 
@@ -40,7 +41,8 @@ impl Kv {
             )));
         }
         let tiles_per_block = layers * kv_heads;
-        let values = Pages::zeroed(blocks * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
+        // Huge pages speed up attention by less than steps would wait for the first touch of each.
+        let values = Pages::small(blocks * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
         Ok(Self { values, kv_heads, head_dim, tiles_per_block, written_blocks: 0 })
     }
 
@@ -107,15 +109,15 @@ impl Kv {
                 let (key_tile, value_tile) = block[range].split_at_mut(BLOCK_TOKENS * head_dim);
                 for &(&(_, slot), row) in tokens {
                     let [key, value] = [head, kv_heads + head].map(|index| &row[index * head_dim..][..head_dim]);
-                    let lines = key_tile.as_chunks_mut::<BLOCK_TOKENS>().0;
-                    lines.iter_mut().zip(key).for_each(|(line, key)| line[slot] = *key);
                     if in_pairs {
+                        store_key::<2>(key_tile, slot, key);
                         store_paired_value(
                             &mut value_tile.as_chunks_mut().0[slot / 2 * head_dim..],
                             slot % 2 == 1,
                             value,
                         );
                     } else {
+                        store_key::<1>(key_tile, slot, key);
                         value_tile[slot * head_dim..][..head_dim].copy_from_slice(value);
                     }
                 }
@@ -129,6 +131,11 @@ impl Kv {
 fn tile_in_block(block: usize, tile: usize, tiles: usize, head_dim: usize) -> Range<usize> {
     let (place, length) = ((tile + block) % tiles, 2 * BLOCK_TOKENS * head_dim);
     place * length..(place + 1) * length
+}
+
+fn store_key<const DIMENSIONS: usize>(tile: &mut [u16], slot: usize, key: &[u16]) {
+    let lines = tile.as_chunks_mut::<DIMENSIONS>().0.as_chunks_mut::<BLOCK_TOKENS>().0;
+    lines.iter_mut().zip(key.as_chunks().0).for_each(|(line, part)| line[slot] = *part);
 }
 
 /// Attention multiplies both of a pair, so what an earlier sequence left beside a last token must be a number.

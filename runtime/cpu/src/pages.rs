@@ -31,17 +31,30 @@ pub fn resident_bytes(memory: &[u8]) -> u64 {
 }
 
 impl<T: Pod> Pages<T> {
-    pub fn zeroed(length: usize) -> Result<Self> {
+    fn zeroed(length: usize) -> Result<Self> {
         let bytes = length * size_of::<T>();
         let map = MmapOptions::new()
             .len(bytes)
             .no_reserve_swap()
             .map_anon()
             .map_err(|error| DeviceError(format!("cannot allocate {bytes} bytes: {error}; lower --memory")))?;
-        // Decoding streams all weights each step, and small pages would miss the TLB all the way.
-        #[cfg(target_os = "linux")]
-        map.advise(memmap2::Advice::HugePage).ok();
         Ok(Self { map, element: PhantomData })
+    }
+
+    /// For what every step goes through, where small pages would miss the TLB all the way.
+    pub fn huge(length: usize) -> Result<Self> {
+        let pages = Self::zeroed(length)?;
+        #[cfg(target_os = "linux")]
+        pages.map.advise(memmap2::Advice::HugePage).ok();
+        Ok(pages)
+    }
+
+    /// Also where the system would use huge pages unasked.
+    pub fn small(length: usize) -> Result<Self> {
+        let pages = Self::zeroed(length)?;
+        #[cfg(target_os = "linux")]
+        pages.map.advise(memmap2::Advice::NoHugePage).ok();
+        Ok(pages)
     }
 
     /// Of the first `length` elements.

@@ -26,7 +26,7 @@ impl Allocation for Step {
 
 impl Step {
     pub(crate) fn new(shape: &AttentionShape, limits: StepLimits) -> Result<Self> {
-        let packed = Pages::zeroed(limits.rows * limits.widest_input.next_multiple_of(2 * LANES))?;
+        let packed = Pages::huge(limits.rows * limits.widest_input.next_multiple_of(2 * LANES))?;
         Ok(Self {
             shape: shape.clone(),
             has_experts: limits.has_experts,

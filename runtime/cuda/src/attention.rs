@@ -51,7 +51,7 @@ pub fn attend(
     step: &Step,
     qkv: &Buffer,
     kv: &Kv,
-    Sight { layer, window, sinks }: Sight<'_, Cuda>,
+    Sight { layer, window, sinks, .. }: Sight<'_, Cuda>,
     out: &mut Buffer,
 ) -> Result<()> {
     let (AttentionShape { layers, heads, kv_heads, head_dim, scale, .. }, kernels) = (&step.shape, &cuda.kernels);

@@ -3,7 +3,7 @@
 //! A score is one chain along the head's dimensions, and an output one chain along the positions.
 //! Positions that a query must not see weigh exactly zero, so the other queries of the task, which
 //! may reach further, change none of its bits. A set with BF16 dot products rounds the weights, and takes two positions
-//! at a time. Scores stay in F32, since their errors are exponentiated.
+//! at a time. BF16 is too coarse for scores, whose errors are exponentiated, so it has those from [integers](super::keys).
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 use std::array::from_fn;
@@ -13,6 +13,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use super::bf16::{accumulate, accumulate_pairs, round_all};
+use super::keys::{fix_key, fix_query, key_scales};
 use super::rows::{exponentiate, max, reduce, rough_exp2};
 use super::simd::{LANES, Simd, prefetch, tile_width, with_constant};
 
@@ -21,8 +22,8 @@ const MAX_TILE_WIDTH: usize = 4;
 const VALUE_BLOCKS: usize = 4;
 
 pub struct AttentionTask<'a> {
-    /// For consecutive tokens, `group` queries each.
-    pub queries: &'a [f32],
+    /// For consecutive tokens, `group` queries each. They are used up.
+    pub queries: &'a mut [f32],
     /// The KV tiles of consecutive blocks.
     pub tiles: &'a [&'a [u16]],
     pub head_dim: usize,
@@ -60,11 +61,17 @@ struct Product<'a, const PIECES: usize> {
 /// # Safety
 /// The CPU must have `S`'s features.
 #[inline(always)]
-pub unsafe fn narrow_kv<S: Simd>(both: &mut [f32], out: &mut [u16]) {
+pub unsafe fn narrow_kv<S: Simd>(both: &mut [f32], head_dim: usize, out: &mut [u16]) {
     both.iter_mut().for_each(|value| *value = value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
-    let in_f16 = if S::BF16_INPUT { both.len() / 2 } else { both.len() };
-    bytemuck::cast_slice_mut::<_, f16>(&mut out[..in_f16]).convert_from_f32_slice(&both[..in_f16]);
-    round_all::<S>(&both[in_f16..], &mut out[in_f16..]);
+    if S::BF16_INPUT {
+        let (keys, values) = both.split_at(both.len() / 2);
+        for (key, out) in keys.chunks_exact(head_dim).zip(out.chunks_exact_mut(head_dim)) {
+            fix_key(key, bytemuck::cast_slice_mut(out));
+        }
+        round_all::<S>(values, &mut out[keys.len()..]);
+    } else {
+        bytemuck::cast_slice_mut::<_, f16>(out).convert_from_f32_slice(both);
+    }
 }
 
 /// Turns scores into weights in BF16, which fill the first half of their place, and returns their sum.
@@ -93,6 +100,16 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
     assert!(length.div_ceil(LANES) == tiles.len() && scores.len() == rows * places && out.len() == queries.len());
     let tile = |block: usize| tiles[block.min(tiles.len() - 1)].as_ptr();
 
+    // The dimensions, or the positions, in one lane.
+    let links = 1 + usize::from(S::BF16_INPUT);
+    // What each query's scores count, and later the sum of its weights.
+    let mut factors = vec![scale; rows];
+    if S::BF16_INPUT {
+        for (query, factor) in queries.chunks_exact_mut(head_dim).zip(&mut factors) {
+            *factor *= fix_query(query);
+        }
+    }
+
     // The first values follow the last keys.
     let keys_or_values = |block: usize| match block.checked_sub(tiles.len()) {
         Some(beyond) => tile(beyond % VALUE_BLOCKS).wrapping_add(LANES * head_dim),
@@ -103,10 +120,10 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
             inputs: queries.as_ptr(),
             input_stride: head_dim,
             operands: &[from_fn(|column| tile(block + column))],
-            operand_stride: LANES,
+            operand_stride: links * LANES,
             upcoming: &[from_fn(|column| keys_or_values(block + MAX_TILE_WIDTH + column))],
-            piece_depth: head_dim,
-            depth: head_dim,
+            piece_depth: head_dim / links,
+            depth: head_dim / links,
             out: scores.as_mut_ptr().add(block * LANES),
             out_stride: places,
             resumes: false,
@@ -114,23 +131,20 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
         multiply::<S, _, false>(product, rows, MAX_TILE_WIDTH.min(tiles.len() - block));
     }
 
-    let mut totals = Vec::with_capacity(rows);
     for (row, scores) in scores.chunks_exact_mut(places).enumerate() {
         let end = position + row / group + 1;
         scores[..end.saturating_sub(window)].fill(f32::NEG_INFINITY);
         scores[end..].fill(f32::NEG_INFINITY);
-        let largest = max(scores);
+        let (largest, scale) = (max(scores), factors[row]);
         let of_sink = sinks.map_or(0.0, |sinks| (sinks[row % group] - largest * scale).exp());
         let total = if S::BF16_INPUT {
             weigh_in_bf16::<S>(scores, largest, scale)
         } else {
             exponentiate::<S>(scores, largest, scale)
         };
-        totals.push(total + of_sink);
+        factors[row] = total + of_sink;
     }
 
-    // The positions in one lane.
-    let links = 1 + usize::from(S::BF16_INPUT);
     for block in (0..tiles.len()).step_by(VALUE_BLOCKS) {
         for dimension in (0..head_dim).step_by(MAX_TILE_WIDTH * LANES) {
             let values = |first: usize| -> [_; VALUE_BLOCKS] {
@@ -153,7 +167,7 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
             multiply::<S, _, true>(product, rows, MAX_TILE_WIDTH.min((head_dim - dimension) / LANES));
         }
     }
-    for (out, total) in out.chunks_exact_mut(head_dim).zip(totals) {
+    for (out, total) in out.chunks_exact_mut(head_dim).zip(factors) {
         let scale = total.recip();
         for value in out {
             *value *= scale;
@@ -202,7 +216,7 @@ unsafe fn multiply_tile<
     product: &Product<'_, PIECES>,
     first: usize,
 ) -> usize {
-    let (out, in_pairs) = (product.out.add(first * LANES), OF_VALUES && S::BF16_INPUT);
+    let (out, in_pairs) = (product.out.add(first * LANES), S::BF16_INPUT);
     let mut sums = [[S::splat(0.0); WIDTH]; ROWS];
     if product.resumes {
         for row in 0..ROWS {
@@ -225,10 +239,26 @@ unsafe fn multiply_tile<
                 }
             }
             let inputs = product.inputs.add(start + index);
-            if in_pairs {
+            if in_pairs && !OF_VALUES {
+                for row in 0..ROWS {
+                    let input = inputs.add(row * product.input_stride).cast::<u32>().read();
+                    for column in 0..WIDTH {
+                        sums[row][column] = S::dot_integers(vectors[column], input, sums[row][column]);
+                    }
+                }
+            } else if in_pairs {
                 accumulate_pairs::<S, ROWS, WIDTH>(&mut sums, &vectors, inputs.cast(), product.input_stride);
             } else {
                 accumulate::<S, ROWS, WIDTH>(&mut sums, &vectors, inputs, product.input_stride);
+            }
+        }
+    }
+    if in_pairs && !OF_VALUES {
+        for column in 0..WIDTH {
+            let scales =
+                S::load(key_scales(product.operands[0][first + column].cast::<[u32; LANES]>().read()).as_ptr());
+            for row in 0..ROWS {
+                sums[row][column] = S::multiply_add(S::from_integers(sums[row][column]), scales, S::splat(0.0));
             }
         }
     }

@@ -7,6 +7,7 @@ mod ceilings;
 mod gemm;
 mod int16;
 mod int8;
+mod keys;
 mod narrow;
 mod rows;
 mod simd;
@@ -41,7 +42,7 @@ struct Table {
     int16: gemm::Products,
     int8: gemm::Products,
     attend: unsafe fn(AttentionTask<'_>),
-    narrow_kv: unsafe fn(&mut [f32], &mut [u16]),
+    narrow_kv: unsafe fn(&mut [f32], usize, &mut [u16]),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     norm: unsafe fn(&mut [f32], &[f32], f32),
     rotate: unsafe fn(&mut [f32], &[f32]),
@@ -82,7 +83,7 @@ macro_rules! table {
             int16: products!($int16<$simd>),
             int8: products!(int8::Int8<$simd>),
             attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
-            narrow_kv: entry!(attention::narrow_kv::<$simd>, [(values: &mut [f32], out: &mut [u16]) -> ()]),
+            narrow_kv: entry!(attention::narrow_kv::<$simd>, [(values: &mut [f32], head_dim: usize, out: &mut [u16]) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
             rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
@@ -162,7 +163,7 @@ impl Kernels {
         self.0.name
     }
 
-    /// Whether projections round their input to BF16, and attention its values and their weights.
+    /// Whether projections round their input to BF16, and attention takes everything in pairs of 16 bits.
     pub fn rounds_inputs(self) -> bool {
         self.0.rounds_inputs
     }
@@ -200,7 +201,7 @@ macro_rules! safe_entries {
 
 safe_entries! {
     attend(task: AttentionTask<'_>);
-    narrow_kv(values: &mut [f32], out: &mut [u16]);
+    narrow_kv(values: &mut [f32], head_dim: usize, out: &mut [u16]);
     add_scaled(sum: &mut [f32], values: &[f32], scale: f32);
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);
     rotate(head: &mut [f32], rotation: &[f32]);

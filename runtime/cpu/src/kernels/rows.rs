@@ -64,6 +64,11 @@ pub fn reduce(lanes: [f32; LANES], fold: impl Fn(f32, f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    reduce(fold_lanes(values, 0.0, |sum, value| sum + value * value), |sum, other| sum + other)
+}
+
+#[inline(always)]
 pub fn add_scaled(sum: &mut [f32], values: &[f32], scale: f32) {
     for (sum, value) in sum.iter_mut().zip(values) {
         *sum += value * scale;
@@ -72,8 +77,7 @@ pub fn add_scaled(sum: &mut [f32], values: &[f32], scale: f32) {
 
 #[inline(always)]
 pub fn norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
-    let squares: f32 = fold_lanes(values, 0.0, |sum, value| sum + value * value).iter().sum();
-    let scale = (squares / values.len() as f32 + epsilon).sqrt().recip();
+    let scale = (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt().recip();
     for (value, weight) in values.iter_mut().zip(weight) {
         *value = *value * scale * weight;
     }

@@ -1,5 +1,5 @@
 use rand::SeedableRng;
-use rouse_backend::{Batch, Token};
+use rouse_backend::{Batch, Sight, Token};
 
 use super::*;
 
@@ -16,7 +16,7 @@ fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<us
         let (mut input, mut out) = (upload(cpu, rows), buffer(cpu, rows.len(), width));
         cpu.stage(&mut step, &batch).unwrap();
         cpu.rope_and_store(&step, &mut input, None, &mut kv, 1).unwrap();
-        cpu.attend(&step, &input, &kv, rouse_backend::Sight { layer: 1, window, sinks: None }, &mut out).unwrap();
+        cpu.attend(&step, &input, &kv, Sight { layer: 1, window, sinks: None, is_last: false }, &mut out).unwrap();
         download(cpu, &out, width)
     };
     run(&vec![vec![f32::NAN; qkv[0].len()]; 112], 0);
@@ -75,4 +75,23 @@ fn attention_is_right_and_has_the_same_bits_however_the_sequence_is_chunked() {
             }
         }
     }
+}
+
+#[test]
+fn the_last_layer_attends_only_for_the_rows_that_are_sampled() {
+    let (cpu, shape) = (cpu(Kernels::available().next().unwrap(), 2), shape(8, 2, 64));
+    let (mut kv, mut step) = (cpu.kv(&(), &shape, 9..=9).unwrap(), step(&cpu, &shape, 112, 3));
+    let mut batch = Batch::default();
+    for (tokens, blocks, samples) in [(20, &BLOCKS[..2], 1), (9, &BLOCKS[2..3], 0), (11, &BLOCKS[3..4], 8)] {
+        batch.push(vec![Token::Known(0); tokens], 0, blocks, samples);
+    }
+    let mut input = upload(&cpu, &random_rows(&mut StdRng::seed_from_u64(4), 40, 12 * 64));
+    cpu.stage(&mut step, &batch).unwrap();
+    cpu.rope_and_store(&step, &mut input, None, &mut kv, 1).unwrap();
+    let [all, last] = [false, true].map(|is_last| {
+        let mut out = buffer(&cpu, 40, 8 * 64);
+        cpu.attend(&step, &input, &kv, Sight { layer: 1, window: None, sinks: None, is_last }, &mut out).unwrap();
+        download(&cpu, &out, 8 * 64)
+    });
+    assert!((0..40).filter(|row| all[*row] == last[*row]).eq(batch.sampled_rows()));
 }

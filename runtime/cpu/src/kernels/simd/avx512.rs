@@ -71,13 +71,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     /// Every CPU with the BF16 dot product has the one for integers too.
     #[inline(always)]
     unsafe fn dot_integers(weights: __m512, input: u32, sum: __m512) -> __m512 {
-        let (weights, input) = (_mm512_castps_si512(weights), _mm512_set1_epi32(input.cast_signed()));
-        let sum = _mm512_castps_si512(sum);
-        _mm512_castsi512_ps(if BF16 {
-            _mm512_dpwssd_epi32(sum, weights, input)
-        } else {
-            _mm512_add_epi32(sum, _mm512_madd_epi16(weights, input))
-        })
+        let input = _mm512_set1_epi32(input.cast_signed());
+        if BF16 {
+            return dot(weights, _mm512_castsi512_ps(input), sum);
+        }
+        let products = _mm512_madd_epi16(_mm512_castps_si512(weights), input);
+        _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum), products))
     }
 
     #[inline(always)]
@@ -113,7 +112,8 @@ impl Integers for Avx512<true> {
     }
 }
 
-/// In assembly, so that a tile's products stay in their order. Moved about, they need more registers than there are.
+/// In assembly, so that a tile's products stay in their order. Moved about, they need more registers than there are. The
+/// compiler would also split some into a multiplication and an addition.
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn dot(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
