@@ -58,9 +58,8 @@ where
     let count = options.rate * options.seconds;
     let (mut ticks, mut tasks) = (ticks(Duration::from_secs(1) / options.rate, count), JoinSet::new());
     for index in 0..count {
-        let request = send(index as usize);
         ticks.recv().await;
-        let sent = Instant::now();
+        let (request, sent) = (send(index as usize), Instant::now());
         tasks.spawn(async move { request.await.map(|()| sent.elapsed()) });
     }
     let mut times = tasks.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
