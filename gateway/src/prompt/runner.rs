@@ -1,6 +1,6 @@
 //! Answers a gateway's questions for prompts. Each is complete in itself, so any runner can take any.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, Read, Write};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -76,7 +76,17 @@ impl<'a> Question<'a> {
 
 pub fn send(mut out: impl Write, parts: &[&[u8]]) -> io::Result<()> {
     let lengths: Vec<u8> = parts.iter().flat_map(|part| part.len().to_ne_bytes()).collect();
-    out.write_all(&[&[&lengths[..]], parts].concat().concat())
+    let mut slices: Vec<_> = [&lengths[..]].into_iter().chain(parts.iter().copied()).map(IoSlice::new).collect();
+    let mut rest = &mut slices[..];
+    while !rest.is_empty() {
+        match out.write_vectored(rest) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => IoSlice::advance_slices(&mut rest, written),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 pub fn receive<const PARTS: usize>(mut input: impl Read) -> io::Result<[Vec<u8>; PARTS]> {
@@ -118,5 +128,40 @@ impl Runner {
         }
         let explanation = (!explains.is_empty()).then(|| serde_json::to_string(&variables).expect("it came from JSON"));
         Ok((prompt, explanation.unwrap_or_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Takes three bytes at a time, and is interrupted in between.
+    #[derive(Default)]
+    struct Narrow {
+        taken: Vec<u8>,
+        is_interrupted: bool,
+    }
+
+    impl Write for Narrow {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.is_interrupted ^= true;
+            if self.is_interrupted {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
+            self.taken.write(&bytes[..bytes.len().min(3)])
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn parts_arrive_whole_however_little_a_write_takes_or_sending_fails() {
+        let (parts, mut narrow) = (["", "a long one", "", "b", ""].map(str::as_bytes), Narrow::default());
+        send(&mut narrow, &parts).unwrap();
+        assert_eq!(receive::<5>(&narrow.taken[..]).unwrap(), parts);
+        let mut too_small = vec![0; narrow.taken.len() - 1];
+        assert_eq!(send(&mut too_small[..], &parts).unwrap_err().kind(), io::ErrorKind::WriteZero);
     }
 }

@@ -2,7 +2,7 @@
 //! that without ending the gateway.
 
 use std::io::{self, BufReader};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -29,6 +29,8 @@ const PATIENCE: Duration = Duration::from_millis(20);
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// A runner keeps the memory that it has once needed, so after more than this it is replaced.
 const LARGE_BYTES: usize = 1 << 20;
+/// Most questions and answers come in one read.
+const BUFFER_BYTES: usize = 64 << 10;
 
 fn limit(resource: Resource, wanted: usize) -> io::Result<()> {
     let maximum = getrlimit(resource).maximum;
@@ -46,21 +48,23 @@ fn limit_time(microseconds: usize) -> io::Result<()> {
     if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// Answers on standard input, which is a socket, until the gateway closes that.
+/// Answers until the gateway closes standard input. That and standard output are sockets.
 pub fn run_templates() -> io::Result<()> {
-    let mut socket = BufReader::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
+    let socket = |file: BorrowedFd<'_>| file.try_clone_to_owned().map(UnixStream::from);
+    let mut questions = BufReader::with_capacity(BUFFER_BYTES, socket(io::stdin().as_fd())?);
+    let answers = socket(io::stdout().as_fd())?;
     limit(Resource::Core, 0)?;
     let serve = move || {
         let mut runner = Runner::new();
-        while let Ok(parts) = receive(&mut socket) {
+        while let Ok(parts) = receive(&mut questions) {
             let question = Question(parts.each_ref().map(Vec::as_slice));
             limit_time(question.allowed(MICROSECONDS))?;
             limit(Resource::Data, STACK_BYTES + question.allowed(MEMORY_BYTES))?;
             let answer = runner.answer(&question);
             limit(Resource::Data, usize::MAX).and(limit_time(0))?;
             match answer {
-                Ok((prompt, explanation)) => send(socket.get_ref(), &[&[], prompt.as_bytes(), explanation.as_bytes()])?,
-                Err(refusal) => send(socket.get_ref(), &[&serde_json::to_vec(&refusal)?, &[], &[]])?,
+                Ok((prompt, explanation)) => send(&answers, &[&[], prompt.as_bytes(), explanation.as_bytes()])?,
+                Err(refusal) => send(&answers, &[&serde_json::to_vec(&refusal)?, &[], &[]])?,
             }
         }
         Ok(())
@@ -71,7 +75,9 @@ pub fn run_templates() -> io::Result<()> {
 
 struct Process {
     child: Child,
-    socket: BufReader<UnixStream>,
+    /// Each way has its own socket. A read wakes all who wait on the writer's, also one who waits to read.
+    questions: UnixStream,
+    answers: BufReader<UnixStream>,
 }
 
 impl Process {
@@ -79,17 +85,17 @@ impl Process {
         // This is still the running program after an upgrade has replaced its file.
         let own = PathBuf::from("/proc/self/exe");
         let mut command = Command::new(if own.exists() { own } else { std::env::current_exe()? });
-        let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(TIMEOUT)).and(socket.set_write_timeout(Some(TIMEOUT)))?;
+        let ((questions, input), (answers, output)) = (UnixStream::pair()?, UnixStream::pair()?);
+        answers.set_read_timeout(Some(TIMEOUT)).and(questions.set_write_timeout(Some(TIMEOUT)))?;
         command.arg0("rouse").arg(TEMPLATES_COMMAND).env_remove("RUST_BACKTRACE");
         // In a group of its own it misses a terminal's Ctrl-C, after which the gateway still finishes its requests.
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
-        Ok(Self { child: command.spawn()?, socket: BufReader::new(socket) })
+        command.stdin(OwnedFd::from(input)).stdout(OwnedFd::from(output)).stderr(Stdio::null()).process_group(0);
+        Ok(Self { child: command.spawn()?, questions, answers: BufReader::with_capacity(BUFFER_BYTES, answers) })
     }
 
     fn ask(&mut self, question: &Question<'_>) -> io::Result<Answer> {
-        send(self.socket.get_ref(), &question.0)?;
-        let [refusal, prompt, explanation] = receive(&mut self.socket)?;
+        send(&self.questions, &question.0)?;
+        let [refusal, prompt, explanation] = receive(&mut self.answers)?;
         let text = |bytes| String::from_utf8(bytes).map_err(io::Error::other);
         Ok(if refusal.is_empty() {
             Ok((text(prompt)?, text(explanation)?))
