@@ -50,9 +50,15 @@ async fn a_template_past_a_limit_fails_its_request_alone() {
     assert!(server.post(CHAT, asking("words", 1 << 20)).await.text().await.unwrap().len() < 1000);
     assert!(server.peak_mebibytes() < 200 && server.worker().await.is_none());
 
-    let slow = server.refuses(CHAT, asking("time", 10_000), 400, "its limit of time");
-    let usual = asking("", 0);
-    tokio::select! { biased; () = slow => panic!("the other request has waited"), _ = server.answer("/tokenize", &usual) => {} }
+    let kept = std::thread::available_parallelism().unwrap().get().min(8);
+    let slow = (0..=kept).map(|_| Box::pin(server.refuses(CHAT, asking("time", 10_000), 400, "its limit of time")));
+    let usual = async {
+        while runners(&server).len() <= kept {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
+        server.answer("/tokenize", &asking("", 0)).await
+    };
+    tokio::select! { biased; _ = futures::future::select_all(slow) => panic!("the other request has waited"), _ = usual => {} }
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 mod adapt;
 mod habits;
 mod pieces;
+mod places;
 pub mod python_json;
 mod python_text;
 mod renderer;

@@ -7,11 +7,12 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
+use super::places::Places;
 use super::renderer::Refusal;
 use super::runner::{Allowance, Answer, Question, Runner, receive, send};
 use super::template::Runners;
@@ -23,7 +24,7 @@ pub const TEMPLATES_COMMAND: &str = "run-templates";
 const STACK_BYTES: usize = 16 << 20;
 const MEMORY_BYTES: Allowance = Allowance { base: 64 << 20, per_byte: 96, most: usize::MAX };
 const MICROSECONDS: Allowance = Allowance { base: 2_000_000, per_byte: 2, most: usize::MAX };
-/// When all runners have been busy for this long, another is started, so that a slow template delays no other.
+/// When every runner has been on one question for this long, another is started, so that slow templates hold up no other for long.
 const PATIENCE: Duration = Duration::from_millis(20);
 /// For a runner that has been frozen.
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -116,16 +117,15 @@ impl Drop for Process {
 }
 
 pub struct Sandbox {
-    /// Each has a place for a process, which is empty until one is needed.
-    free: Mutex<Vec<Option<Process>>>,
-    freed: Condvar,
+    /// Each is empty until a process is needed.
+    places: Places<Option<Process>>,
 }
 
 impl Sandbox {
     pub fn new() -> Arc<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from).min(8);
         let free = (1..cores).map(|_| None).chain([Process::start().ok()]).collect();
-        Arc::new(Self { free: Mutex::new(free), freed: Condvar::new() })
+        Arc::new(Self { places: Places::new(free, PATIENCE) })
     }
 
     fn ask_in(place: &mut Option<Process>, question: &Question<'_>) -> Result<Answer, ApiError> {
@@ -152,13 +152,6 @@ impl Sandbox {
 
 impl Runners for Sandbox {
     fn ask(&self, question: &Question<'_>) -> Result<Answer, ApiError> {
-        let lock = || self.free.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.freed.wait_timeout_while(lock(), PATIENCE, |free| free.is_empty());
-        let taken = { waited }.unwrap_or_else(PoisonError::into_inner).0.pop();
-        let Some(mut place) = taken else { return Self::ask_in(&mut None, question) };
-        let answer = Self::ask_in(&mut place, question);
-        lock().push(place);
-        self.freed.notify_one();
-        answer
+        self.places.with(|place| Self::ask_in(place, question))
     }
 }
