@@ -11,6 +11,10 @@ fn shares(&Figures { ceilings, decode, prefill, .. }: &Figures) -> [f64; 2] {
     [decode.0 * decode.1 as f64 / ceilings.memory, prefill.0 * prefill.1 as f64 / ceilings.products]
 }
 
+fn sustained_share(&Figures { prefill, sustained_products, .. }: &Figures) -> Option<f64> {
+    Some(prefill.0 * prefill.1 as f64 / sustained_products?)
+}
+
 fn wake_share(figures: &Figures, wake: &WakeTime) -> Option<f64> {
     Some(figures.weights_bytes as f64 / wake.serving_seconds / figures.ceilings.upload?)
 }
@@ -40,10 +44,16 @@ pub fn json(shape: &str, figures: &Figures) -> Value {
             "memory_bytes_per_second": ceilings.memory,
             "upload_bytes_per_second": ceilings.upload,
             "operations_per_second": ceilings.products,
+            "sustained_operations_per_second": figures.sustained_products,
         },
         "decode": {"context": load.context, "tokens_per_second": decode.0, "share_of_memory": of_memory},
         "batch": {"streams": load.batch, "context": load.context, "tokens_per_second": figures.batch},
-        "prefill": {"prompt_tokens": figures.prompt_tokens, "tokens_per_second": prefill.0, "share_of_products": of_products},
+        "prefill": {
+            "prompt_tokens": figures.prompt_tokens,
+            "tokens_per_second": prefill.0,
+            "share_of_products": of_products,
+            "share_of_sustained_products": sustained_share(figures),
+        },
         "wakes": figures.wakes.iter().map(wake).collect::<Map<_, _>>(),
         "park_seconds": figures.park_seconds,
         "memory": figures.memory.as_ref().map(memory),
@@ -65,6 +75,10 @@ pub fn rows(figures: &Figures) -> Vec<[String; 3]> {
         ],
         [format!("prefill, {} tokens", figures.prompt_tokens), rate(prefill.0), products],
     ];
+    rows.extend(sustained_share(figures).zip(figures.sustained_products).map(|(share, speed)| {
+        let beside = format!("{} of the {:.0} G that it kept up just before and after", percent(share), speed / 1e9);
+        [String::new(), String::new(), beside]
+    }));
     rows.extend(figures.wakes.iter().map(|it| {
         let times = format!("{}, first token {}", seconds(it.serving_seconds), seconds(it.first_token_seconds));
         let share =

@@ -137,6 +137,7 @@ async fn the_doctor_checks_and_measures_a_gpu() {
         0.0 < figure("/memory/measured_bytes") && figure("/memory/measured_bytes") <= figure("/memory/predicted_bytes")
     );
     assert_eq!(figure("/memory/parked_bytes"), 0.0);
+    assert_eq!(report["bench"].pointer("/prefill/share_of_sustained_products"), Some(&Value::Null));
 }
 
 #[tokio::test]
@@ -165,6 +166,11 @@ async fn the_doctor_measures_the_cpu_when_it_is_asked_to() {
     let report: Value = serde_json::Deserializer::from_str(&output).into_iter().next().unwrap().unwrap();
     let (bench, is_positive) = (&report["bench"], |value: &Value| value.as_f64() > Some(0.0));
     assert!(is_positive(&bench["decode"]["share_of_memory"]) && is_positive(&bench["prefill"]["share_of_products"]));
+    let operations = |share: &str, ceiling: &str| {
+        bench["prefill"][share].as_f64().unwrap() * bench["ceilings"][ceiling].as_f64().unwrap()
+    };
+    let sustained = operations("share_of_sustained_products", "sustained_operations_per_second");
+    assert!((sustained / operations("share_of_products", "operations_per_second") - 1.0).abs() < 1e-9, "{bench}");
     assert!(bench["batch"]["streams"] == 8 && bench["memory"].is_null(), "{bench}");
 }
 

@@ -10,8 +10,8 @@ use crate::kernels::read;
 use crate::pages::Pages;
 
 const ROUNDS: usize = 7;
-/// Of the way of reading that has proved best.
-const READING_TIME: Duration = Duration::from_secs(1);
+/// Of a rate that changes with the load of a host.
+const MEAN_TIME: Duration = Duration::from_secs(1);
 /// CPUs differ in how many at once they read fastest, and in how far ahead they should be told of a line.
 const STREAMS: [usize; 4] = [1, 2, 4, 8];
 const LINES_AHEAD: [usize; 3] = [0, 6, 16];
@@ -61,24 +61,36 @@ impl Cpu {
 
     /// The bytes a second that it keeps up just now. Other machines on the host have a share of the memory, which changes.
     pub fn bandwidth(&self, Reading { values, streams, ahead }: &Reading) -> f64 {
-        let (started, mut times) = (Instant::now(), Vec::new());
-        while started.elapsed() < READING_TIME || times.is_empty() {
-            times.push(self.seconds_per_byte(values, *streams, *ahead));
-        }
-        times.len() as f64 / times.into_iter().sum::<f64>()
+        mean_rate(|| self.seconds_per_byte(values, *streams, *ahead))
     }
 
-    /// The peak of products is that of the best round, since other work can only slow one down.
-    pub fn ceilings(&self, bytes: usize, has_experts: bool) -> Result<Ceilings> {
-        let memory = self.bandwidth(&self.reading(bytes)?);
+    /// Of one round.
+    fn products(&self, has_experts: bool) -> f64 {
         let (kernels, format) = match has_experts {
             true => (self.kernels.unrounded(), Format::Bf16),
             false => (self.kernels, self.kernels.usual_format()),
         };
-        let churn = |_| kernels.churn(format, 1 << 17);
-        let round = |_| self.rate(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &churn);
-        let started = Instant::now();
-        let rounds = (0..).take_while(|done| *done < ROUNDS || started.elapsed() < PRODUCT_TIME);
-        Ok(Ceilings { memory, upload: None, products: rounds.map(round).fold(0.0, f64::max) })
+        self.rate(PRODUCT_TASKS_PER_THREAD * self.threads.count(), &|_| kernels.churn(format, 1 << 17))
     }
+
+    /// The operations a second that it keeps up just now. Other machines on the host may have a share of each core.
+    pub fn sustained_products(&self, has_experts: bool) -> f64 {
+        mean_rate(|| self.products(has_experts).recip())
+    }
+
+    /// The peak of products is that of the best round, since other work can only slow one down.
+    pub fn ceilings(&self, bytes: usize, has_experts: bool) -> Result<Ceilings> {
+        let (memory, started) = (self.bandwidth(&self.reading(bytes)?), Instant::now());
+        let rounds = (0..).take_while(|done| *done < ROUNDS || started.elapsed() < PRODUCT_TIME);
+        Ok(Ceilings { memory, upload: None, products: rounds.map(|_| self.products(has_experts)).fold(0.0, f64::max) })
+    }
+}
+
+/// Over rounds of equal work, each of which returns its seconds for one unit.
+fn mean_rate(round: impl Fn() -> f64) -> f64 {
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while started.elapsed() < MEAN_TIME || times.is_empty() {
+        times.push(round());
+    }
+    times.len() as f64 / times.into_iter().sum::<f64>()
 }

@@ -47,6 +47,8 @@ pub struct Figures {
     pub decode: (f64, u64),
     /// Tokens per second, and the operations of each token's projections.
     pub prefill: (f64, u64),
+    /// The operations a second that the device kept up just before and after that, if they change with a host's load.
+    pub sustained_products: Option<f64>,
     pub prompt_tokens: u32,
     /// Tokens per second.
     pub batch: f64,
@@ -179,7 +181,9 @@ pub async fn bench<B: Gauged>(
     let prompt_tokens = PROMPTS * load.context;
     let (warm_up, prompts) = (run.prompts(1, prompt_tokens), run.prompts(PROMPTS, prompt_tokens));
     run.prefill(&warm_up).await?;
+    let before = backend.sustained_products_for(&config);
     let prefill = run.prefill(&prompts).await?;
+    let sustained_products = before.zip(backend.sustained_products_for(&config)).map(|(a, b)| a.midpoint(b));
     // Measuring takes as much memory as the weights. Without that to spare, the bandwidth from before the load counts.
     let has_room = plan.room_tokens(available.saturating_sub(plan.weights_bytes)) >= kv_tokens;
     let alone = Load { batch: 1, ..load };
@@ -213,6 +217,7 @@ pub async fn bench<B: Gauged>(
         weights_bytes: plan.weights_bytes,
         decode: (single, 2 * (in_layers + values(parts.head.matrix))),
         prefill: (prefill, 2 * for_prompts),
+        sustained_products,
         prompt_tokens,
         batch,
         wakes: [parked, cached, remote],

@@ -10,6 +10,8 @@ pub trait Gauged: Backend {
     fn ceilings_for(&self, config: &Config, weights_bytes: u64) -> Result<Ceilings>;
     /// If the bytes a second from its memory change with the load of a host: what measures them when it is called.
     fn bandwidth_gauge(&self, weights_bytes: u64) -> Result<Option<impl Fn() -> f64>>;
+    /// If its operations a second change in that way: how many it keeps up just now.
+    fn sustained_products_for(&self, config: &Config) -> Option<f64>;
     /// By all processes, if it has memory of its own.
     fn device_bytes(&self) -> Result<Option<u64>>;
     /// Whether a parked model of this size is ready to wake at full speed.
@@ -24,6 +26,10 @@ impl Gauged for Cpu {
     fn bandwidth_gauge(&self, weights_bytes: u64) -> Result<Option<impl Fn() -> f64>> {
         let reading = self.reading(weights_bytes as usize)?;
         Ok(Some(move || self.bandwidth(&reading)))
+    }
+
+    fn sustained_products_for(&self, config: &Config) -> Option<f64> {
+        Some(self.sustained_products(config.experts.is_some()))
     }
 
     fn device_bytes(&self) -> Result<Option<u64>> {
@@ -42,6 +48,10 @@ impl Gauged for Cuda {
 
     fn bandwidth_gauge(&self, _: u64) -> Result<Option<impl Fn() -> f64>> {
         Ok(None::<fn() -> f64>)
+    }
+
+    fn sustained_products_for(&self, _: &Config) -> Option<f64> {
+        None
     }
 
     fn device_bytes(&self) -> Result<Option<u64>> {
