@@ -15,6 +15,7 @@ use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 
 use crate::blocking;
+use crate::dialect::Thinking;
 use crate::error::ApiError;
 use crate::prompt::{Recipe, Runners, Sandbox, Template, Tokenizer};
 use crate::queue::Queues;
@@ -47,6 +48,11 @@ impl Frontend {
         let vocabulary = vocabulary.map_err(|error| error.to_string())?.unwrap_or_default();
         let damaged = |error| format!("tokenizer.json is damaged: {error}; replace it, then restart Rouse");
         Ok(Self { id: crate::new_id(""), tokenizer: Tokenizer::new(tokenizer).map_err(damaged)?, vocabulary, template })
+    }
+
+    /// How the reply to this prompt may begin with reasoning.
+    pub fn thinking_after(&self, prompt: &str) -> Option<Thinking> {
+        self.template.reasoning?.after(prompt, &self.vocabulary)
     }
 }
 

@@ -37,7 +37,7 @@ use rouse_api::peers::{Dialer, Role};
 use rouse_api::rpc::pool_client::PoolClient;
 pub use rouse_grammar::THREAD_STACK_BYTES;
 use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use tokio::task::{JoinError, JoinSet};
 use tonic::transport::Channel;
 
 use crate::error::ApiError;
@@ -124,9 +124,18 @@ impl Gateway {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .unwrap_or_else(|_| Err(ApiError::internal("preparing the request broke off")))
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(broke_off)
+}
+
+/// As [`blocking`] work does, this goes on to its end even if its client hangs up.
+async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::spawn(Box::pin(work)).await.unwrap_or_else(broke_off)
+}
+
+fn broke_off<T>(_: JoinError) -> Result<T, ApiError> {
+    Err(ApiError::internal("preparing the request broke off"))
 }
 
 /// A random id of 24 hex digits after `prefix`.

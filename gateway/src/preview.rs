@@ -27,7 +27,7 @@ impl Preview {
             let mut body = Body::parse(request, Protocol::OpenAi)?;
             body.modernise()?;
             let (tools, _) = body.rules(Api::Chat, &self.frontend, &self.toolsets, "")?;
-            self.frontend.template.prompt(body.marked(&self.frontend, &tools.shown)?, true)
+            self.frontend.template.explain(&body.marked(&self.frontend)?, &tools.shown)
         };
         let (prompt, variables) = render().map_err(|error| error.message)?;
         let variables = serde_json::from_str(&unmark(&variables));

@@ -1,6 +1,7 @@
 //! A checkpoint's chat template is untrusted code.
 
 use std::fs;
+use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -44,8 +45,10 @@ async fn a_template_past_a_limit_fails_its_request_alone() {
     for (what, within, beyond) in
         [("instructions", 20, 1000), ("memory", 12, 40), ("time", 1, 10_000), ("output", 9, 3 << 20)]
     {
-        server.refuses("/tokenize", asking(what, beyond), 400, &format!("its limit of {what}")).await;
-        server.answer("/tokenize", &asking(what, within)).await;
+        for path in ["/tokenize", CHAT] {
+            server.refuses(path, asking(what, beyond), 400, &format!("its limit of {what}")).await;
+            server.answer("/tokenize", &asking(what, within)).await;
+        }
     }
     assert!(server.post(CHAT, asking("words", 1 << 20)).await.text().await.unwrap().len() < 1000);
     assert!(server.peak_mebibytes() < 200 && server.worker().await.is_none());
@@ -54,7 +57,7 @@ async fn a_template_past_a_limit_fails_its_request_alone() {
     let slow = (0..=kept).map(|_| Box::pin(server.refuses(CHAT, asking("time", 10_000), 400, "its limit of time")));
     let usual = async {
         while runners(&server).len() <= kept {
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
         server.answer("/tokenize", &asking("", 0)).await
     };
@@ -76,6 +79,54 @@ async fn a_template_that_is_too_long_or_too_much_to_compile_leaves_completions_w
 }
 
 #[tokio::test]
+async fn a_chat_has_the_same_reply_however_much_of_it_is_known_and_however_long_it_is() {
+    let (server, _folder) = long_server(&[]).await;
+    let tools =
+        json!([{"type": "function", "function": {"name": "now"}}, {"type": "function", "function": {"name": "later"}}]);
+    let named = json!({"type": "function", "function": {"name": "later"}});
+    for (words, more) in [
+        (1, json!({})),
+        (2, json!({"tools": tools})),
+        (3, json!({"tools": tools, "tool_choice": named})),
+        (4, json!({"guided_choice": ["yes", "no"]})),
+        (100, json!({"tools": tools})),
+    ] {
+        let request = with(chat(more), json!({"messages": [{"role": "user", "content": " weather".repeat(words)}]}));
+        let long = with(request.clone(), json!({"ignored": " ".repeat(20_000)}));
+        let mut replies = Vec::new();
+        for request in [&request, &request, &long] {
+            let reply = server.answer(CHAT, request).await;
+            let parts =
+                ["/choices/0/message/content", "/choices/0/message/tool_calls/0/function", "/usage/total_tokens"];
+            replies.push(parts.map(|part| reply.pointer(part).cloned()));
+        }
+        assert!(replies.iter().all(|reply| *reply == replies[2]), "{replies:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_runner_that_stalls_holds_up_no_other_request_and_its_answer_reaches_no_other() {
+    let server = Server::tiny(&[]).await;
+    let count = async |text: &str| {
+        let request = chat(json!({"messages": [{"role": "user", "content": text}]}));
+        let counted = server.answer(CHAT, &request).await["usage"]["prompt_tokens"].clone();
+        assert_eq!(counted, server.answer("/tokenize", &request).await["count"]);
+    };
+    count("Hi").await;
+    let [stalled] = runners(&server)[..] else { panic!("there is not just one") };
+    signal(stalled, Signal::STOP);
+    let given_up =
+        tokio::time::timeout(Duration::from_millis(500), count("One that is far longer than the others")).await;
+    // Connections are spread over the threads.
+    futures::future::join_all(["a", "a b", "a b c", "a b c d"].map(count)).await;
+    signal(stalled, Signal::CONT);
+    assert!(given_up.is_err());
+    for text in ["b", "b c", "b c d"] {
+        count(text).await;
+    }
+}
+
+#[tokio::test]
 async fn a_runner_that_is_killed_costs_no_request_and_none_outlives_its_server() {
     let mut server = Server::tiny(&[]).await;
     let tokens = server.answer("/tokenize", &chat(json!({}))).await;
@@ -83,7 +134,10 @@ async fn a_runner_that_is_killed_costs_no_request_and_none_outlives_its_server()
     signal(first, Signal::KILL);
     assert_eq!(server.answer("/tokenize", &chat(json!({}))).await, tokens);
     let [second] = runners(&server)[..] else { panic!("there is not just one") };
+    signal(second, Signal::KILL);
+    assert_eq!(server.answer(CHAT, &chat(json!({}))).await["usage"]["prompt_tokens"], tokens["count"]);
+    let [third] = runners(&server)[..] else { panic!("there is not just one") };
     server.child.kill().await.unwrap();
-    let is_gone = async || fs::read(format!("/proc/{second}/cmdline")).unwrap_or_default().is_empty().then_some(());
+    let is_gone = async || fs::read(format!("/proc/{third}/cmdline")).unwrap_or_default().is_empty().then_some(());
     eventually("it to exit", is_gone).await;
 }

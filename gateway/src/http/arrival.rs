@@ -14,13 +14,11 @@ use tokio::time::timeout;
 use crate::admission::Pass;
 use crate::error::ApiError;
 use crate::protocol::Protocol;
-use crate::request::Body;
+use crate::request::{Body, SHORT_BODY_BYTES};
 use crate::{State, blocking};
 
 /// About two million tokens of text. Beyond it: 413.
 const MAX_BODY_BYTES: usize = 8 << 20;
-/// A body up to this size is parsed in less time than it takes to hand it to another thread and back.
-const MAX_INLINE_BYTES: usize = 16 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Arrival {
@@ -45,7 +43,7 @@ pub async fn receive(
         ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message)
     };
     let (pass, content) = timeout(BODY_TIMEOUT, read(state.admission.admit(key), incoming)).await.map_err(late)??;
-    let mut body = if content.len() <= MAX_INLINE_BYTES {
+    let mut body = if content.len() <= SHORT_BODY_BYTES {
         Body::parse(&content, protocol)?
     } else {
         let (turn, content) = (pass.turn(content.len()).await, content.clone());

@@ -16,6 +16,6 @@ mod words;
 
 pub use renderer::Recipe;
 pub use runner::Labelled;
-pub use sandbox::{Sandbox, TEMPLATES_COMMAND, run_templates};
+pub use sandbox::{Asked, Sandbox, TEMPLATES_COMMAND, run_templates};
 pub use template::{Conversation, Runners, Template};
 pub use tokenizer::{Tokenizer, unmark};

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 struct State<T> {
@@ -18,9 +18,13 @@ struct State<T> {
 }
 
 impl<T: Default> State<T> {
+    fn take_free(&mut self, now: Instant) -> Option<T> {
+        self.free.pop().inspect(|_| self.last_taken = now)
+    }
+
     /// If none is free, this joins the line, and one will come by the error.
     fn take(&mut self, now: Instant) -> Result<T, Receiver<T>> {
-        self.free.pop().inspect(|_| self.last_taken = now).ok_or_else(|| {
+        self.take_free(now).ok_or_else(|| {
             let (sender, receiver) = mpsc::channel();
             self.line.push_back(sender);
             receiver
@@ -53,10 +57,23 @@ impl<T: Default> State<T> {
 
 pub struct Places<T>(Mutex<State<T>>);
 
+/// It goes back when it is dropped.
+pub struct Taken<T: Default> {
+    pub place: T,
+    places: Arc<Places<T>>,
+}
+
+impl<T: Default> Drop for Taken<T> {
+    fn drop(&mut self) {
+        // Dropping one may take time, and so comes after the lock's release.
+        let _surplus = self.places.state().put_back(std::mem::take(&mut self.place), Instant::now());
+    }
+}
+
 impl<T: Default> Places<T> {
     /// The last is taken first.
-    pub fn new(free: Vec<T>, patience: Duration) -> Self {
-        Self(State { free, line: VecDeque::new(), spares: 0, last_taken: Instant::now(), patience }.into())
+    pub fn new(free: Vec<T>, patience: Duration) -> Arc<Self> {
+        Self(State { free, line: VecDeque::new(), spares: 0, last_taken: Instant::now(), patience }.into()).into()
     }
 
     fn state(&self) -> MutexGuard<'_, State<T>> {
@@ -73,13 +90,15 @@ impl<T: Default> Places<T> {
     }
 
     /// Blocks until there is a place.
-    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+    pub fn take(self: &Arc<Self>) -> Taken<T> {
         let taken = self.state().take(Instant::now());
-        let mut place = taken.unwrap_or_else(|coming| self.wait(coming));
-        let outcome = work(&mut place);
-        // Dropping one may take time, and so comes after the lock's release.
-        let _surplus = self.state().put_back(place, Instant::now());
-        outcome
+        Taken { place: taken.unwrap_or_else(|coming| self.wait(coming)), places: self.clone() }
+    }
+
+    /// None is free while anybody is in line.
+    pub fn take_free(self: &Arc<Self>) -> Option<Taken<T>> {
+        let place = self.state().take_free(Instant::now())?;
+        Some(Taken { place, places: self.clone() })
     }
 }
 
@@ -91,7 +110,8 @@ mod tests {
 
     /// With one place, which has been taken at time 0, and so many in line. A new place is 0.
     fn crowded(count: usize) -> (State<u8>, Vec<Receiver<u8>>, impl Fn(u64) -> Instant) {
-        let (mut state, start) = (Places::new(vec![1], PATIENCE).0.into_inner().unwrap(), Instant::now());
+        let places = Arc::into_inner(Places::new(vec![1], PATIENCE)).unwrap();
+        let (mut state, start) = (places.0.into_inner().unwrap(), Instant::now());
         assert_eq!(state.take(start).unwrap(), 1);
         let line = (0..count).map(|_| state.take(start).unwrap_err()).collect();
         (state, line, move |milliseconds| start + Duration::from_millis(milliseconds))
@@ -127,7 +147,10 @@ mod tests {
     #[test]
     fn work_that_is_stuck_holds_up_no_other_for_good() {
         let places = Places::new(vec![1], PATIENCE);
-        assert_eq!(places.with(|first| [*first, places.with(|second| *second)]), [1, 0]);
+        let first = places.take_free().unwrap();
+        assert!(places.take_free().is_none());
+        assert_eq!([first.place, places.take().place], [1, 0]);
+        drop(first);
         assert_eq!(places.state().free.len(), 1);
     }
 
@@ -140,7 +163,7 @@ mod tests {
         };
         std::thread::scope(|scope| {
             for _ in 0..8 {
-                scope.spawn(|| (0..200).for_each(|_| places.with(add)));
+                scope.spawn(|| (0..200).for_each(|_| add(&mut places.take().place)));
             }
         });
         assert_eq!(places.state().free, [1600]);

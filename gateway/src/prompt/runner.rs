@@ -97,6 +97,13 @@ pub fn receive<const PARTS: usize>(mut input: impl Read) -> io::Result<[Vec<u8>;
     Ok(parts)
 }
 
+/// Whether [`receive`] would find all that it needs in these bytes.
+pub fn is_whole<const PARTS: usize>(bytes: &[u8]) -> bool {
+    let Some((lengths, parts)) = bytes.split_at_checked(PARTS * size_of::<usize>()) else { return false };
+    let mut lengths = lengths.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
+    lengths.try_fold(parts.len(), usize::checked_sub).is_some()
+}
+
 /// Only a call's arguments, which were text in the request, can be too deep for this.
 fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Refusal> {
     serde_json::from_slice(text).map_err(|_| Refusal::Excess("nesting".into()))
@@ -161,6 +168,8 @@ mod tests {
         let (parts, mut narrow) = (["", "a long one", "", "b", ""].map(str::as_bytes), Narrow::default());
         send(&mut narrow, &parts).unwrap();
         assert_eq!(receive::<5>(&narrow.taken[..]).unwrap(), parts);
+        let whole = (0..=narrow.taken.len()).filter(|end| is_whole::<5>(&narrow.taken[..*end]));
+        assert!(whole.eq([narrow.taken.len()]));
         let mut too_small = vec![0; narrow.taken.len() - 1];
         assert_eq!(send(&mut too_small[..], &parts).unwrap_err().kind(), io::ErrorKind::WriteZero);
     }

@@ -1,7 +1,7 @@
 //! Templates run in processes of their own. One line of Jinja can ask for gigabytes, and only the kernel can refuse
 //! that without ending the gateway.
 
-use std::io::{self, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -11,10 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
-use super::places::Places;
+use super::places::{Places, Taken};
 use super::renderer::Refusal;
-use super::runner::{Allowance, Answer, Question, Runner, receive, send};
+use super::runner::{Allowance, Answer, Question, Runner, is_whole, receive, send};
 use super::template::Runners;
 use crate::error::ApiError;
 
@@ -30,7 +32,7 @@ const PATIENCE: Duration = Duration::from_millis(20);
 const TIMEOUT: Duration = Duration::from_secs(120);
 /// A runner keeps the memory that it has once needed, so after more than this it is replaced.
 const LARGE_BYTES: usize = 1 << 20;
-/// Most questions and answers come in one read.
+/// Most questions and answers come in one read. An empty socket takes this much without a wait.
 const BUFFER_BYTES: usize = 64 << 10;
 
 fn limit(resource: Resource, wanted: usize) -> io::Result<()> {
@@ -95,7 +97,10 @@ impl Process {
     }
 
     fn ask(&mut self, question: &Question<'_>) -> io::Result<Answer> {
-        send(&self.questions, &question.0)?;
+        send(&self.questions, &question.0).and_then(|()| self.answer())
+    }
+
+    fn answer(&mut self) -> io::Result<Answer> {
         let [refusal, prompt, explanation] = receive(&mut self.answers)?;
         let text = |bytes| String::from_utf8(bytes).map_err(io::Error::other);
         Ok(if refusal.is_empty() {
@@ -118,7 +123,7 @@ impl Drop for Process {
 
 pub struct Sandbox {
     /// Each is empty until a process is needed.
-    places: Places<Option<Process>>,
+    places: Arc<Places<Option<Process>>>,
 }
 
 impl Sandbox {
@@ -127,31 +132,77 @@ impl Sandbox {
         let free = (1..cores).map(|_| None).chain([Process::start().ok()]).collect();
         Arc::new(Self { places: Places::new(free, PATIENCE) })
     }
+}
 
-    fn ask_in(place: &mut Option<Process>, question: &Question<'_>) -> Result<Answer, ApiError> {
-        let is_new = place.is_none();
-        let no_start = |error| ApiError::internal(format!("cannot start a process for the chat template: {error}"));
-        let mut process = place.take().map_or_else(Process::start, Ok).map_err(no_start)?;
-        if let Ok(answer) = process.ask(question) {
-            *place = (question.bytes() <= LARGE_BYTES).then_some(process);
-            return Ok(answer);
-        }
-        let status = process.end();
-        match status.and_then(|status| Signal::from_named_raw(status.signal()?)) {
-            Some(Signal::PROF) => Ok(Err(Refusal::Excess("time".into()))),
-            // What it kept of earlier questions may be to blame, or it was killed while it waited.
-            _ if !is_new => Self::ask_in(place, question),
-            Some(Signal::ABORT | Signal::SEGV) => Ok(Err(Refusal::Excess("memory".into()))),
-            _ => {
-                tracing::error!(?status, "a chat template's process ended");
-                Err(ApiError::internal("the chat template's process ended"))
-            }
+fn ask_in(place: &mut Option<Process>, question: &Question<'_>) -> Result<Answer, ApiError> {
+    let is_new = place.is_none();
+    let no_start = |error| ApiError::internal(format!("cannot start a process for the chat template: {error}"));
+    let mut process = place.take().map_or_else(Process::start, Ok).map_err(no_start)?;
+    let outcome = process.ask(question);
+    settle(place, process, is_new, question, outcome)
+}
+
+/// Puts a process that has answered back in its place, or finds out why it has not.
+fn settle(
+    place: &mut Option<Process>,
+    mut process: Process,
+    is_new: bool,
+    question: &Question<'_>,
+    outcome: io::Result<Answer>,
+) -> Result<Answer, ApiError> {
+    if let Ok(answer) = outcome {
+        *place = (question.bytes() <= LARGE_BYTES).then_some(process);
+        return Ok(answer);
+    }
+    let status = process.end();
+    match status.and_then(|status| Signal::from_named_raw(status.signal()?)) {
+        Some(Signal::PROF) => Ok(Err(Refusal::Excess("time".into()))),
+        // What it kept of earlier questions may be to blame, or it was killed while it waited.
+        _ if !is_new => ask_in(place, question),
+        Some(Signal::ABORT | Signal::SEGV) => Ok(Err(Refusal::Excess("memory".into()))),
+        _ => {
+            tracing::error!(?status, "a chat template's process ended");
+            Err(ApiError::internal("the chat template's process ended"))
         }
     }
 }
 
 impl Runners for Sandbox {
     fn ask(&self, question: &Question<'_>) -> Result<Answer, ApiError> {
-        self.places.with(|place| Self::ask_in(place, question))
+        ask_in(&mut self.places.take().place, question)
+    }
+
+    fn ask_ahead(&self, question: &Question<'_>) -> Option<Asked> {
+        let fits = question.0.iter().map(|part| part.len()).sum::<usize>() <= BUFFER_BYTES;
+        let mut taken = fits.then(|| self.places.take_free())??;
+        let process = taken.place.take()?;
+        send(&process.questions, &question.0).ok().map(|()| Asked { process, taken })
+    }
+}
+
+/// A process that has a question. Its place is empty meanwhile, so no other question can get this one's answer.
+pub struct Asked {
+    process: Process,
+    taken: Taken<Option<Process>>,
+}
+
+impl Asked {
+    /// Waits a little, without blocking. Returns whether [`Self::answer`] will not block either.
+    #[allow(unsafe_code)]
+    pub async fn has_answer_soon(&mut self) -> bool {
+        let answers = &mut self.process.answers;
+        // SAFETY: a borrowed descriptor stays open, and the same, for as long as it is held.
+        let is_readable =
+            match unsafe { AsyncFd::register_with_interest(answers.get_ref().as_fd(), Interest::READABLE) } {
+                Ok(socket) => matches!(tokio::time::timeout(PATIENCE, socket.readable()).await, Ok(Ok(_))),
+                Err(_) => false,
+            };
+        is_readable && answers.fill_buf().is_ok_and(is_whole::<3>)
+    }
+
+    /// `question` is the one that it has.
+    pub fn answer(mut self, question: &Question<'_>) -> Result<Answer, ApiError> {
+        let outcome = self.process.answer();
+        settle(&mut self.taken.place, self.process, false, question, outcome)
     }
 }

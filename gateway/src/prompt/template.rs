@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::renderer::{Recipe, Refusal};
 use super::runner::{Answer, Labelled, Question};
+use super::sandbox::Asked;
 use crate::dialect::{Dialect, Reasoning};
 use crate::error::ApiError;
 
@@ -16,6 +17,11 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 
 pub trait Runners: Send + Sync {
     fn ask(&self, question: &Question<'_>) -> Result<Answer, ApiError>;
+
+    /// Gives the question to a runner that is idle, and does not block.
+    fn ask_ahead(&self, _: &Question<'_>) -> Option<Asked> {
+        None
+    }
 }
 
 pub struct Template {
@@ -25,16 +31,21 @@ pub struct Template {
     pub reasoning: Option<&'static Reasoning>,
 }
 
-/// What a template is to show, with users' strings marked.
-pub struct Conversation<'a> {
-    pub messages: Vec<Value>,
-    pub tools: &'a Labelled,
-    /// What the client passes to the template.
-    pub extra: Map<String, Value>,
+/// What a template is to show besides the tools, as JSON.
+pub struct Conversation {
+    messages: Vec<u8>,
+    extra: Vec<u8>,
 }
 
 fn text(value: impl Serialize) -> Vec<u8> {
     serde_json::to_vec(&value).expect("it is JSON")
+}
+
+impl Conversation {
+    /// Users' strings are marked. `extra` is what the client passes to the template.
+    pub fn new(messages: &[Value], extra: &Map<String, Value>) -> Self {
+        Self { messages: text(messages), extra: text(extra) }
+    }
 }
 
 impl Template {
@@ -55,16 +66,40 @@ impl Template {
         Dialect::of(self.format)
     }
 
-    /// The prompt, and if `explains`, the JSON of all that the template was given for it.
-    pub fn prompt(&self, conversation: Conversation<'_>, explains: bool) -> Result<(String, String), ApiError> {
-        let recipe = self.recipe.as_ref().map_err(|refusal| explain(refusal.clone()))?;
-        let (messages, extra) = (text(conversation.messages), text(conversation.extra));
-        let question = Question::new(recipe, conversation.tools, &messages, &extra, explains);
-        self.runners.ask(&question)?.map_err(explain)
+    fn question<'a>(
+        &'a self,
+        Conversation { messages, extra }: &'a Conversation,
+        tools: &'a Labelled,
+        explains: bool,
+    ) -> Result<Question<'a>, ApiError> {
+        let recipe = self.recipe.as_ref().map_err(|refusal| refused(refusal.clone()))?;
+        Ok(Question::new(recipe, tools, messages, extra, explains))
+    }
+
+    /// Has a runner begin on the prompt, if that takes no wait.
+    pub fn ask_ahead(&self, conversation: &Conversation, tools: &Labelled) -> Option<Asked> {
+        self.runners.ask_ahead(&self.question(conversation, tools, false).ok()?)
+    }
+
+    /// `asked` is what [`Self::ask_ahead`] gave for the same. It blocks unless that has its answer.
+    pub fn prompt(
+        &self,
+        conversation: &Conversation,
+        tools: &Labelled,
+        asked: Option<Asked>,
+    ) -> Result<String, ApiError> {
+        let question = self.question(conversation, tools, false)?;
+        let answer = asked.map_or_else(|| self.runners.ask(&question), |asked| asked.answer(&question))?;
+        answer.map(|(prompt, _)| prompt).map_err(refused)
+    }
+
+    /// The prompt, and the JSON of all that the template was given for it.
+    pub fn explain(&self, conversation: &Conversation, tools: &Labelled) -> Result<(String, String), ApiError> {
+        self.runners.ask(&self.question(conversation, tools, true)?)?.map_err(refused)
     }
 }
 
-fn explain(refusal: Refusal) -> ApiError {
+fn refused(refusal: Refusal) -> ApiError {
     let unusable = |cause: &str| {
         let message = format!("{cause}; use /v1/completions, or give its Model a `chatTemplate`");
         ApiError::bad_request("no_chat_template", message)

@@ -158,21 +158,37 @@ impl Tokenizer {
 
     /// Encodes what a template made of marked strings. The template has written any start token.
     pub fn encode_rendered(&self, text: &str, context: usize, tenant: &str) -> Result<Vec<u32>, Error> {
+        self.encode_if_short(text, context, tenant, usize::MAX).expect("no text is that long")
+    }
+
+    /// As [`Self::encode_rendered`], unless more than `new_bytes` of the text are new. A known piece counts as one.
+    pub fn encode_if_short(
+        &self,
+        text: &str,
+        context: usize,
+        tenant: &str,
+        mut new_bytes: usize,
+    ) -> Option<Result<Vec<u32>, Error>> {
         let mut tokens = Vec::new();
         for piece in self.pieces.cut(text) {
             let Some(left) = context.checked_sub(tokens.len()) else { break };
             let key = memo::key(tenant, piece.as_bytes());
-            if let Some(known) = self.pieces.get(&key) {
+            let known = self.pieces.get(&key);
+            new_bytes = new_bytes.checked_sub(if known.is_some() { 1 } else { piece.len() })?;
+            if let Some(known) = known {
                 tokens.extend_from_slice(&known);
                 continue;
             }
-            let new = self.encode(piece, false, left)?;
+            let new = match self.encode(piece, false, left) {
+                Ok(new) => new,
+                failure => return Some(failure),
+            };
             if new.len() <= left {
                 self.pieces.keep(key, &new);
             }
             tokens.extend(new);
         }
-        Ok(tokens)
+        Some(Ok(tokens))
     }
 
     /// Encodes a user's text as a whole input, with the tokens that the tokenizer puts around one.
@@ -307,6 +323,17 @@ mod tests {
         assert!(tokenizer.encode_rendered(&text, 10, "a").unwrap().len() < 5000);
         assert_eq!(tokenizer.encode_rendered(&text, 5000, "a").unwrap().len(), 5000);
         assert_eq!(["a", "b"].map(|tenant| tokenizer.pieces.get(&key(tenant)).is_some()), [true, false]);
+    }
+
+    #[test]
+    fn a_prompt_is_short_by_its_new_bytes_and_the_count_of_its_known_pieces() {
+        let (tokenizer, known) = (Tokenizer::new(BYTE_LEVEL).unwrap(), format!("a<|end|>{}", "z".repeat(5000)));
+        let within = |text: &str, bytes| tokenizer.encode_if_short(text, 9000, "", bytes).map(Result::unwrap);
+        assert_eq!(within(&known, 100), None);
+        tokenizer.encode_rendered(&known, 9000, "").unwrap();
+        let longer = known + "<|end|>the";
+        assert_eq!(within(&longer, 11), None);
+        assert_eq!(within(&longer, 12), tokenizer.encode(&longer, false, 9000).ok());
     }
 
     #[test]

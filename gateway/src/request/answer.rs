@@ -45,6 +45,13 @@ fn guided(schemas: &Schemas, kind: &str, given: Value, param: &str) -> Result<An
 }
 
 impl Body {
+    /// Whether it has any field that [`Self::answer`] reads.
+    pub(super) fn may_shape_answer(&self) -> bool {
+        let shapes =
+            |name: &str| ["response_format", "structured_outputs"].contains(&name) || name.starts_with("guided_");
+        self.fields.iter().any(|(name, value)| shapes(name) && !value.is_null())
+    }
+
     pub(super) fn answer(&mut self, schemas: &Schemas) -> Result<Option<Answer>, ApiError> {
         let mut outputs: Map<String, Value> = self.take("structured_outputs")?.unwrap_or_default();
         outputs.retain(|_, value| !value.is_null() && *value != false);

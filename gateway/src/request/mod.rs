@@ -9,6 +9,7 @@ mod messages;
 mod order;
 mod prompt;
 mod results;
+mod routine;
 mod sampling;
 mod tools;
 mod toolset;
@@ -21,7 +22,7 @@ use rouse_api::rpc::{Description, GenerateRequest, Pooling};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::dialect::{Dialect, Syntax};
+use crate::dialect::{Dialect, Rules, Syntax};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::protocol::Protocol;
@@ -32,6 +33,8 @@ pub use results::ToolResult;
 use toolset::Toolset;
 pub use toolset::Toolsets;
 
+/// A body up to this size is read in less time than it takes to hand it to another thread and back.
+pub const SHORT_BODY_BYTES: usize = 16 << 10;
 /// Parsed, each takes about 100 bytes. A prompt of a million token ids fits.
 const MAX_VALUES: usize = 1_100_000;
 const MAX_STOP_STRINGS: usize = 16;
@@ -58,6 +61,8 @@ pub struct Body {
     fields: Map<String, Value>,
     /// As text.
     tools: Option<Vec<u8>>,
+    /// What has been made of that text before, if it has been looked up.
+    known_tools: Option<Arc<Toolset>>,
     slims_schemas: bool,
     /// That in which it was sent.
     pub protocol: Protocol,
@@ -66,6 +71,9 @@ pub struct Body {
     /// Whether it asks the model to go on from the end of the last message.
     continues_reply: bool,
 }
+
+/// A request's prompt, the form of the reply to it, and its tools.
+type Reading = (Vec<u32>, Syntax, Arc<Toolset>);
 
 /// A request that is ready for a worker, and what is needed to read its output.
 pub struct Job {
@@ -208,7 +216,19 @@ impl Body {
         }
     }
 
-    /// The prompt, the form of the reply to it, and its tools. A prompt that is far too long for `context` is cut short.
+    fn checked_rules(
+        &mut self,
+        api: Api,
+        frontend: &Frontend,
+        known: &Toolsets,
+        tenant: &str,
+    ) -> Result<(Arc<Toolset>, Rules), ApiError> {
+        self.choices().and(self.modernise())?;
+        self.refuse_unsupported()?;
+        self.rules(api, frontend, known, tenant)
+    }
+
+    /// A prompt that is far too long for `context` is cut short.
     pub fn read(
         &mut self,
         api: Api,
@@ -216,16 +236,14 @@ impl Body {
         known: &Toolsets,
         context: usize,
         tenant: &str,
-    ) -> Result<(Vec<u32>, Syntax, Arc<Toolset>), ApiError> {
-        self.choices().and(self.modernise())?;
-        self.refuse_unsupported()?;
-        let (offered, rules) = self.rules(api, frontend, known, tenant)?;
+    ) -> Result<Reading, ApiError> {
+        let (offered, rules) = self.checked_rules(api, frontend, known, tenant)?;
         if api == Api::Completion {
             let syntax = Syntax { dialect: Dialect::NONE, thinking: None, rules };
             return Ok((self.raw_prompt(frontend, context)?, syntax, offered));
         }
-        let (text, _) = frontend.template.prompt(self.marked(frontend, &offered.shown)?, false)?;
-        let thinking = frontend.template.reasoning.and_then(|it| it.after(&text, &frontend.vocabulary));
+        let text = frontend.template.prompt(&self.marked(frontend)?, &offered.shown, None)?;
+        let thinking = frontend.thinking_after(&text);
         let prompt = frontend.tokenizer.encode_rendered(&text, context, tenant).map_err(ApiError::internal)?;
         Ok((prompt, Syntax { dialect: frontend.template.dialect(), thinking, rules }, offered))
     }
@@ -247,6 +265,12 @@ impl Body {
         known: &Toolsets,
         tenant: String,
     ) -> Result<Job, ApiError> {
+        self.check_kind(model)?;
+        let reading = self.read(api, &frontend, known, model.max_context as usize, &tenant)?;
+        self.job(api, model, frontend, tenant, reading)
+    }
+
+    fn check_kind(&self, model: &Description) -> Result<(), ApiError> {
         if model.pooling() != Pooling::None {
             let message = "this model makes embeddings, and no text; use /v1/embeddings, or another model";
             return Err(ApiError::bad_request("wrong_kind_of_model", message).at("model"));
@@ -255,7 +279,17 @@ impl Body {
             let complaint = "ends with the assistant's, and a reply cannot be continued; end it with the user's";
             return Err(ApiError::invalid("messages", complaint));
         }
-        let (prompt, syntax, offered) = self.read(api, &frontend, known, model.max_context as usize, &tenant)?;
+        Ok(())
+    }
+
+    fn job(
+        mut self,
+        api: Api,
+        model: &Description,
+        frontend: Arc<Frontend>,
+        tenant: String,
+        (prompt, syntax, offered): Reading,
+    ) -> Result<Job, ApiError> {
         let (param, default_tokens) =
             if api == Api::Chat { ("messages", u32::MAX) } else { ("prompt", COMPLETION_TOKENS) };
         check_prompt(param, &prompt, model)?;

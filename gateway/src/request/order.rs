@@ -7,15 +7,16 @@ use bytes::Bytes;
 use rouse_api::rpc::{Description, ModelEntry};
 use serde_json::Value;
 
-use super::{Api, Body, Job};
+use super::routine::Routine;
+use super::{Api, Body, Job, SHORT_BODY_BYTES};
 use crate::admission::Pass;
 use crate::error::ApiError;
 use crate::frontend::Frontend;
 use crate::protocol::Protocol;
-use crate::{State, blocking};
+use crate::{State, blocking, detached};
 
 /// For a model so described.
-type Prepared = (Description, Arc<Job>);
+type Prepared = (Arc<Description>, Arc<Job>);
 
 pub struct Order {
     api: Api,
@@ -27,7 +28,7 @@ pub struct Order {
     sequel: Vec<Value>,
     slims_schemas: bool,
     parsed: std::sync::Mutex<Option<Body>>,
-    prepared: tokio::sync::Mutex<Option<Box<Prepared>>>,
+    prepared: tokio::sync::Mutex<Option<Prepared>>,
 }
 
 impl Order {
@@ -103,16 +104,41 @@ impl Order {
         chosen: Option<Arc<[String]>>,
     ) -> Result<Arc<Job>, ApiError> {
         let mut prepared = self.prepared.lock().await;
-        if let Some((_, job)) = prepared.as_deref().filter(|(earlier, _)| *earlier == model) {
+        if let Some((_, job)) = prepared.as_ref().filter(|(earlier, _)| **earlier == model) {
             return Ok(job.clone());
         }
-        let (api, tenant, state) = (self.api, self.pass.key.scope(), state.clone());
-        let prepare = move |mut body: Body| {
-            chosen.iter().for_each(|names| body.keep_tools(names));
-            body.prepare(api, &model, frontend, &state.toolsets, tenant).map(|job| Box::new((model, Arc::new(job))))
-        };
-        let job = prepared.insert(self.with_body(prepare).await?).1.clone();
+        let model = Arc::new(model);
+        let job = Arc::new(self.prepare(state.clone(), model.clone(), frontend, chosen).await?);
+        *prepared = Some((model, job.clone()));
         self.pass.spend(job.request.prompt.len());
         Ok(job)
+    }
+
+    async fn prepare(
+        &self,
+        state: Arc<State>,
+        model: Arc<Description>,
+        frontend: Arc<Frontend>,
+        chosen: Option<Arc<[String]>>,
+    ) -> Result<Job, ApiError> {
+        let (api, tenant) = (self.api, self.pass.key.scope());
+        let is_short = self.content.len() <= SHORT_BODY_BYTES && self.sequel.is_empty();
+        if api != Api::Chat || !is_short || chosen.is_some() {
+            let prepare = move |mut body: Body| {
+                chosen.iter().for_each(|names| body.keep_tools(names));
+                body.prepare(api, &model, frontend, &state.toolsets, tenant)
+            };
+            return self.with_body(prepare).await;
+        }
+        let (turn, body) = (self.meanwhile(self.pass.turn(self.content.len())).await, self.body());
+        detached(async move {
+            let (_turn, mut body) = (turn, body()?);
+            if body.is_routine(&frontend, &state.toolsets, &tenant) {
+                Routine::begin(body, &model, frontend, &state.toolsets, tenant)?.job(model).await
+            } else {
+                blocking(move || body.prepare(api, &model, frontend, &state.toolsets, tenant)).await
+            }
+        })
+        .await
     }
 }

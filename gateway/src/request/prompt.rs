@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::{Body, messages};
 use crate::error::ApiError;
 use crate::frontend::Frontend;
-use crate::prompt::{Conversation, Labelled};
+use crate::prompt::Conversation;
 
 impl Body {
     /// A completion's prompt: a text, token ids, or a list of just one of those.
@@ -26,7 +26,7 @@ impl Body {
     }
 
     /// What a chat's template is to show.
-    pub fn marked<'a>(&mut self, frontend: &Frontend, tools: &'a Labelled) -> Result<Conversation<'a>, ApiError> {
+    pub fn marked(&mut self, frontend: &Frontend) -> Result<Conversation, ApiError> {
         let mut extra: Map<String, Value> = self.take("chat_template_kwargs")?.unwrap_or_default();
         if let Some(effort) = self.take::<Value>("reasoning_effort")? {
             // Most templates know no efforts, only whether to think at all.
@@ -37,6 +37,6 @@ impl Body {
         let mut messages =
             messages::normalise(self.take("messages")?.unwrap_or_default(), frontend.template.reasoning)?;
         messages.iter_mut().chain(extra.values_mut()).for_each(|it| frontend.tokenizer.mark_all(it));
-        Ok(Conversation { messages, tools, extra })
+        Ok(Conversation::new(&messages, &extra))
     }
 }

@@ -70,7 +70,9 @@ impl Body {
         known: &Toolsets,
         tenant: &str,
     ) -> Result<(Arc<Toolset>, Rules), ApiError> {
-        let read = |text: Vec<u8>| known.get(&text, frontend, tenant, self.slims_schemas);
+        let read = |text: Vec<u8>| {
+            self.known_tools.take().map_or_else(|| known.get(&text, frontend, tenant, self.slims_schemas), Ok)
+        };
         let offered = self.tools.take().map(read).transpose()?.unwrap_or_default();
         if api == Api::Completion && !offered.tools.is_empty() {
             return Err(ApiError::unsupported("tools", "use /v1/chat/completions"));

@@ -36,15 +36,29 @@ pub struct Toolset {
 /// Which of the tools may be called, `must_call`, `parallel`, and how the reply begins with reasoning.
 type Choices = (Vec<String>, bool, bool, Option<bool>);
 
+fn choices(Syntax { rules, thinking, .. }: &Syntax) -> Choices {
+    let names = rules.tools.iter().map(|tool| tool.name.clone()).collect();
+    (names, rules.must_call, rules.parallel, thinking.map(|it| it.is_open))
+}
+
+fn key(text: &[u8], frontend: &Frontend, tenant: &str, slims: bool) -> blake3::Hash {
+    memo::key(&format!("{} {slims} {tenant}", frontend.id), text)
+}
+
 impl Toolset {
+    /// Whether [`Self::grammar`] has no schema to write.
+    pub fn has_grammar(&self, syntax: &Syntax) -> bool {
+        let is_kept = || self.grammar.get().is_some_and(|(first, _)| *first == choices(syntax));
+        syntax.rules.answer.is_none() && (syntax.rules.tools.is_empty() || is_kept())
+    }
+
     /// Of a reply to a request with these tools.
-    pub fn grammar(&self, syntax @ Syntax { rules, thinking, .. }: &Syntax) -> Option<String> {
+    pub fn grammar(&self, syntax: &Syntax) -> Option<String> {
         let write = || syntax.format().as_ref().map(schema::grammar);
-        if rules.answer.is_some() {
+        if syntax.rules.answer.is_some() {
             return write();
         }
-        let names = rules.tools.iter().map(|tool| tool.name.clone()).collect();
-        let own = (names, rules.must_call, rules.parallel, thinking.map(|it| it.is_open));
+        let own = choices(syntax);
         let (first, grammar) = self.grammar.get_or_init(|| (own.clone(), write()));
         if *first == own { grammar.clone() } else { write() }
     }
@@ -61,9 +75,14 @@ impl Toolsets {
         Self { schemas: Schemas::new(), kept: Memo::new(MAX_KEPT_BYTES) }
     }
 
+    /// As [`Self::get`], if they are kept.
+    pub fn find(&self, text: &[u8], frontend: &Frontend, tenant: &str, slims: bool) -> Option<Arc<Toolset>> {
+        self.kept.get(&key(text, frontend, tenant, slims))
+    }
+
     /// `text` is the JSON of `tools`.
     pub fn get(&self, text: &[u8], frontend: &Frontend, tenant: &str, slims: bool) -> Result<Arc<Toolset>, ApiError> {
-        let key = memo::key(&format!("{} {slims} {tenant}", frontend.id), text);
+        let key = key(text, frontend, tenant, slims);
         if let Some(known) = self.kept.get(&key) {
             return Ok(known);
         }
