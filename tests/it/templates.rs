@@ -80,7 +80,7 @@ async fn a_template_that_is_too_long_or_too_much_to_compile_leaves_completions_w
 
 #[tokio::test]
 async fn a_chat_has_the_same_reply_however_much_of_it_is_known_and_however_long_it_is() {
-    let (server, _folder) = long_server(&[]).await;
+    let ((server, _folder), (other, _copy)) = tokio::join!(long_server(&[]), long_server(&[]));
     let tools =
         json!([{"type": "function", "function": {"name": "now"}}, {"type": "function", "function": {"name": "later"}}]);
     let named = json!({"type": "function", "function": {"name": "later"}});
@@ -94,7 +94,7 @@ async fn a_chat_has_the_same_reply_however_much_of_it_is_known_and_however_long_
         let request = with(chat(more), json!({"messages": [{"role": "user", "content": " weather".repeat(words)}]}));
         let long = with(request.clone(), json!({"ignored": " ".repeat(20_000)}));
         let mut replies = Vec::new();
-        for request in [&request, &request, &long] {
+        for (server, request) in [(&server, &request), (&server, &request), (&other, &long)] {
             let reply = server.answer(CHAT, request).await;
             let parts =
                 ["/choices/0/message/content", "/choices/0/message/tool_calls/0/function", "/usage/total_tokens"];

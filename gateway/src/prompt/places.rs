@@ -58,19 +58,22 @@ impl<T: Default> State<T> {
 pub struct Places<T>(Mutex<State<T>>);
 
 /// It goes back when it is dropped.
-pub struct Taken<T: Default> {
+pub struct Taken<T: Default + Send + 'static> {
     pub place: T,
     places: Arc<Places<T>>,
 }
 
-impl<T: Default> Drop for Taken<T> {
+impl<T: Default + Send + 'static> Drop for Taken<T> {
     fn drop(&mut self) {
-        // Dropping one may take time, and so comes after the lock's release.
-        let _surplus = self.places.state().put_back(std::mem::take(&mut self.place), Instant::now());
+        let surplus = self.places.state().put_back(std::mem::take(&mut self.place), Instant::now());
+        // Dropping one may take time, and this thread may be one that must not block.
+        if let Some(surplus) = surplus {
+            std::thread::Builder::new().spawn(move || drop(surplus)).ok();
+        }
     }
 }
 
-impl<T: Default> Places<T> {
+impl<T: Default + Send + 'static> Places<T> {
     /// The last is taken first.
     pub fn new(free: Vec<T>, patience: Duration) -> Arc<Self> {
         Self(State { free, line: VecDeque::new(), spares: 0, last_taken: Instant::now(), patience }.into()).into()

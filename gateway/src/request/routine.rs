@@ -84,3 +84,56 @@ impl Routine {
         self.body.job(Api::Chat, model, self.frontend, self.tenant, (prompt, self.syntax, self.offered))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rouse_api::ToolFormat;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::prompt::runner::{Answer, Question};
+    use crate::prompt::{Recipe, Runners, Template};
+
+    struct Unasked;
+
+    impl Runners for Unasked {
+        fn ask(&self, _: &Question<'_>) -> Result<Answer, ApiError> {
+            unreachable!("no prompt is rendered")
+        }
+    }
+
+    fn frontend() -> Frontend {
+        let recipe = Recipe { chat: None, tool: None, special_tokens: [].into(), format: ToolFormat::Hermes };
+        let tokenizer = include_bytes!("../../../tests/fixtures/granite/tokenizer.json");
+        Frontend::new(tokenizer, None, Template::new(recipe, Arc::new(Unasked))).unwrap()
+    }
+
+    fn body(fields: &Value) -> Body {
+        Body::parse(fields.to_string().as_bytes(), Default::default()).unwrap()
+    }
+
+    #[test]
+    fn a_chat_is_routine_only_if_no_schema_of_it_is_new_to_its_tenant() {
+        let (frontend, known, tools) = (frontend(), Toolsets::new(), json!({"tools": [{"function": {"name": "now"}}]}));
+        let is_routine = |fields: &Value, tenant| body(fields).is_routine(&frontend, &known, tenant);
+        assert!(is_routine(&json!({"response_format": null}), "a") && !is_routine(&tools, "a"));
+        body(&tools).rules(Api::Chat, &frontend, &known, "a").unwrap();
+        assert!(is_routine(&tools, "a") && !is_routine(&tools, "b"));
+        for name in ["functions", "response_format", "structured_outputs", "guided_json", "guided_regex"] {
+            assert!(!is_routine(&json!({name: {}}), "a"), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_grammar_is_at_hand_only_for_the_first_choice_of_some_tools() {
+        let (frontend, known) = (frontend(), Toolsets::new());
+        let was_at_hand = |choice| {
+            let mut body = body(&json!({"tools": [{"function": {"name": "now"}}], "tool_choice": choice}));
+            let (offered, rules) = body.rules(Api::Chat, &frontend, &known, "").unwrap();
+            let syntax = Syntax { dialect: frontend.template.dialect(), thinking: None, rules };
+            (offered.has_grammar(&syntax), offered.grammar(&syntax)).0
+        };
+        let found = ["none", "auto", "auto", "required", "required"].map(was_at_hand);
+        assert_eq!(found, [true, false, true, false, false]);
+    }
+}

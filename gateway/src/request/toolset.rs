@@ -55,7 +55,7 @@ impl Toolset {
     /// Of a reply to a request with these tools.
     pub fn grammar(&self, syntax: &Syntax) -> Option<String> {
         let write = || syntax.format().as_ref().map(schema::grammar);
-        if syntax.rules.answer.is_some() {
+        if syntax.rules.answer.is_some() || syntax.rules.tools.is_empty() {
             return write();
         }
         let own = choices(syntax);
