@@ -180,7 +180,8 @@ def test_an_error_after_the_headers_is_an_event(server):
         "messages": [{"role": "user", "content": "Say one twice."}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "twins", "schema": schema}},
         "temperature": 0,
-        "max_tokens": 64,
+        # Later attempts are drawn at random, and may write all the whitespace that the grammar allows.
+        "max_tokens": 512,
     }
     with post(server, request | STREAM) as response:
         *chunks, last = [json.loads(text) for text in events(response) if text != "[DONE]"]
