@@ -64,7 +64,7 @@ SETTINGS = {
     "llama-server-ngram": ["--flash-attn", "on", "--spec-type", "ngram-simple", *LLAMA_NGRAMS],
     "vllm": ["--enforce-eager"],
     "vllm-compiled": [],
-    "vllm-small-blocks": ["--enforce-eager", "--block-size", "32"],
+    "vllm-small-blocks": ["--block-size", "32"],
     "vllm-ngram": ["--enforce-eager", "--speculative-config", json.dumps(VLLM_NGRAMS)],
 }
 
