@@ -2,7 +2,7 @@
 
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, Batch, Result, Sample, StepLimits};
 
-use crate::kernels::LANES;
+use crate::kernels::{LANES, SPAN};
 use crate::pages::Pages;
 
 pub struct Step {
@@ -26,7 +26,7 @@ impl Allocation for Step {
 
 impl Step {
     pub(crate) fn new(shape: &AttentionShape, limits: StepLimits) -> Result<Self> {
-        let packed = Pages::huge(limits.rows * limits.widest_input.next_multiple_of(2 * LANES))?;
+        let packed = Pages::huge(limits.rows * limits.widest_input.max(SPAN).next_multiple_of(2 * LANES))?;
         Ok(Self {
             shape: shape.clone(),
             has_experts: limits.has_experts,

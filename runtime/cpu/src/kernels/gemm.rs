@@ -16,7 +16,7 @@ use crate::threads::Threads;
 
 const MAX_TILE_ROWS: usize = 12;
 /// Words and column pairs in a block of input: about half a megabyte. The pairs are whole groups of every format.
-const BLOCK_WORDS: usize = 132 << 10;
+pub const BLOCK_WORDS: usize = 132 << 10;
 const BLOCK_PAIRS: usize = 512;
 /// Panels that every tile of a block meets before the next ones are touched.
 pub const GROUP_PANELS: usize = 4;
@@ -27,7 +27,7 @@ thread_local! {
 }
 
 /// How one kind of weights is multiplied.
-pub trait Arithmetic {
+pub trait Arithmetic: Sized {
     type Simd: Simd;
 
     const TILE_ROWS: usize = tile_height::<Self::Simd>(MAX_TILE_ROWS);
@@ -51,7 +51,13 @@ pub trait Arithmetic {
     /// The CPU must have the features of the set.
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]);
     /// # Safety
-    /// As for [`multiply`].
+    /// The CPU must have the features of the set, and the task's pointers must cover what its counts say.
+    #[inline(always)]
+    unsafe fn multiply(task: &Task) {
+        multiply_in_groups::<Self>(task);
+    }
+    /// # Safety
+    /// As for [`Self::multiply`].
     unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile);
 }
 
@@ -66,17 +72,22 @@ pub struct Products {
 
 /// Some rows of packed input times some panels.
 pub struct Task {
-    input: *const u32,
-    rows: usize,
-    pairs: usize,
-    weights: *const u32,
-    panels: usize,
-    out: *mut f32,
-    out_stride: usize,
+    pub input: *const u32,
+    pub rows: usize,
+    pub pairs: usize,
+    pub weights: *const u32,
+    pub panels: usize,
+    pub out: *mut f32,
+    pub out_stride: usize,
     /// Whether the sums start from what `out` holds.
-    adds: bool,
+    pub adds: bool,
     /// Whether its thread goes on with the panels after these.
-    is_followed: bool,
+    pub is_followed: bool,
+}
+
+/// The most rows of a block, before they are made whole tiles, if each takes so many words of it.
+pub const fn block_rows(words: usize) -> usize {
+    BLOCK_WORDS / words
 }
 
 struct SharedOutput(*mut f32);
@@ -106,7 +117,7 @@ impl Projection<'_> {
     }
 
     fn blocks(&self, groups: &[usize]) -> Vec<Block> {
-        let (most, panels) = (BLOCK_WORDS / (self.products.input_words)(BLOCK_PAIRS), self.part_panels(groups.len()));
+        let (most, panels) = (block_rows((self.products.input_words)(BLOCK_PAIRS)), self.part_panels(groups.len()));
         let (mut blocks, mut end) = (Vec::new(), 0);
         for (part, &rows) in groups.iter().enumerate().filter(|(_, rows)| **rows > 0) {
             let (start, each) = (end, rows.div_ceil(rows.div_ceil(most)).next_multiple_of(self.products.tile_rows));
@@ -264,10 +275,38 @@ pub struct Tile {
     pub resumes: bool,
 }
 
+/// Where some rows of sums lie.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub first: *mut f32,
+    pub stride: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    pub fn row(self, row: usize) -> *mut f32 {
+        self.first.wrapping_add(row * self.stride)
+    }
+
+    #[inline(always)]
+    pub fn from(self, row: usize) -> Self {
+        Self { first: self.row(row), ..self }
+    }
+}
+
+impl Tile {
+    /// The sums of the pairs before `pair` if there are any, and the place for the new ones.
+    #[inline(always)]
+    pub fn rows(&self, pair: usize) -> (Option<Rows>, Rows) {
+        let out = Rows { first: self.out, stride: self.out_stride };
+        ((self.resumes || pair > 0).then_some(out), out)
+    }
+}
+
 /// # Safety
-/// The CPU must have the features of `A`'s set, and the task's pointers must cover what its counts say.
+/// As for [`Arithmetic::multiply`].
 #[inline(always)]
-pub unsafe fn multiply<A: Arithmetic>(task: &Task) {
+pub unsafe fn multiply_in_groups<A: Arithmetic>(task: &Task) {
     // A lone tile reads each weight once, and is best served by unbroken streams.
     let block_pairs = if task.rows <= A::TILE_ROWS { task.pairs } else { BLOCK_PAIRS };
     let (panel_stride, height) = (A::panel_words(task.pairs), A::height(task.rows));

@@ -150,7 +150,8 @@ impl<S: Simd> Arithmetic for Int16<S> {
                     }
                 }
             }
-            add_scaled::<S, ROWS, PANELS>(&tile, &sums, input, scales, tile.resumes || first > 0);
+            let (earlier, out) = tile.rows(first);
+            add_scaled::<S, ROWS, PANELS>(&sums, input, scales, tile.panel_stride, earlier, out);
         }
     }
 }

@@ -4,7 +4,7 @@
 
 use rouse_backend::Quantization;
 
-use super::gemm::{Arithmetic, Tile};
+use super::gemm::{Arithmetic, GROUP_PANELS, Rows, Tile};
 use super::simd::{LANES, Simd, prefetch};
 
 pub const GROUP_PAIRS: usize = Quantization::GROUP / 2;
@@ -78,27 +78,35 @@ impl<S: Simd> Arithmetic for Int8<S> {
                     }
                 }
             }
-            add_scaled::<S, ROWS, PANELS>(&tile, &sums, input, scales, tile.resumes || first > 0);
+            let (earlier, out) = tile.rows(first);
+            add_scaled::<S, ROWS, PANELS>(&sums, input, scales, tile.panel_stride, earlier, out);
         }
     }
 }
 
-/// Puts integer sums in a tile's output, times the scales of their inputs and of their weights.
+/// Puts integer sums in `out`, times the scales of their inputs and of their weights, and added to any earlier ones.
 #[inline(always)]
 pub unsafe fn add_scaled<S: Simd, const ROWS: usize, const PANELS: usize>(
-    tile: &Tile,
     sums: &[[S::Vector; PANELS]; ROWS],
     input_scales: *const u32,
     weight_scales: *const u32,
-    resumes: bool,
+    panel_stride: usize,
+    earlier: Option<Rows>,
+    out: Rows,
 ) {
+    static ZEROS: [f32; GROUP_PANELS * LANES] = [0.0; _];
+    let earlier = earlier.unwrap_or(Rows { first: ZEROS.as_ptr().cast_mut(), stride: 0 });
+    let mut of_weights = [S::splat(0.0); PANELS];
+    for panel in 0..PANELS {
+        of_weights[panel] = S::load(weight_scales.add(panel * panel_stride).cast());
+    }
     for row in 0..ROWS {
+        let of_input = S::splat(input_scales.add(row).cast::<f32>().read());
         for panel in 0..PANELS {
-            let (out, zero) = (tile.out.add(row * tile.out_stride + panel * LANES), S::splat(0.0));
-            let of_weights = S::load(weight_scales.add(panel * tile.panel_stride).cast());
-            let scale = S::multiply_add(of_weights, S::splat(input_scales.add(row).cast::<f32>().read()), zero);
-            let earlier = if resumes { S::load(out) } else { zero };
-            S::store(out, S::multiply_add(S::from_integers(sums[row][panel]), scale, earlier));
+            let scale = S::multiply_add(of_weights[panel], of_input, S::splat(-0.0));
+            let earlier = S::load(earlier.row(row).add(panel * LANES));
+            let sum = S::multiply_add(S::from_integers(sums[row][panel]), scale, earlier);
+            S::store(out.row(row).add(panel * LANES), sum);
         }
     }
 }

@@ -22,6 +22,7 @@ pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
+pub(crate) use int16::SPAN;
 use rouse_backend::Format;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
@@ -69,7 +70,7 @@ macro_rules! table {
                     height: <$arithmetic as gemm::Arithmetic>::height,
                     input_words: <$arithmetic as gemm::Arithmetic>::input_words,
                     pack: entry!(gemm::pack::<$arithmetic>, [(rows: &[&[f32]], out: &mut [u32]) -> ()]),
-                    multiply: entry!(gemm::multiply::<$arithmetic>, [(task: &gemm::Task) -> ()]),
+                    multiply: entry!(<$arithmetic as gemm::Arithmetic>::multiply, [(task: &gemm::Task) -> ()]),
                 }
             };
         }

@@ -1,23 +1,39 @@
 //! Int16 weights, with a third fewer multiplications, for CPUs that have adders to spare beside their multipliers.
 //!
 //! Winograd's inner product (1968) gets two terms from one multiplication: `(a + y)(b + x) = ax + by + ab + xy`. The sums of
-//! `ab` and of `xy` each depend on one side alone, so a tile subtracts them once. In integers that is exact, even where a
-//! sum wraps round. A tile that is too small to gain multiplies plainly, and gets the same bits.
+//! `ab` and of `xy` each depend on one side alone, so they are subtracted once. In integers that is exact, even where a
+//! sum wraps round. A lone tile waits for memory, so it multiplies plainly, and gets the same bits.
+//!
+//! With all four vector units busy, no time is left to wait for the second cache. So a span of two panels stays in the first
+//! while every tile meets it, and whatever comes next is fetched on the way.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
-use super::gemm::{Arithmetic, Tile};
+use std::array::from_fn;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::gemm::{Arithmetic, BLOCK_WORDS, Rows, Task, Tile, block_rows, multiply_in_groups};
 use super::int8::add_scaled;
 use super::int16::{GROUP_PAIRS, Int16, LARGEST_ADDEND, SPAN, SPAN_PAIRS, fix_input};
-use super::simd::{Integers, LANES, prefetch};
+use super::simd::{Integers, LANES, prefetch, prefetch_to_write, with_constant};
 
-/// Packed input has this many pairs of one row side by side.
-const RUN_PAIRS: usize = LANES;
-/// Of three pairs, the first two share a multiplication. That keeps two multipliers and two adders busy.
-const TRIOS: usize = RUN_PAIRS / 3;
-/// Before a span's runs come its rows' scales, and then their sums of `xy`.
+/// Two panels' sums, and three pairs of their weights, leave six registers of 32.
+const TILE_ROWS: usize = 10;
+const TILE_PANELS: usize = 2;
+/// A tile's span has its rows' scales, then their sums of `xy` negated, and then each row.
 const HEAD_WORDS: usize = 2;
-const LEAST_ROWS: usize = 7;
+const SPAN_WORDS: usize = HEAD_WORDS + SPAN_PAIRS;
 const LINE_BYTES: usize = 4 * LANES;
+const MOST_ROWS: usize = block_rows(SPAN_WORDS * GROUP_PAIRS / SPAN_PAIRS).next_multiple_of(TILE_ROWS);
+
+/// All ones for the first pair of each trio in a whole span.
+const FIRSTS: [u32; SPAN_PAIRS] = {
+    let (mut mask, mut pair) = ([0; SPAN_PAIRS], 0);
+    while pair + 3 <= SPAN_PAIRS {
+        (mask[pair], pair) = (u32::MAX, pair + 3);
+    }
+    mask
+};
 
 /// A loop whose body is too long for the compiler to unroll, which would leave the sums in memory.
 macro_rules! unrolled {
@@ -31,152 +47,242 @@ macro_rules! unrolled {
 
 pub struct Winograd<S>(std::marker::PhantomData<S>);
 
-/// A tile's sums over one span of columns.
-struct Span<'a, S: Integers, const ROWS: usize, const PANELS: usize> {
-    tile: &'a Tile,
-    sums: [[S::Vector; PANELS]; ROWS],
-    /// Where the next run begins.
-    inputs: *const u32,
+/// Some panels' weights for one span of columns.
+#[derive(Clone, Copy)]
+struct Span {
+    scales: *const u32,
     lines: *const u32,
+    panel_stride: usize,
+    pairs: usize,
 }
 
-impl<S: Integers, const ROWS: usize, const PANELS: usize> Span<'_, S, ROWS, PANELS> {
+impl Span {
+    /// From the pair `first` on, of panels that have `pairs`. They need not exist.
+    #[inline(always)]
+    fn new<S: Integers>(weights: *const u32, panel_stride: usize, first: usize, pairs: usize) -> Self {
+        let scales = weights.wrapping_add(Int16::<S>::panel_words(first - first % GROUP_PAIRS));
+        let lines = scales.wrapping_add((1 + first % GROUP_PAIRS) * LANES);
+        Self { scales, lines, panel_stride, pairs: SPAN_PAIRS.min(pairs - first) }
+    }
+}
+
+/// A tile's sums over one span, as they go through its pairs.
+struct Sums<S: Integers, const ROWS: usize, const PANELS: usize> {
+    values: [[S::Vector; PANELS]; ROWS],
+    inputs: *const u32,
+    lines: *const u32,
+    panel_stride: usize,
+}
+
+impl<S: Integers, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
+    #[inline(always)]
+    unsafe fn new(head: *const u32, &Span { lines, panel_stride, .. }: &Span) -> Self {
+        Self { values: [[S::splat(0.0); PANELS]; ROWS], inputs: head.add(HEAD_WORDS * ROWS), lines, panel_stride }
+    }
+
     #[inline(always)]
     unsafe fn weights(&self, pair: usize) -> [S::Vector; PANELS] {
         let mut weights = [S::splat(0.0); PANELS];
         for panel in 0..PANELS {
-            weights[panel] = S::load(self.lines.add(panel * self.tile.panel_stride + pair * LANES).cast());
+            weights[panel] = S::load(self.lines.add(panel * self.panel_stride + pair * LANES).cast());
         }
         weights
     }
 
     #[inline(always)]
     unsafe fn input(&self, row: usize, pair: usize) -> S::Vector {
-        S::splat_word(self.inputs.add(row * RUN_PAIRS + pair).read())
+        S::splat_word(self.inputs.add(row * SPAN_PAIRS + pair).read())
     }
 
     #[inline(always)]
     unsafe fn add_to_row(&mut self, row: usize, pair: usize, weights: &[S::Vector; PANELS]) {
         let input = self.input(row, pair);
         for panel in 0..PANELS {
-            self.sums[row][panel] = S::dot(weights[panel], input, self.sums[row][panel]);
+            self.values[row][panel] = S::dot(weights[panel], input, self.values[row][panel]);
         }
     }
 
     #[inline(always)]
-    unsafe fn add_plainly(&mut self, pair: usize) {
-        let weights = self.weights(pair);
+    unsafe fn advance(&mut self, pairs: usize) {
+        (self.inputs, self.lines) = (self.inputs.add(pairs), self.lines.add(pairs * LANES));
+    }
+
+    #[inline(always)]
+    unsafe fn add_pair(&mut self) {
+        let weights = self.weights(0);
         for row in 0..ROWS {
-            self.add_to_row(row, pair, &weights);
+            self.add_to_row(row, 0, &weights);
         }
+        self.advance(1);
     }
 
-    /// `surplus` gets the sums of `ab`.
+    /// Of three pairs, the first two share a multiplication. That keeps two multipliers and two adders busy. `surplus` gets
+    /// the sums of `ab`, if they are to be found.
     #[inline(always)]
-    unsafe fn add_trio(&mut self, pair: usize, surplus: &mut [S::Vector; PANELS]) {
-        let (a, b, third) = (self.weights(pair), self.weights(pair + 1), self.weights(pair + 2));
+    unsafe fn add_trio<const FINDS_SURPLUS: bool>(&mut self, surplus: &mut [S::Vector; PANELS]) {
+        let (a, b, third) = (self.weights(0), self.weights(1), self.weights(2));
         unrolled!(row < ROWS, in [0 1 2 3 4 5 6 7 8 9], {
-            let (x, y) = (self.input(row, pair), self.input(row, pair + 1));
+            let (x, y) = (self.input(row, 0), self.input(row, 1));
             for panel in 0..PANELS {
                 let (first, second) = (S::add_halves(a[panel], y), S::add_halves(b[panel], x));
-                self.sums[row][panel] = S::dot(first, second, self.sums[row][panel]);
+                self.values[row][panel] = S::dot(first, second, self.values[row][panel]);
             }
             // That of another row, which does not wait for the product above.
-            self.add_to_row((row + ROWS / 2) % ROWS, pair + 2, &third);
+            self.add_to_row((row + ROWS / 2) % ROWS, 2, &third);
         });
-        for panel in 0..PANELS {
+        for panel in (0..PANELS).filter(|_| FINDS_SURPLUS) {
             surplus[panel] = S::dot(a[panel], b[panel], surplus[panel]);
         }
+        self.advance(3);
+    }
+}
+
+/// Two streams, of which a line is fetched with each trio. All are in bytes.
+#[derive(Clone, Copy)]
+struct Streams {
+    next: *const u8,
+    apart: usize,
+    step: usize,
+}
+
+impl Streams {
+    #[inline(always)]
+    fn after(self, trios: usize) -> Self {
+        Self { next: self.next.wrapping_add(trios * self.step), ..self }
     }
 
     #[inline(always)]
-    unsafe fn advance(&mut self) {
-        (self.inputs, self.lines) = (self.inputs.add(ROWS * RUN_PAIRS), self.lines.add(RUN_PAIRS * LANES));
+    fn fetch(&mut self) {
+        prefetch::<true, _>(self.next);
+        prefetch::<true, _>(self.next.wrapping_add(self.apart));
+        *self = self.after(1);
     }
+}
 
-    /// Of the tile's part of the upcoming weights, a line in each panel.
-    #[inline(always)]
-    fn fetch_upcoming(&self, offset: usize) {
-        let Tile { upcoming, panel_stride, .. } = *self.tile;
-        for panel in 0..PANELS {
-            prefetch::<false, _>(upcoming.wrapping_add(4 * panel * panel_stride + offset));
+/// One tile's part in a span.
+struct Meeting {
+    head: *const u32,
+    upcoming: [Streams; 2],
+    earlier: Option<Rows>,
+    out: Rows,
+}
+
+#[inline(always)]
+unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
+    Meeting { head, mut upcoming, earlier, out }: Meeting,
+    span: &Span,
+    surplus: &mut [S::Vector; TILE_PANELS],
+) {
+    let (mut sums, trios) = (Sums::<S, ROWS, TILE_PANELS>::new(head, span), span.pairs / 3);
+    let mut found = [S::splat(0.0); TILE_PANELS];
+    for row in 0..ROWS {
+        sums.values[row] = [S::splat_word(head.add(ROWS + row).read()); TILE_PANELS];
+    }
+    for row in 0..ROWS.min(trios) {
+        (0..TILE_PANELS).for_each(|panel| prefetch_to_write(out.row(row).add(panel * LANES)));
+        upcoming.iter_mut().for_each(Streams::fetch);
+        sums.add_trio::<FINDS_SURPLUS>(&mut found);
+    }
+    for _ in ROWS..trios {
+        upcoming.iter_mut().for_each(Streams::fetch);
+        sums.add_trio::<FINDS_SURPLUS>(&mut found);
+    }
+    for _ in 0..span.pairs % 3 {
+        sums.add_pair();
+    }
+    if FINDS_SURPLUS {
+        *surplus = found;
+    }
+    for row in 0..ROWS {
+        for panel in 0..TILE_PANELS {
+            sums.values[row][panel] = S::subtract_words(sums.values[row][panel], surplus[panel]);
         }
     }
+    add_scaled::<S, ROWS, TILE_PANELS>(&sums.values, head, span.scales, span.panel_stride, earlier, out);
+}
 
-    #[inline(always)]
-    unsafe fn add_runs_in_trios(&mut self, first: usize, runs: usize, input_surplus: *const u32) {
-        let mut surplus = [S::splat(0.0); PANELS];
-        let step = self.tile.upcoming_step;
-        for start in (0..runs).map(|run| first + run * RUN_PAIRS) {
-            let mut due = start * step;
-            unrolled!(trio < TRIOS, in [0 1 2 3 4], {
-                while due < (start + 3 * trio + 4) * step {
-                    self.fetch_upcoming(due);
-                    due += LINE_BYTES;
+/// All rows times two panels, over some spans. Between those, the sums lie close together in `between`. `after` is what the
+/// thread reads next.
+#[inline(always)]
+unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, between: Rows, after: Span) {
+    let (height, row_words) = (Winograd::<S>::height(task.rows), Winograd::<S>::input_words(task.pairs));
+    let (tiles, panel_stride) = (task.rows.div_ceil(height), after.panel_stride);
+    let own = |index: usize| {
+        Span::new::<S>(task.weights.add(panel * panel_stride), panel_stride, index * SPAN_PAIRS, task.pairs)
+    };
+    let head = |row: usize, index| task.input.add(row * row_words + height.min(task.rows - row) * index * SPAN_WORDS);
+    let out = Rows { first: task.out.add(panel * LANES), stride: task.out_stride };
+    for index in spans.clone() {
+        let (span, is_last) = (own(index), index + 1 == spans.end);
+        let (next, next_index) = if is_last { (after, spans.start) } else { (own(index + 1), index + 1) };
+        // From a line early, where a group's first span has the scales. Few tiles are too short for one line with each trio,
+        // so they fetch two, and no input.
+        let (trios, lines) = ((span.pairs / 3).max(1), next.pairs + 1);
+        let is_hurried = lines > tiles * trios;
+        let step = (lines * LINE_BYTES).div_ceil(tiles * trios).min(2 * LINE_BYTES);
+        let weights = Streams { next: next.lines.wrapping_sub(LANES).cast(), apart: 4 * panel_stride, step };
+        let earlier = if index == spans.start { (task.adds || index > 0).then_some(out) } else { Some(between) };
+        let mut surplus = [S::splat(0.0); TILE_PANELS];
+        for (tile, row) in (0..tiles).map(|tile| (tile, tile * height)) {
+            let weights = weights.after(tile * trios);
+            let others = if is_hurried {
+                Streams { next: weights.next.wrapping_add(LINE_BYTES), ..weights }
+            } else {
+                let next = if tile + 1 < tiles { head(row + height, index) } else { head(0, next_index) };
+                Streams { next: next.cast(), apart: LINE_BYTES, step: 2 * LINE_BYTES }
+            };
+            let meeting = Meeting {
+                head: head(row, index),
+                upcoming: [weights, others],
+                earlier: earlier.map(|rows| rows.from(row)),
+                out: if is_last { out } else { between }.from(row),
+            };
+            with_constant!(ROWS = height.min(task.rows - row), up to TILE_ROWS, in [1 2 3 4 5 6 7 8 9 10], {
+                match const { 2 * ROWS > TILE_ROWS } && tile == 0 {
+                    true => meet::<S, ROWS, true>(meeting, &span, &mut surplus),
+                    false => meet::<S, ROWS, false>(meeting, &span, &mut surplus),
                 }
-                self.add_trio(3 * trio, &mut surplus);
             });
-            self.add_plainly(3 * TRIOS);
-            self.advance();
-        }
-        for row in 0..ROWS {
-            let of_input = S::splat_word(input_surplus.add(row).read());
-            for panel in 0..PANELS {
-                let sum = &mut self.sums[row][panel];
-                *sum = S::subtract_words(S::subtract_words(*sum, surplus[panel]), of_input);
-            }
-        }
-    }
-
-    /// Of one run.
-    #[inline(always)]
-    unsafe fn add_streaming(&mut self, start: usize, pairs: usize) {
-        let ahead = S::STREAMED_LINES / if ROWS == 1 { PANELS } else { 4 };
-        for pair in 0..pairs {
-            for panel in 0..PANELS {
-                prefetch::<true, _>(self.lines.wrapping_add(panel * self.tile.panel_stride + (pair + ahead) * LANES));
-            }
-            if !self.tile.is_alone {
-                self.fetch_upcoming((start + pair) * self.tile.upcoming_step);
-            }
-            self.add_plainly(pair);
         }
     }
 }
 
 #[inline(always)]
 unsafe fn pack_span<S: Integers>(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
-    let mut runs = [[0u32; RUN_PAIRS]; SPAN_PAIRS / RUN_PAIRS];
-    out[row] = fix_input::<S>(values, LARGEST_ADDEND, bytemuck::cast_slice_mut(&mut runs)).to_bits();
-    let (mut with_next, mut lanes) = (S::splat(0.0), [0u32; LANES]);
-    for run in &runs[..values.len() / (2 * RUN_PAIRS)] {
-        let run = S::load(run.as_ptr().cast());
-        with_next = S::dot(run, S::next_lanes(run), with_next);
+    let (head, all) = out.split_at_mut(HEAD_WORDS * rows);
+    let mut fixed = [0u32; SPAN_PAIRS];
+    head[row] = fix_input::<S>(values, LARGEST_ADDEND, bytemuck::cast_slice_mut(&mut fixed)).to_bits();
+    all.as_chunks_mut().0[row] = fixed;
+    if values.len() < SPAN {
+        // What is left after its last trio is multiplied plainly.
+        fixed[values.len() / 6 * 3..].fill(0);
     }
-    S::store(lanes.as_mut_ptr().cast(), with_next);
-    out[rows + row] = (0..TRIOS).fold(0, |sum, trio| lanes[3 * trio].wrapping_add(sum));
-    let lines = out[HEAD_WORDS * rows..].as_chunks_mut::<RUN_PAIRS>().0;
-    for run in 0..values.len().div_ceil(2 * RUN_PAIRS) {
-        lines[run * rows + row] = runs[run];
+    let (lines, mut sums) = (fixed.as_chunks::<LANES>().0, S::splat(0.0));
+    for (index, (line, mask)) in lines.iter().zip(FIRSTS.as_chunks::<LANES>().0).enumerate() {
+        let firsts: [u32; LANES] = from_fn(|lane| line[lane] & mask[lane]);
+        let after = S::load(lines[(index + 1) % lines.len()].as_ptr().cast());
+        sums = S::dot(S::load(firsts.as_ptr().cast()), S::next_lanes(S::load(line.as_ptr().cast()), after), sums);
     }
+    let mut lanes = [0u32; LANES];
+    S::store(lanes.as_mut_ptr().cast(), sums);
+    head[rows + row] = lanes.into_iter().fold(0, u32::wrapping_sub);
 }
 
 impl<S: Integers> Arithmetic for Winograd<S> {
     type Simd = S;
 
-    /// Two panels' sums and surplus, and three pairs of their weights, leave four registers of 32.
-    const TILE_ROWS: usize = 10;
+    const TILE_ROWS: usize = TILE_ROWS;
     const STREAMS_LONE_ROW: bool = true;
 
     /// Equal tiles fetch the upcoming weights at an even pace.
     #[inline(always)]
     fn height(rows: usize) -> usize {
-        rows.div_ceil(rows.div_ceil(Self::TILE_ROWS))
+        rows.div_ceil(rows.div_ceil(TILE_ROWS))
     }
 
     #[inline(always)]
     fn input_words(pairs: usize) -> usize {
-        pairs.next_multiple_of(RUN_PAIRS) + HEAD_WORDS * pairs.div_ceil(SPAN_PAIRS)
+        SPAN_WORDS * pairs.div_ceil(SPAN_PAIRS)
     }
 
     #[inline(always)]
@@ -186,7 +292,7 @@ impl<S: Integers> Arithmetic for Winograd<S> {
 
     #[inline(always)]
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
-        let ((whole, rest), mut spans) = (values.as_chunks::<SPAN>(), out.chunks_mut(rows * (HEAD_WORDS + SPAN_PAIRS)));
+        let ((whole, rest), mut spans) = (values.as_chunks::<SPAN>(), out.chunks_mut(rows * SPAN_WORDS));
         // Whole spans have code of their own, without loops.
         for (values, out) in whole.iter().zip(&mut spans) {
             pack_span::<S>(values, row, rows, out);
@@ -197,24 +303,58 @@ impl<S: Integers> Arithmetic for Winograd<S> {
     }
 
     #[inline(always)]
+    unsafe fn multiply(task: &Task) {
+        #[repr(align(64))]
+        struct Between(
+            #[expect(dead_code, reason = "it is read by its address")] [[f32; TILE_PANELS * LANES]; MOST_ROWS],
+        );
+
+        let (spans, panel_stride) = (task.pairs.div_ceil(SPAN_PAIRS), Self::panel_words(task.pairs));
+        let panels = if task.rows > TILE_ROWS { task.panels - task.panels % TILE_PANELS } else { 0 };
+        if panels < task.panels {
+            let (weights, out) = (task.weights.add(panels * panel_stride), task.out.add(panels * LANES));
+            multiply_in_groups::<Self>(&Task { weights, panels: task.panels - panels, out, ..*task });
+        }
+        assert!(task.rows <= MOST_ROWS);
+        let mut room = MaybeUninit::<Between>::uninit();
+        let between = Rows { first: room.as_mut_ptr().cast(), stride: TILE_PANELS * LANES };
+        let at_once = spans.div_ceil(spans.div_ceil(BLOCK_WORDS / (task.rows * SPAN_WORDS)));
+        for first in (0..spans).step_by(at_once) {
+            let end = spans.min(first + at_once);
+            for panel in (0..panels).step_by(TILE_PANELS) {
+                let (next_panel, next_span) = if panel + TILE_PANELS < panels {
+                    (panel + TILE_PANELS, first)
+                } else if end < spans {
+                    (0, end)
+                } else if task.is_followed {
+                    (task.panels, 0)
+                } else {
+                    // What is there already costs nothing to fetch.
+                    (panel, end - 1)
+                };
+                let weights = task.weights.wrapping_add(next_panel * panel_stride);
+                let after = Span::new::<S>(weights, panel_stride, next_span * SPAN_PAIRS, task.pairs);
+                sweep::<S>(task, panel, first..end, between, after);
+            }
+        }
+    }
+
+    /// A lone tile, or an odd last panel.
+    #[inline(always)]
     unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile) {
+        let ahead = S::STREAMED_LINES / if ROWS == 1 { PANELS } else { 4 };
         for first in (0..tile.pairs).step_by(SPAN_PAIRS) {
             let head = tile.input.add(ROWS * Self::input_words(first));
-            let scales = tile.weights.add(Self::panel_words(first - first % GROUP_PAIRS));
-            let (inputs, lines) = (head.add(HEAD_WORDS * ROWS), scales.add((1 + first % GROUP_PAIRS) * LANES));
-            let mut span =
-                Span::<S, ROWS, PANELS> { tile: &tile, sums: [[S::splat(0.0); PANELS]; ROWS], inputs, lines };
-            let pairs = SPAN_PAIRS.min(tile.pairs - first);
-            if const { ROWS >= LEAST_ROWS && PANELS == 2 } && !tile.is_alone {
-                span.add_runs_in_trios(first, pairs / RUN_PAIRS, head.add(ROWS));
-            } else {
-                for run in 0..pairs / RUN_PAIRS {
-                    span.add_streaming(first + run * RUN_PAIRS, RUN_PAIRS);
-                    span.advance();
+            let span = Span::new::<S>(tile.weights, tile.panel_stride, first, tile.pairs);
+            let mut sums = Sums::<S, ROWS, PANELS>::new(head, &span);
+            for _ in 0..span.pairs {
+                for panel in 0..PANELS {
+                    prefetch::<true, _>(sums.lines.wrapping_add(panel * tile.panel_stride + ahead * LANES));
                 }
+                sums.add_pair();
             }
-            span.add_streaming(first + pairs - pairs % RUN_PAIRS, pairs % RUN_PAIRS);
-            add_scaled::<S, ROWS, PANELS>(&tile, &span.sums, head, scales, tile.resumes || first > 0);
+            let (earlier, out) = tile.rows(first);
+            add_scaled::<S, ROWS, PANELS>(&sums.values, head, span.scales, tile.panel_stride, earlier, out);
         }
     }
 }

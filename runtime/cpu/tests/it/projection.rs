@@ -42,7 +42,7 @@ fn rounded(row: &[f32], steps: f32) -> Vec<f32> {
 fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() {
     let mut rng = StdRng::seed_from_u64(1);
     // Past the edges of a panel, a group of panels, and a block of columns.
-    for (outputs, columns) in [(1, 2), (115, 1070), (1100, 34)] {
+    for (outputs, columns) in [(1, 2), (115, 1070), (1100, 34), (33, 2310)] {
         let weights = random_rows(&mut rng, outputs, columns);
         // Thirds, so that sums are inexact and a change of order would show.
         let input: Vec<Vec<f32>> = random_rows(&mut rng, 275, columns)

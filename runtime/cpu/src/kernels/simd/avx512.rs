@@ -97,8 +97,8 @@ impl Integers for Avx512<true> {
     }
 
     #[inline(always)]
-    unsafe fn next_lanes(vector: __m512) -> __m512 {
-        _mm512_castsi512_ps(_mm512_alignr_epi32::<1>(_mm512_castps_si512(vector), _mm512_castps_si512(vector)))
+    unsafe fn next_lanes(vector: __m512, after: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_alignr_epi32::<1>(_mm512_castps_si512(after), _mm512_castps_si512(vector)))
     }
 
     #[inline(always)]

@@ -72,8 +72,8 @@ pub trait Integers: Simd {
     unsafe fn splat_word(word: u32) -> Self::Vector;
     /// Adds to each lane the dot product of its pairs in `a` and `b`.
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-    /// Each lane gets the one after it, and the last the first.
-    unsafe fn next_lanes(vector: Self::Vector) -> Self::Vector;
+    /// Each lane gets the one after it, and the last the first of `after`.
+    unsafe fn next_lanes(vector: Self::Vector, after: Self::Vector) -> Self::Vector;
     unsafe fn add_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn subtract_words(from: Self::Vector, part: Self::Vector) -> Self::Vector;
 }
@@ -96,6 +96,18 @@ pub fn prefetch<const FIRST_LEVEL: bool, T>(address: *const T) {
         } else {
             _mm_prefetch::<_MM_HINT_T1>(address.cast())
         }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Hints that a line will soon be written, so that other cores give it up. Any address is fine.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and an x86-64 CPU without the instruction passes over it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -97,8 +97,8 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
-    unsafe fn next_lanes(vector: [f32; LANES]) -> [f32; LANES] {
-        from_fn(|lane| vector[(lane + 1) % LANES])
+    unsafe fn next_lanes(vector: [f32; LANES], after: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| *vector.get(lane + 1).unwrap_or(&after[0]))
     }
 
     #[inline(always)]
