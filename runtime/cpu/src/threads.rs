@@ -4,7 +4,8 @@
 //! takes to wake. So helpers spin briefly before they sleep. Tasks are claimed one at a time and the
 //! caller works too, so a helper that the system has not scheduled delays nobody.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -17,6 +18,27 @@ const SPIN: Duration = Duration::from_millis(2);
 const SPINS_PER_YIELD: u32 = 256;
 
 type Task<'a> = dyn Fn(usize) + Sync + 'a;
+
+thread_local! {
+    /// Among the threads of its pool, where the caller is the first.
+    static NUMBER: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Items that are each taken once, by any thread. Locks would cost more than many a task, since cores would have to pass
+/// their lines to each other. An item that is not taken is leaked.
+struct Items<T>(Vec<ManuallyDrop<T>>);
+
+// SAFETY: a thread can only move an item out.
+unsafe impl<T: Send> Sync for Items<T> {}
+
+impl<T> Items<T> {
+    /// # Safety
+    /// Once for each index.
+    unsafe fn take(&self, index: usize) -> T {
+        // SAFETY: the item is still there, and the list never drops it.
+        unsafe { std::ptr::read(&*self.0[index]) }
+    }
+}
 
 struct Shared {
     /// The section's task and how many times it runs. Written only while `unfinished` is 0, and read
@@ -96,7 +118,10 @@ impl Threads {
         });
         let helpers = (1..count).map(|index| {
             let shared = Arc::clone(&shared);
-            thread::Builder::new().name(format!("compute-{index}")).spawn(move || shared.help())
+            thread::Builder::new().name(format!("compute-{index}")).spawn(move || {
+                NUMBER.set(index);
+                shared.help()
+            })
         });
         Ok(Self { helpers: Mutex::new(helpers.collect::<Result<_, _>>()?), shared, count })
     }
@@ -123,14 +148,15 @@ impl Threads {
         assert!(!shared.panicked.swap(false, Relaxed), "a compute task panicked");
     }
 
-    /// Calls `task` with each list's number and each index in it. A thread goes through one list in order, and then helps
-    /// with the others.
+    /// Calls `task` with each list's number and each index in it. A thread goes through the list with its own number in
+    /// order, and then helps with the others.
     fn share(&self, lengths: impl Iterator<Item = usize>, task: impl Fn(usize, usize) + Sync) {
         #[repr(align(64))]
         struct Cursor(AtomicUsize, usize);
 
         let cursors: Vec<_> = lengths.map(|length| Cursor(AtomicUsize::new(0), length)).collect();
-        self.run(cursors.len(), &|own| {
+        self.run(cursors.len(), &|_| {
+            let own = NUMBER.get() % cursors.len();
             for list in (own..cursors.len()).chain(0..own) {
                 let Cursor(cursor, length) = &cursors[list];
                 while let Ok(next) = cursor.fetch_update(Relaxed, Relaxed, |it| (it < *length).then_some(it + 1)) {
@@ -148,15 +174,15 @@ impl Threads {
     /// Calls `task` on every item with its index, `grain` items at a time. A thread begins with a stretch of its own, so
     /// that it finds in its cache the rows that it wrote in the last section.
     pub fn for_each<T: Send>(&self, items: impl Iterator<Item = T>, grain: usize, task: impl Fn(usize, T) + Sync) {
-        let slots: Vec<Mutex<Option<T>>> = items.map(|item| Mutex::new(Some(item))).collect();
-        let chunks = slots.len().div_ceil(grain);
+        let items = &Items(items.map(ManuallyDrop::new).collect());
+        let (count, chunks) = (items.0.len(), items.0.len().div_ceil(grain));
         let lists = self.count.min(chunks);
         let start = |list: usize| chunks * list / lists;
         self.share((0..lists).map(|list| start(list + 1) - start(list)), |list, chunk| {
             let first = (start(list) + chunk) * grain;
-            for (index, slot) in (first..).zip(&slots[first..]).take(grain) {
-                let item = slot.lock().unwrap_or_else(PoisonError::into_inner).take();
-                task(index, item.expect("each index is run once"));
+            for index in first..count.min(first + grain) {
+                // SAFETY: the lists have each chunk once, and a cursor hands it out once.
+                task(index, unsafe { items.take(index) });
             }
         });
     }
