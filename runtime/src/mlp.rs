@@ -72,8 +72,12 @@ impl<B: Backend> Mlps<B> {
     ) -> Result<()> {
         let Some(router) = layout.router else {
             let Inner { gate_up, gated } = self.dense.as_mut().expect("the layout is of the same config");
-            adapted.project(backend, step, input, layout.gate_up, gate_up)?;
-            backend.gate(gate_up, gated)?;
+            if layout.gate_up.bias.is_some() || adapted.has_adapter() {
+                adapted.project(backend, step, input, layout.gate_up, gate_up)?;
+                backend.gate(gate_up, gated)?;
+            } else {
+                backend.project_gated(step, input, &weights[layout.gate_up.matrix], gate_up, gated)?;
+            }
             return adapted.project(backend, step, gated, layout.down, out);
         };
         let Mixed { limit, scores, routes, inner: Inner { gate_up, gated }, outputs } =

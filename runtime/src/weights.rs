@@ -34,6 +34,10 @@ pub struct Adapted<'a, B: Backend> {
 }
 
 impl<B: Backend> Adapted<'_, B> {
+    pub fn has_adapter(&self) -> bool {
+        self.adapters.iter().any(Option::is_some)
+    }
+
     pub fn project(
         &self,
         backend: &B,
@@ -43,7 +47,7 @@ impl<B: Backend> Adapted<'_, B> {
         out: &mut B::Buffer,
     ) -> Result<()> {
         self.weights.project(backend, step, input, with, out)?;
-        match self.adapters.iter().any(Option::is_some) {
+        match self.has_adapter() {
             true => backend.adapt(step, self.adapters, with.matrix.0, input, out),
             false => Ok(()),
         }

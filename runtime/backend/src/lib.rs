@@ -319,6 +319,19 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// `out = silu(gate) * up`, where a row of `gate_up` is the gate and then the up values.
     fn gate(&self, gate_up: &Self::Buffer, out: &mut Self::Buffer) -> Result<()>;
 
+    /// [`Self::project`] without a bias and then [`Self::gate`], but `gate_up` may be left as it was.
+    fn project_gated(
+        &self,
+        step: &mut Self::Step,
+        input: &Self::Buffer,
+        matrix: &Self::Matrix,
+        gate_up: &mut Self::Buffer,
+        out: &mut Self::Buffer,
+    ) -> Result<()> {
+        self.project(step, input, matrix, None, gate_up)?;
+        self.gate(gate_up, out)
+    }
+
     /// `out = gate * sigmoid(1.702 * gate) * (up + 1)`, where the values of `gate_up` alternate. Each is first cut off above
     /// `limit`, and `up` below its negative too.
     fn gate_limited(&self, gate_up: &Self::Buffer, limit: f32, out: &mut Self::Buffer) -> Result<()>;

@@ -287,6 +287,23 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn project_gated(
+        &self,
+        step: &mut Step,
+        input: &Buffer,
+        matrix: &Matrix,
+        gate_up: &mut Buffer,
+        out: &mut Buffer,
+    ) -> Result<()> {
+        if !out.width().is_multiple_of(LANES) {
+            self.project(step, input, matrix, None, gate_up)?;
+            return self.gate(gate_up, out);
+        }
+        let rows: Vec<&[f32]> = (0..input.rows()).map(|row| input.row(row)).collect();
+        self.projection(step, matrix).run_gated(&rows, &mut step.packed, out.resize(rows.len()));
+        Ok(())
+    }
+
     fn gate_limited(&self, gate_up: &Buffer, limit: f32, out: &mut Buffer) -> Result<()> {
         let gate = |row, out: &mut [f32]| self.kernels.gate_limited(gate_up.row(row), limit, out);
         self.threads.for_each(out.rows_mut(gate_up.rows()), ROW_GRAIN, gate);

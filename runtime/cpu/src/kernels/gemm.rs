@@ -42,6 +42,11 @@ pub trait Arithmetic: Sized {
     fn height(_rows: usize) -> usize {
         Self::TILE_ROWS
     }
+    /// The panels that a block of so many rows meets together. Threads share out whole groups.
+    #[inline(always)]
+    fn group(_rows: usize) -> usize {
+        GROUP_PANELS
+    }
     /// What the first `pairs` of columns take in a row of packed input, and in a panel.
     fn input_words(pairs: usize) -> usize;
     fn panel_words(pairs: usize) -> usize;
@@ -65,6 +70,7 @@ pub trait Arithmetic: Sized {
 pub struct Products {
     pub tile_rows: usize,
     pub height: fn(usize) -> usize,
+    pub group: fn(usize) -> usize,
     pub input_words: fn(usize) -> usize,
     pub pack: unsafe fn(&[&[f32]], &mut [u32]),
     pub multiply: unsafe fn(&Task),
@@ -81,8 +87,22 @@ pub struct Task {
     pub out_stride: usize,
     /// Whether the sums start from what `out` holds.
     pub adds: bool,
-    /// Whether its thread goes on with the panels after these.
-    pub is_followed: bool,
+    /// The first of the panels that its thread goes on with.
+    pub next_weights: Option<*const u32>,
+}
+
+impl Task {
+    /// The first panel and pair that are read after these, where a block of pairs meets all panels before the next does.
+    #[inline(always)]
+    pub fn after(&self, panels: Range<usize>, pairs: Range<usize>, panel_stride: usize) -> Option<(*const u32, usize)> {
+        if panels.end < self.panels {
+            Some((self.weights.wrapping_add(panels.end * panel_stride), pairs.start))
+        } else if pairs.end < self.pairs {
+            Some((self.weights, pairs.end))
+        } else {
+            self.next_weights.map(|weights| (weights, 0))
+        }
+    }
 }
 
 /// The most rows of a block, before they are made whole tiles, if each takes so many words of it.
@@ -90,7 +110,7 @@ pub const fn block_rows(words: usize) -> usize {
     BLOCK_WORDS / words
 }
 
-struct SharedOutput(*mut f32);
+pub struct SharedOutput(pub *mut f32);
 // SAFETY: tasks write disjoint parts of it.
 unsafe impl Sync for SharedOutput {}
 
@@ -103,20 +123,20 @@ pub struct Projection<'a> {
 }
 
 /// Rows of input that stay in the second cache together, and the first panel of their part of the matrix.
-struct Block {
-    rows: Range<usize>,
+pub struct Block {
+    pub rows: Range<usize>,
     panel: usize,
 }
 
 impl Projection<'_> {
     /// The panels of each of so many equal parts of the matrix.
-    fn part_panels(&self, parts: usize) -> usize {
+    pub(super) fn part_panels(&self, parts: usize) -> usize {
         let rows = self.matrix.shape().rows;
         assert!(parts == 1 || rows.is_multiple_of(parts * LANES));
         rows.div_ceil(LANES) / parts
     }
 
-    fn blocks(&self, groups: &[usize]) -> Vec<Block> {
+    pub(super) fn blocks(&self, groups: &[usize]) -> Vec<Block> {
         let (most, panels) = (block_rows((self.products.input_words)(BLOCK_PAIRS)), self.part_panels(groups.len()));
         let (mut blocks, mut end) = (Vec::new(), 0);
         for (part, &rows) in groups.iter().enumerate().filter(|(_, rows)| **rows > 0) {
@@ -128,6 +148,11 @@ impl Projection<'_> {
         blocks
     }
 
+    pub(super) fn stretches(&self, blocks: &[Block], panels: usize) -> Vec<Vec<Run>> {
+        let group = blocks.iter().map(|block| (self.products.group)(block.rows.len())).max();
+        stretches(blocks.len(), panels, group.unwrap_or(GROUP_PANELS), self.threads.count())
+    }
+
     /// `out` gets a row for each of `input`, padded to whole panels. `packed` is scratch space.
     pub fn run(&self, input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
         self.run_groups(&[input.len()], input, packed, out);
@@ -136,7 +161,7 @@ impl Projection<'_> {
     /// The matrix is equal parts, one after another, and `groups` has the rows of input for each.
     pub fn run_groups(&self, groups: &[usize], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
         let (blocks, panels) = (self.blocks(groups), self.part_panels(groups.len()));
-        self.compute(&blocks, &stretches(blocks.len(), panels, self.threads.count()), panels, input, packed, out);
+        self.compute(&blocks, &self.stretches(&blocks, panels), panels, input, packed, out);
     }
 
     /// Computes only these panels, which ascend, for one row.
@@ -164,21 +189,10 @@ impl Projection<'_> {
             // SAFETY: the CPU has the features, and packing checks its own bounds.
             unsafe { (products.pack)(tile, packed) };
         }
-        let (input, weights, out) = (packed.as_ptr(), matrix.panels(0).as_ptr(), out.as_mut_ptr());
-        // SAFETY: the CPU has the features, the rows were packed above, and `out` has whole panels for each.
-        unsafe {
-            (products.multiply)(&Task {
-                input,
-                rows,
-                pairs,
-                weights,
-                panels,
-                out,
-                out_stride,
-                adds: true,
-                is_followed: false,
-            })
-        };
+        let task =
+            Task { out: out.as_mut_ptr(), out_stride, adds: true, ..self.task(packed, &(0..rows), 0..panels, None) };
+        // SAFETY: the rows were packed above, and `out` has whole panels for each.
+        unsafe { self.multiply(&task, 0) };
     }
 
     /// `runs` has a list for each thread. A block's part has `part_panels`.
@@ -191,44 +205,61 @@ impl Projection<'_> {
         packed: &mut [u32],
         out: &mut [f32],
     ) {
-        let (&Self { products, threads, matrix, .. }, rows) = (self, input.len());
-        let (columns, out_stride) = (matrix.shape().columns, part_panels * LANES);
-        assert!(input.iter().all(|row| row.len() == columns) && out.len() == rows * out_stride);
+        let out_stride = part_panels * LANES;
+        assert_eq!(out.len(), input.len() * out_stride);
         let bounds = |Run { block, panels, .. }: &Run| [(*block, panels.start), (*block, panels.end)];
         assert!(runs.iter().flatten().flat_map(bounds).is_sorted());
         assert!(runs.iter().flatten().all(|run| run.panels.end <= part_panels));
-        assert_eq!(blocks.last().map_or(0, |block| block.rows.end), rows);
-        let (row_words, mut rest) = ((products.input_words)(columns / 2), &mut *packed);
+        self.pack(blocks, input, packed);
+        let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
+        self.threads.for_each_listed(runs, |Run { block, panels, is_followed }| {
+            let Block { rows, panel } = &blocks[*block];
+            let own = panel + panels.start..panel + panels.end;
+            let out = out.0.wrapping_add(rows.start * out_stride + panels.start * LANES);
+            let task = Task { out, out_stride, ..self.task(packed, rows, own.clone(), is_followed.then_some(own.end)) };
+            // SAFETY: the task's rows were packed above, matrix and output are both padded to whole panels, and no other task
+            // has these rows and panels.
+            unsafe { self.multiply(&task, own.start) };
+        });
+    }
+
+    pub(super) fn pack(&self, blocks: &[Block], input: &[&[f32]], mut packed: &mut [u32]) {
+        let (products, columns) = (self.products, self.matrix.shape().columns);
+        assert!(input.iter().all(|row| row.len() == columns));
+        assert_eq!(blocks.last().map_or(0, |block| block.rows.end), input.len());
+        let row_words = (products.input_words)(columns / 2);
         let tiles =
             blocks.iter().flat_map(|block| input[block.rows.clone()].chunks((products.height)(block.rows.len())));
-        let tiles = tiles.map(|tile| (tile, rest.split_off_mut(..tile.len() * row_words).expect("a step has room")));
+        let tiles = tiles.map(|tile| (tile, packed.split_off_mut(..tile.len() * row_words).expect("a step has room")));
         // SAFETY: the CPU has the features, and packing checks its own bounds.
-        threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
+        self.threads.for_each(tiles, 1, |_, (tile, packed)| unsafe { (products.pack)(tile, packed) });
+    }
 
-        let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
-        threads.for_each_listed(runs, |Run { block, panels, is_followed }| {
-            let Block { rows, panel } = &blocks[*block];
-            let task = Task {
-                input: packed[rows.start * row_words..].as_ptr(),
-                rows: rows.len(),
-                pairs: columns / 2,
-                weights: matrix.panels(panel + panels.start).as_ptr(),
-                panels: panels.len(),
-                out: out.0.wrapping_add(rows.start * out_stride + panels.start * LANES),
-                out_stride,
-                adds: false,
-                is_followed: *is_followed,
-            };
-            // SAFETY: the CPU has the features. The task's rows were packed above, matrix and output are
-            // both padded to whole panels, and no other task has these rows and panels.
-            let multiply = |task: &Task| unsafe { (products.multiply)(task) };
-            match matrix.shape().format.is_narrow() {
-                true => {
-                    WIDENED.with_borrow_mut(|scratch| self.widening(&task, panel + panels.start, scratch, multiply))
-                }
-                false => multiply(&task),
-            }
-        });
+    /// For a block's rows, as yet without a place for its output. `next` is the panel that its thread reads after these.
+    pub(super) fn task(&self, packed: &[u32], rows: &Range<usize>, panels: Range<usize>, next: Option<usize>) -> Task {
+        let pairs = self.matrix.shape().columns / 2;
+        Task {
+            input: packed[rows.start * (self.products.input_words)(pairs)..].as_ptr(),
+            rows: rows.len(),
+            pairs,
+            weights: self.matrix.panels(panels.start).as_ptr(),
+            panels: panels.len(),
+            out: std::ptr::null_mut(),
+            out_stride: 0,
+            adds: false,
+            next_weights: next.map(|panel| self.matrix.panels(panel).as_ptr()),
+        }
+    }
+
+    /// # Safety
+    /// The task's pointers must cover what its counts say. Its weights are those from the panel `first` on.
+    pub(super) unsafe fn multiply(&self, task: &Task, first: usize) {
+        // SAFETY: the CPU has the features, and a widened task covers a part of the given one.
+        let multiply = |task: &Task| unsafe { (self.products.multiply)(task) };
+        match self.matrix.shape().format.is_narrow() {
+            true => WIDENED.with_borrow_mut(|scratch| self.widening(task, first, scratch, multiply)),
+            false => multiply(task),
+        }
     }
 
     /// Cuts a task on a narrow matrix, from the panel `first` on, into tasks on BF16.
@@ -242,7 +273,7 @@ impl Projection<'_> {
                 self.kernels.widen(self.matrix.shape().format, self.matrix.panel(first + start + panel), out);
             }
             let out = task.out.wrapping_add(start * LANES);
-            multiply(&Task { weights: widened.as_ptr(), panels, out, is_followed: false, ..*task });
+            multiply(&Task { weights: widened.as_ptr(), panels, out, next_weights: None, ..*task });
         }
     }
 }
@@ -314,16 +345,10 @@ pub unsafe fn multiply_in_groups<A: Arithmetic>(task: &Task) {
     for pair in (0..task.pairs).step_by(block_pairs) {
         let pairs = block_pairs.min(task.pairs - pair);
         for panel in (0..task.panels).step_by(GROUP_PANELS) {
-            let next = if panel + GROUP_PANELS < task.panels {
-                (panel + GROUP_PANELS) * panel_stride + A::panel_words(pair)
-            } else if pair + pairs < task.pairs {
-                A::panel_words(pair + pairs)
-            } else if task.is_followed {
-                task.panels * panel_stride
-            } else {
-                // What is there already costs nothing to fetch.
-                panel * panel_stride + A::panel_words(pair)
-            };
+            let next = task.after(panel..panel + GROUP_PANELS, pair..pair + pairs, panel_stride);
+            // What is there already costs nothing to fetch.
+            let (next, next_pair) = next.unwrap_or((task.weights.add(panel * panel_stride), pair));
+            let next = next.wrapping_add(A::panel_words(next_pair)).cast::<u8>();
             for row in (0..task.rows).step_by(height) {
                 let rows = height.min(task.rows - row);
                 let tile = Tile {
@@ -331,11 +356,7 @@ pub unsafe fn multiply_in_groups<A: Arithmetic>(task: &Task) {
                     weights: task.weights.add(panel * panel_stride + A::panel_words(pair)),
                     panel_stride,
                     pairs,
-                    upcoming: task
-                        .weights
-                        .wrapping_add(next)
-                        .cast::<u8>()
-                        .wrapping_add(row / height * pairs * upcoming_step),
+                    upcoming: next.wrapping_add(row / height * pairs * upcoming_step),
                     upcoming_step,
                     is_alone: rows == task.rows,
                     out: task.out.add(row * task.out_stride + panel * LANES),

@@ -4,6 +4,7 @@
 mod attention;
 mod bf16;
 mod ceilings;
+mod gated;
 mod gemm;
 mod int16;
 mod int8;
@@ -68,6 +69,7 @@ macro_rules! table {
                 gemm::Products {
                     tile_rows: <$arithmetic as gemm::Arithmetic>::TILE_ROWS,
                     height: <$arithmetic as gemm::Arithmetic>::height,
+                    group: <$arithmetic as gemm::Arithmetic>::group,
                     input_words: <$arithmetic as gemm::Arithmetic>::input_words,
                     pack: entry!(gemm::pack::<$arithmetic>, [(rows: &[&[f32]], out: &mut [u32]) -> ()]),
                     multiply: entry!(<$arithmetic as gemm::Arithmetic>::multiply, [(task: &gemm::Task) -> ()]),

@@ -12,7 +12,7 @@ use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::gemm::{Arithmetic, BLOCK_WORDS, Rows, Task, Tile, block_rows, multiply_in_groups};
+use super::gemm::{Arithmetic, BLOCK_WORDS, GROUP_PANELS, Rows, Task, Tile, block_rows, multiply_in_groups};
 use super::int8::add_scaled;
 use super::int16::{GROUP_PAIRS, Int16, LARGEST_ADDEND, SPAN, SPAN_PAIRS, fix_input};
 use super::simd::{Integers, LANES, prefetch, prefetch_to_write, with_constant};
@@ -281,6 +281,11 @@ impl<S: Integers> Arithmetic for Winograd<S> {
     }
 
     #[inline(always)]
+    fn group(rows: usize) -> usize {
+        if rows > TILE_ROWS { TILE_PANELS } else { GROUP_PANELS }
+    }
+
+    #[inline(always)]
     fn input_words(pairs: usize) -> usize {
         SPAN_WORDS * pairs.div_ceil(SPAN_PAIRS)
     }
@@ -322,18 +327,10 @@ impl<S: Integers> Arithmetic for Winograd<S> {
         for first in (0..spans).step_by(at_once) {
             let end = spans.min(first + at_once);
             for panel in (0..panels).step_by(TILE_PANELS) {
-                let (next_panel, next_span) = if panel + TILE_PANELS < panels {
-                    (panel + TILE_PANELS, first)
-                } else if end < spans {
-                    (0, end)
-                } else if task.is_followed {
-                    (task.panels, 0)
-                } else {
-                    // What is there already costs nothing to fetch.
-                    (panel, end - 1)
-                };
-                let weights = task.weights.wrapping_add(next_panel * panel_stride);
-                let after = Span::new::<S>(weights, panel_stride, next_span * SPAN_PAIRS, task.pairs);
+                let next = task.after(panel..panel + TILE_PANELS, first * SPAN_PAIRS..end * SPAN_PAIRS, panel_stride);
+                // What is there already costs nothing to fetch.
+                let (weights, pair) = next.unwrap_or((task.weights.add(panel * panel_stride), (end - 1) * SPAN_PAIRS));
+                let after = Span::new::<S>(weights, panel_stride, pair, task.pairs);
                 sweep::<S>(task, panel, first..end, between, after);
             }
         }
