@@ -198,11 +198,8 @@ impl Backend for Cpu {
     ) -> Result<()> {
         let rows = residual.rows();
         self.threads.for_each(residual.rows_mut(rows).zip(out.rows_mut(rows)), ROW_GRAIN, |row, (residual, out)| {
-            if let Some((branch, scale)) = branch {
-                self.kernels.add_scaled(residual, branch.row(row), scale);
-            }
-            out.copy_from_slice(residual);
-            self.kernels.norm(out, norm.weight, norm.epsilon);
+            let branch = branch.map(|(branch, scale)| (branch.row(row), scale));
+            self.kernels.add_norm(residual, branch, norm.weight, norm.epsilon, out);
         });
         Ok(())
     }

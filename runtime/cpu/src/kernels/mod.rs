@@ -25,6 +25,7 @@ pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
 pub(crate) use int16::SPAN;
 use rouse_backend::Format;
+use rows::Branch;
 pub(crate) use simd::LANES;
 pub(crate) use transpose::{Word, transpose};
 use winograd::Winograd;
@@ -47,6 +48,7 @@ struct Table {
     narrow_kv: unsafe fn(&mut [f32], usize, &mut [u16]),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     norm: unsafe fn(&mut [f32], &[f32], f32),
+    add_norm: unsafe fn(&mut [f32], Branch<'_>, &[f32], f32, &mut [f32]),
     rotate: unsafe fn(&mut [f32], &[f32]),
     gate: unsafe fn(&[f32], &mut [f32]),
     gate_limited: unsafe fn(&[f32], f32, &mut [f32]),
@@ -89,6 +91,7 @@ macro_rules! table {
             narrow_kv: entry!(attention::narrow_kv::<$simd>, [(values: &mut [f32], head_dim: usize, out: &mut [u16]) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
+            add_norm: entry!(rows::add_norm, [(residual: &mut [f32], branch: Branch<'_>, weight: &[f32], epsilon: f32, out: &mut [f32]) -> ()]),
             rotate: entry!(rows::rotate, [(head: &mut [f32], rotation: &[f32]) -> ()]),
             gate: entry!(rows::gate::<$simd>, [(gate_up: &[f32], out: &mut [f32]) -> ()]),
             gate_limited: entry!(rows::gate_limited::<$simd>, [(gate_up: &[f32], limit: f32, out: &mut [f32]) -> ()]),
@@ -207,6 +210,7 @@ safe_entries! {
     narrow_kv(values: &mut [f32], head_dim: usize, out: &mut [u16]);
     add_scaled(sum: &mut [f32], values: &[f32], scale: f32);
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);
+    add_norm(residual: &mut [f32], branch: Branch<'_>, weight: &[f32], epsilon: f32, out: &mut [f32]);
     rotate(head: &mut [f32], rotation: &[f32]);
     gate(gate_up: &[f32], out: &mut [f32]);
     gate_limited(gate_up: &[f32], limit: f32, out: &mut [f32]);

@@ -3,7 +3,10 @@
 
 use std::array::from_fn;
 
-use super::simd::{LANES, Simd, multiply_add};
+use super::simd::{LANES, Simd, multiply_add, prefetch, prefetch_to_write};
+
+/// Values and their scale.
+pub type Branch<'a> = Option<(&'a [f32], f32)>;
 
 /// `e^x` to about two units in the last place; exactly 0 below -87, and capped at `e^88`.
 #[inline(always)]
@@ -76,10 +79,32 @@ pub fn add_scaled(sum: &mut [f32], values: &[f32], scale: f32) {
 }
 
 #[inline(always)]
+fn norm_scale(values: &[f32], epsilon: f32) -> f32 {
+    (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
 pub fn norm(values: &mut [f32], weight: &[f32], epsilon: f32) {
-    let scale = (sum_of_squares(values) / values.len() as f32 + epsilon).sqrt().recip();
+    let scale = norm_scale(values, epsilon);
     for (value, weight) in values.iter_mut().zip(weight) {
         *value = *value * scale * weight;
+    }
+}
+
+/// Adds the branch times its scale to `residual`, and puts the norm of that in `out`. Other cores have written or read these
+/// rows, so it asks for the next of each while it goes through one.
+#[inline(always)]
+pub fn add_norm(residual: &mut [f32], branch: Branch<'_>, weight: &[f32], epsilon: f32, out: &mut [f32]) {
+    let width = residual.len();
+    for at in (width..2 * width).step_by(LANES) {
+        branch.iter().for_each(|(values, _)| prefetch::<true, _>(values.as_ptr().wrapping_add(at)));
+        prefetch::<true, _>(residual.as_ptr().wrapping_add(at));
+        prefetch_to_write(out.as_ptr().wrapping_add(at));
+    }
+    branch.iter().for_each(|(values, scale)| add_scaled(residual, values, *scale));
+    let scale = norm_scale(residual, epsilon);
+    for (out, (value, weight)) in out.iter_mut().zip(residual.iter().zip(weight)) {
+        *out = value * scale * weight;
     }
 }
 
