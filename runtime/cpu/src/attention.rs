@@ -7,7 +7,7 @@ use rouse_backend::{AttentionShape, BLOCK_TOKENS, Sight, Span};
 
 use crate::Cpu;
 use crate::buffer::Buffer;
-use crate::kernels::{AttentionTask, Kernels};
+use crate::kernels::{AttentionTask, BLOCKS_AHEAD, Kernels, LANES, prefetch, prefetch_to_write};
 use crate::kv::Kv;
 use crate::step::Step;
 use crate::threads::Threads;
@@ -20,12 +20,18 @@ thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
+#[derive(Clone, Copy)]
 struct Task<'a> {
     span: &'a Span,
     first_row: usize,
+    tokens: usize,
     kv_head: usize,
-    /// For each token, the outputs of the group's heads.
-    out: Vec<&'a mut [f32]>,
+}
+
+impl Task<'_> {
+    fn position(&self) -> usize {
+        self.span.position + self.first_row - self.span.rows.start
+    }
 }
 
 pub struct Attention<'a> {
@@ -41,38 +47,65 @@ impl Attention<'_> {
         let group = heads / kv_heads;
         let task_tokens = (TASK_QUERIES / group).max(1);
         let mut rows = out.rows_mut(self.qkv.rows());
-        let mut tasks = Vec::new();
+        // For each token of each task, the outputs of the group's heads.
+        let (mut tasks, mut outputs) = (Vec::new(), Vec::with_capacity(rows.len() * kv_heads));
         for span in self.step.batch.spans() {
             let start = if self.sight.is_last { span.rows.end - span.samples } else { span.rows.start };
-            rows.by_ref().take(start - span.rows.start).for_each(drop);
-            for first_row in (start..span.rows.end).step_by(task_tokens) {
-                let first_task = tasks.len();
-                tasks.extend((0..kv_heads).map(|kv_head| Task { span, first_row, kv_head, out: Vec::new() }));
-                for row in rows.by_ref().take(task_tokens.min(span.rows.end - first_row)) {
-                    let parts = row.chunks_exact_mut(group * head_dim);
-                    tasks[first_task..].iter_mut().zip(parts).for_each(|(task, part)| task.out.push(part));
+            let own = rows.by_ref().take(span.rows.len()).skip(start - span.rows.start);
+            let mut own: Vec<_> = own.map(|row| row.chunks_exact_mut(group * head_dim)).collect();
+            // Neighbouring tasks then read the same tiles, and the longest go first.
+            for kv_head in 0..kv_heads {
+                for (index, rows) in own.chunks_mut(task_tokens).enumerate().rev() {
+                    tasks.push(Task { span, first_row: start + index * task_tokens, tokens: rows.len(), kv_head });
+                    outputs.extend(rows.iter_mut().flat_map(Iterator::next));
                 }
             }
         }
-        // Neighbouring tasks then read the same tiles, and the longest go first.
-        tasks.sort_by_key(|task| (task.span.rows.start, task.kv_head, std::cmp::Reverse(task.first_row)));
-        threads.for_each(tasks.into_iter(), 1, |_, task| {
-            SCRATCH.with_borrow_mut(|scratch| self.task(kernels, task, scratch))
+        let mut rest = &mut outputs[..];
+        let outputs = tasks.iter().map(|task| rest.split_off_mut(..task.tokens).expect("each token has its outputs"));
+        threads.for_each(outputs, 1, |index, out| {
+            SCRATCH.with_borrow_mut(|scratch| self.task(kernels, &tasks[index], tasks.get(index + 1), out, scratch))
         });
     }
 
-    fn task(&self, kernels: Kernels, mut task: Task<'_>, scratch: &mut Vec<f32>) {
-        let AttentionShape { layers, heads, kv_heads, head_dim, scale, .. } = self.step.shape;
-        let group = heads / kv_heads;
-        let (tokens, width) = (task.out.len(), group * head_dim);
-        let position = task.span.position + task.first_row - task.span.rows.start;
-        let Sight { layer, window, sinks, .. } = self.sight;
-        let (window, sinks) = (window.unwrap_or(usize::MAX), sinks.map(|all| &all[task.kv_head * group..][..group]));
-        let first_block = (position + 1).saturating_sub(window) / BLOCK_TOKENS;
+    fn window(&self) -> usize {
+        self.sight.window.unwrap_or(usize::MAX)
+    }
+
+    fn first_block(&self, task: &Task<'_>) -> usize {
+        (task.position() + 1).saturating_sub(self.window()) / BLOCK_TOKENS
+    }
+
+    fn tiles(&self, task: &Task<'_>) -> impl ExactSizeIterator<Item = &[u16]> {
+        let (layers, layer, kv_head) = (self.step.shape.layers, self.sight.layer, task.kv_head);
         let blocks = &self.step.batch.blocks(layer / layers)[task.span.blocks.clone()]
-            [first_block..(position + tokens).div_ceil(BLOCK_TOKENS)];
-        let tiles: Vec<&[u16]> =
-            blocks.iter().map(|block| self.kv.tile(*block, layer % layers, task.kv_head)).collect();
+            [self.first_block(task)..(task.position() + task.tokens).div_ceil(BLOCK_TOKENS)];
+        blocks.iter().map(move |block| self.kv.tile(*block, layer % layers, kv_head))
+    }
+
+    /// Of each token, so many values.
+    fn queries(
+        &self,
+        &Task { first_row, tokens, kv_head, .. }: &Task<'_>,
+        width: usize,
+    ) -> impl Iterator<Item = &[f32]> {
+        (first_row..first_row + tokens).map(move |row| &self.qkv.row(row)[kv_head * width..][..width])
+    }
+
+    fn task(
+        &self,
+        kernels: Kernels,
+        task: &Task<'_>,
+        next: Option<&Task<'_>>,
+        outputs: &mut [&mut [f32]],
+        scratch: &mut Vec<f32>,
+    ) {
+        let AttentionShape { heads, kv_heads, head_dim, scale, .. } = self.step.shape;
+        let group = heads / kv_heads;
+        let (tokens, width) = (task.tokens, group * head_dim);
+        let mut all = Vec::with_capacity(self.tiles(task).len() + BLOCKS_AHEAD);
+        all.extend(self.tiles(task).chain(next.into_iter().flat_map(|next| self.tiles(next).take(BLOCKS_AHEAD))));
+        let (tiles, next_tiles) = all.split_at(self.tiles(task).len());
 
         // Aligned to a cache line, so that no vector straddles two.
         let needed = 2 * tokens * width + tokens * group * tiles.len() * BLOCK_TOKENS;
@@ -80,22 +113,24 @@ impl Attention<'_> {
         let aligned = scratch.as_ptr().align_offset(64).min(16);
         let (queries, rest) = scratch[aligned..][..needed].split_at_mut(tokens * width);
         let (out, scores) = rest.split_at_mut(tokens * width);
-        for (token, query) in queries.chunks_exact_mut(width).enumerate() {
-            query.copy_from_slice(&self.qkv.row(task.first_row + token)[task.kv_head * width..][..width]);
-        }
-        let position = position - first_block * BLOCK_TOKENS;
+        queries.chunks_exact_mut(width).zip(self.queries(task, width)).for_each(|(to, from)| to.copy_from_slice(from));
+        // Other cores have written the one and read the other.
+        let upcoming = next.into_iter().flat_map(|next| self.queries(next, width));
+        upcoming.flat_map(|query| query.iter().step_by(LANES)).for_each(|value| prefetch::<false, _>(value));
+        outputs.iter().flat_map(|out| out.iter().step_by(LANES)).for_each(|value| prefetch_to_write(value));
         kernels.attend(AttentionTask {
             queries,
-            tiles: &tiles,
+            tiles,
+            next_tiles,
             head_dim,
             group,
-            position,
-            window,
-            sinks,
+            position: task.position() - self.first_block(task) * BLOCK_TOKENS,
+            window: self.window(),
+            sinks: self.sight.sinks.map(|all| &all[task.kv_head * group..][..group]),
             scale,
             scores,
             out,
         });
-        task.out.iter_mut().zip(out.chunks_exact(width)).for_each(|(row, values)| row.copy_from_slice(values));
+        outputs.iter_mut().zip(out.chunks_exact(width)).for_each(|(row, values)| row.copy_from_slice(values));
     }
 }

@@ -17,15 +17,16 @@ use super::keys::{fix_key, fix_query, key_scales};
 use super::rows::{exponentiate, max, reduce, rough_exp2};
 use super::simd::{LANES, Simd, prefetch, tile_width, with_constant};
 
-const MAX_TILE_WIDTH: usize = 4;
-/// Blocks of values that are summed before the sums leave their registers.
-const VALUE_BLOCKS: usize = 4;
+/// Blocks that all queries meet before the next ones, which are fetched meanwhile.
+pub const BLOCKS: usize = 4;
 
 pub struct AttentionTask<'a> {
     /// For consecutive tokens, `group` queries each. They are used up.
     pub queries: &'a mut [f32],
     /// The KV tiles of consecutive blocks.
     pub tiles: &'a [&'a [u16]],
+    /// The first ones that the thread is likely to read next.
+    pub next_tiles: &'a [&'a [u16]],
     pub head_dim: usize,
     pub group: usize,
     /// The first token's position, counted from the first tile.
@@ -39,16 +40,34 @@ pub struct AttentionTask<'a> {
     pub out: &'a mut [f32],
 }
 
-/// `out += inputs * operands`: each operand is a column of `depth` vectors, which lies in pieces.
+/// The halves of tiles in the order in which they are read: all keys, all values, and the keys of the next task.
 #[derive(Clone, Copy)]
-struct Product<'a, const PIECES: usize> {
+struct Halves<'a> {
+    tiles: &'a [&'a [u16]],
+    next_tiles: &'a [&'a [u16]],
+}
+
+impl Halves<'_> {
+    #[inline(always)]
+    fn get(&self, index: usize) -> *const u16 {
+        let Some(block) = index.checked_sub(self.tiles.len()) else { return self.tiles[index].as_ptr() };
+        match self.tiles.get(block) {
+            Some(tile) => tile[tile.len() / 2..].as_ptr(),
+            None => self.next_tiles.get(block - self.tiles.len()).unwrap_or(&self.tiles[0]).as_ptr(),
+        }
+    }
+}
+
+/// `out += inputs * operands`, for a few halves from `first` on. Of keys, each half is one column of operands. Of values, it
+/// has a piece of every column.
+#[derive(Clone, Copy)]
+struct Product<'a> {
     inputs: *const f32,
     input_stride: usize,
-    operands: &'a [[*const u16; MAX_TILE_WIDTH]; PIECES],
-    operand_stride: usize,
-    /// For each operand, the one that will be read in its place next.
-    upcoming: &'a [[*const u16; MAX_TILE_WIDTH]; PIECES],
-    piece_depth: usize,
+    halves: Halves<'a>,
+    first: usize,
+    head_dim: usize,
+    /// The vectors in a column.
     depth: usize,
     out: *mut f32,
     out_stride: usize,
@@ -93,12 +112,12 @@ unsafe fn weigh_in_bf16<S: Simd>(scores: &mut [f32], largest: f32, scale: f32) -
 /// The CPU must have `S`'s features.
 #[inline(always)]
 pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
-    let AttentionTask { queries, tiles, head_dim, group, position, window, sinks, scale, scores, out } = task;
+    let AttentionTask { queries, tiles, next_tiles, head_dim, group, position, window, sinks, scale, scores, out } =
+        task;
     let (rows, places) = (queries.len() / head_dim, tiles.len() * LANES);
     let length = position + rows / group;
     assert!(head_dim.is_multiple_of(LANES) && tiles.iter().all(|tile| tile.len() == 2 * LANES * head_dim));
     assert!(length.div_ceil(LANES) == tiles.len() && scores.len() == rows * places && out.len() == queries.len());
-    let tile = |block: usize| tiles[block.min(tiles.len() - 1)].as_ptr();
 
     // The dimensions, or the positions, in one lane.
     let links = 1 + usize::from(S::BF16_INPUT);
@@ -110,25 +129,20 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
         }
     }
 
-    // The first values follow the last keys.
-    let keys_or_values = |block: usize| match block.checked_sub(tiles.len()) {
-        Some(beyond) => tile(beyond % VALUE_BLOCKS).wrapping_add(LANES * head_dim),
-        None => tile(block),
-    };
-    for block in (0..tiles.len()).step_by(MAX_TILE_WIDTH) {
+    let halves = Halves { tiles, next_tiles };
+    for block in (0..tiles.len()).step_by(BLOCKS) {
         let product = Product {
             inputs: queries.as_ptr(),
             input_stride: head_dim,
-            operands: &[from_fn(|column| tile(block + column))],
-            operand_stride: links * LANES,
-            upcoming: &[from_fn(|column| keys_or_values(block + MAX_TILE_WIDTH + column))],
-            piece_depth: head_dim / links,
+            halves,
+            first: block,
+            head_dim,
             depth: head_dim / links,
             out: scores.as_mut_ptr().add(block * LANES),
             out_stride: places,
             resumes: false,
         };
-        multiply::<S, _, false>(product, rows, MAX_TILE_WIDTH.min(tiles.len() - block));
+        multiply::<S, false>(product, rows, BLOCKS.min(tiles.len() - block));
     }
 
     for (row, scores) in scores.chunks_exact_mut(places).enumerate() {
@@ -145,27 +159,20 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
         factors[row] = total + of_sink;
     }
 
-    for block in (0..tiles.len()).step_by(VALUE_BLOCKS) {
-        for dimension in (0..head_dim).step_by(MAX_TILE_WIDTH * LANES) {
-            let values = |first: usize| -> [_; VALUE_BLOCKS] {
-                let start = LANES * head_dim + links * dimension;
-                from_fn(|piece| from_fn(|column| tile(first + piece).wrapping_add(start + links * column * LANES)))
-            };
-            let product = Product {
-                inputs: scores.as_ptr().add(block * LANES / links),
-                input_stride: places,
-                operands: &values(block),
-                operand_stride: links * head_dim,
-                upcoming: &values(block + VALUE_BLOCKS),
-                piece_depth: LANES / links,
-                // The rest of the last block was written by some earlier sequence.
-                depth: (VALUE_BLOCKS * LANES).min(length - block * LANES).div_ceil(links),
-                out: out.as_mut_ptr().add(dimension),
-                out_stride: head_dim,
-                resumes: block > 0,
-            };
-            multiply::<S, _, true>(product, rows, MAX_TILE_WIDTH.min((head_dim - dimension) / LANES));
-        }
+    for block in (0..tiles.len()).step_by(BLOCKS) {
+        let product = Product {
+            inputs: scores.as_ptr().add(block * LANES / links),
+            input_stride: places,
+            halves,
+            first: tiles.len() + block,
+            head_dim,
+            // The rest of the last block was written by some earlier sequence.
+            depth: (BLOCKS * LANES).min(length - block * LANES).div_ceil(links),
+            out: out.as_mut_ptr(),
+            out_stride: head_dim,
+            resumes: block > 0,
+        };
+        multiply::<S, true>(product, rows, head_dim / LANES);
     }
     for (out, total) in out.chunks_exact_mut(head_dim).zip(factors) {
         let scale = total.recip();
@@ -176,11 +183,7 @@ pub unsafe fn attend<S: Simd>(task: AttentionTask<'_>) {
 }
 
 #[inline(always)]
-unsafe fn multiply<S: Simd, const PIECES: usize, const OF_VALUES: bool>(
-    product: Product<'_, PIECES>,
-    rows: usize,
-    width: usize,
-) {
+unsafe fn multiply<S: Simd, const OF_VALUES: bool>(product: Product<'_>, rows: usize, width: usize) {
     let height = S::ATTENTION_ROWS;
     for row in (0..rows).step_by(height) {
         let (inputs, out) = (product.inputs.add(row * product.input_stride), product.out.add(row * product.out_stride));
@@ -188,33 +191,27 @@ unsafe fn multiply<S: Simd, const PIECES: usize, const OF_VALUES: bool>(
         with_constant!(ROWS = height.min(rows - row), up to S::ATTENTION_ROWS, in [1 2 3 4 5 6], {
             let mut column = 0;
             while column < width {
-                // The first tile has fetched what comes next.
-                column += if const { S::BF16_INPUT && ROWS == S::ATTENTION_ROWS } && row > 0 && width == 4 {
-                    multiply_tile::<S, ROWS, 4, PIECES, OF_VALUES, false>(product, column)
+                // Two tiles share the fetching, so that memory is never idle.
+                column += if const { tile_width::<S>(ROWS) >= 4 } && width - column >= 4 && rows > height {
+                    multiply_tile::<S, ROWS, 4, 2, OF_VALUES>(product, column, column + row / height % 2 * 2)
                 } else if const { tile_width::<S>(ROWS) >= 4 } && width - column >= 4 {
-                    multiply_tile::<S, ROWS, 4, PIECES, OF_VALUES, true>(product, column)
+                    multiply_tile::<S, ROWS, 4, 4, OF_VALUES>(product, column, column)
                 } else if const { tile_width::<S>(ROWS) >= 2 } && width - column >= 2 {
-                    multiply_tile::<S, ROWS, 2, PIECES, OF_VALUES, true>(product, column)
+                    multiply_tile::<S, ROWS, 2, 2, OF_VALUES>(product, column, column)
                 } else {
-                    multiply_tile::<S, ROWS, 1, PIECES, OF_VALUES, true>(product, column)
+                    multiply_tile::<S, ROWS, 1, 1, OF_VALUES>(product, column, column)
                 };
             }
         });
     }
 }
 
-/// Returns `WIDTH`.
+/// For the columns from `first` on, while it fetches what will be read in the place of those from `fetched` on. Returns `WIDTH`.
 #[inline(always)]
-unsafe fn multiply_tile<
-    S: Simd,
-    const ROWS: usize,
-    const WIDTH: usize,
-    const PIECES: usize,
-    const OF_VALUES: bool,
-    const FETCHES: bool,
->(
-    product: &Product<'_, PIECES>,
+unsafe fn multiply_tile<S: Simd, const ROWS: usize, const WIDTH: usize, const FETCHES: usize, const OF_VALUES: bool>(
+    product: &Product<'_>,
     first: usize,
+    fetched: usize,
 ) -> usize {
     let (out, in_pairs) = (product.out.add(first * LANES), S::BF16_INPUT);
     let mut sums = [[S::splat(0.0); WIDTH]; ROWS];
@@ -225,19 +222,25 @@ unsafe fn multiply_tile<
             }
         }
     }
+    let links = 1 + usize::from(in_pairs);
+    let (piece_depth, operand_stride) =
+        if OF_VALUES { (LANES / links, links * product.head_dim) } else { (product.depth, links * LANES) };
+    let operand = |half: usize, column: usize| match OF_VALUES {
+        true => product.halves.get(half).wrapping_add(links * column * LANES),
+        false => product.halves.get(half + column),
+    };
     let mut vectors = [S::splat(0.0); WIDTH];
-    for piece in 0..PIECES {
-        let (start, operands, upcoming) =
-            (piece * product.piece_depth, &product.operands[piece], &product.upcoming[piece]);
-        for index in 0..product.piece_depth.min(product.depth.saturating_sub(start)) {
-            let offset = index * product.operand_stride;
+    for piece in 0..if OF_VALUES { product.depth.div_ceil(piece_depth) } else { 1 } {
+        let (start, half) = (piece * piece_depth, product.first + piece);
+        let operands: [_; WIDTH] = from_fn(|column| operand(half, first + column));
+        let upcoming: [_; FETCHES] = from_fn(|column| operand(half + BLOCKS, fetched + column));
+        for index in 0..piece_depth.min(product.depth - start) {
+            let offset = index * operand_stride;
             for column in 0..WIDTH {
-                let operand = operands[first + column].add(offset);
+                let operand = operands[column].add(offset);
                 vectors[column] = if in_pairs { S::load(operand.cast()) } else { S::load_f16(operand.cast()) };
-                if FETCHES {
-                    prefetch::<false, _>(upcoming[first + column].wrapping_add(offset));
-                }
             }
+            upcoming.iter().for_each(|operand| prefetch::<false, _>(operand.wrapping_add(offset)));
             let inputs = product.inputs.add(start + index);
             if in_pairs && !OF_VALUES {
                 for row in 0..ROWS {
@@ -256,7 +259,7 @@ unsafe fn multiply_tile<
     if in_pairs && !OF_VALUES {
         for column in 0..WIDTH {
             let scales =
-                S::load(key_scales(product.operands[0][first + column].cast::<[u32; LANES]>().read()).as_ptr());
+                S::load(key_scales(operand(product.first, first + column).cast::<[u32; LANES]>().read()).as_ptr());
             for row in 0..ROWS {
                 sums[row][column] = S::multiply_add(S::from_integers(sums[row][column]), scales, S::splat(0.0));
             }

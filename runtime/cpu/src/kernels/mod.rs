@@ -18,7 +18,7 @@ mod winograd;
 
 use std::str::FromStr;
 
-pub(crate) use attention::AttentionTask;
+pub(crate) use attention::{AttentionTask, BLOCKS as BLOCKS_AHEAD};
 pub(crate) use ceilings::read;
 pub(crate) use gemm::Projection;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
@@ -26,7 +26,7 @@ use int16::Int16;
 pub(crate) use int16::SPAN;
 use rouse_backend::Format;
 use rows::Branch;
-pub(crate) use simd::LANES;
+pub(crate) use simd::{LANES, prefetch, prefetch_to_write};
 pub(crate) use transpose::{Word, transpose};
 use winograd::Winograd;
 
