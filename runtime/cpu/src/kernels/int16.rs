@@ -70,18 +70,15 @@ pub unsafe fn fix_weights<S: Simd>(given: &[[u8; 2]], out: &mut [i16]) -> f32 {
     if power_below.is_finite() { factor.recip() } else { f32::NAN }
 }
 
-/// Turns a span of input into whole numbers of at most `limit`, and returns what they count. That is not finite if any
-/// value is not.
+/// What turns a span of input into whole numbers of at most `limit`. Its inverse is not finite if any value is not.
 #[inline(always)]
-pub unsafe fn fix_input<S: Simd>(values: &[f32], limit: i16, out: &mut [i16]) -> f32 {
+pub unsafe fn input_factor<S: Simd>(values: &[f32], limit: i16) -> f32 {
     let size = f32::from_bits(largest(LEAST_INPUT, values.iter().copied()));
     // With a usual size the squares have a sum as they are, and need not wait for it.
-    let factor = match (LEAST_LENGTH..LEAST_LENGTH.recip()).contains(&size) {
+    match (LEAST_LENGTH..LEAST_LENGTH.recip()).contains(&size) {
         true => (INPUT_LENGTH / length::<S>(values, 1.0)).min(f32::from(limit) / size),
         false => (INPUT_LENGTH / length::<S>(values, size.recip())).min(limit.into()) / size,
-    };
-    out.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
-    factor.recip()
+    }
 }
 
 pub struct Int16<S>(std::marker::PhantomData<S>);
@@ -106,8 +103,9 @@ impl<S: Simd> Arithmetic for Int16<S> {
     #[inline(always)]
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (1 + SPAN_PAIRS))) {
-            let mut rounded = [0; SPAN];
-            out[row] = fix_input::<S>(values, i16::MAX, &mut rounded).to_bits();
+            let (factor, mut rounded) = (input_factor::<S>(values, i16::MAX), [0; SPAN]);
+            rounded.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
+            out[row] = factor.recip().to_bits();
             let lines = out[rows..].as_chunks_mut::<RUN_PAIRS>().0.chunks_exact_mut(rows);
             for (line, run) in lines.zip(rounded.as_chunks::<{ 2 * RUN_PAIRS }>().0) {
                 line[row] = bytemuck::cast(*run);

@@ -13,10 +13,12 @@ const PREFETCH_WORDS: usize = 16 * LANES;
 
 const _: () = assert!(Quantization::GROUP * 127 * 32767 <= i32::MAX as usize, "a group's sum fits its lane");
 
-/// To the nearest integer: the addition leaves that in the low bits.
+/// Adding this leaves a number's nearest integer in its low bits.
+pub const ROUNDING: f32 = 12_582_912.0;
+
 #[inline(always)]
 pub fn round(value: f32) -> i16 {
-    (value + 12_582_912.0).to_bits() as i16
+    (value + ROUNDING).to_bits() as i16
 }
 
 /// Rounds to whole numbers of at most `limit`, and returns what they count. That is no number if any value is none.

@@ -8,13 +8,12 @@
 //! while every tile meets it, and whatever comes next is fetched on the way.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
-use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::gemm::{Arithmetic, BLOCK_WORDS, GROUP_PANELS, Rows, Task, Tile, block_rows, multiply_in_groups};
-use super::int8::add_scaled;
-use super::int16::{GROUP_PAIRS, Int16, LARGEST_ADDEND, SPAN, SPAN_PAIRS, fix_input};
+use super::int8::{ROUNDING, add_scaled};
+use super::int16::{GROUP_PAIRS, Int16, LARGEST_ADDEND, SPAN, SPAN_PAIRS, input_factor};
 use super::simd::{Integers, LANES, prefetch, prefetch_to_write, with_constant};
 
 /// Two panels' sums, and three pairs of their weights, leave six registers of 32.
@@ -23,17 +22,10 @@ const TILE_PANELS: usize = 2;
 /// A tile's span has its rows' scales, then their sums of `xy` negated, and then each row.
 const HEAD_WORDS: usize = 2;
 const SPAN_WORDS: usize = HEAD_WORDS + SPAN_PAIRS;
+/// A factor takes a long chain of steps, so several are found side by side.
+const SPANS_AT_ONCE: usize = 8;
 const LINE_BYTES: usize = 4 * LANES;
 const MOST_ROWS: usize = block_rows(SPAN_WORDS * GROUP_PAIRS / SPAN_PAIRS).next_multiple_of(TILE_ROWS);
-
-/// All ones for the first pair of each trio in a whole span.
-const FIRSTS: [u32; SPAN_PAIRS] = {
-    let (mut mask, mut pair) = ([0; SPAN_PAIRS], 0);
-    while pair + 3 <= SPAN_PAIRS {
-        (mask[pair], pair) = (u32::MAX, pair + 3);
-    }
-    mask
-};
 
 /// A loop whose body is too long for the compiler to unroll, which would leave the sums in memory.
 macro_rules! unrolled {
@@ -247,25 +239,44 @@ unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, bet
     }
 }
 
+/// All ones for the first pair of each trio in so many pairs.
+const fn firsts(pairs: usize) -> [u32; SPAN_PAIRS] {
+    let (mut mask, mut pair) = ([0; SPAN_PAIRS], 0);
+    while pair + 3 <= pairs {
+        (mask[pair], pair) = (u32::MAX, pair + 3);
+    }
+    mask
+}
+
+/// Of the first values.
 #[inline(always)]
-unsafe fn pack_span<S: Integers>(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+unsafe fn fixed_line<S: Integers>(values: &[f32], factor: f32) -> S::Vector {
+    let (low, high) = values[..2 * LANES].split_at(LANES);
+    let low = S::multiply_add(S::load(low.as_ptr()), S::splat(factor), S::splat(ROUNDING));
+    S::low_halves(low, S::multiply_add(S::load(high.as_ptr()), S::splat(factor), S::splat(ROUNDING)))
+}
+
+/// It reads nothing that it has written, since a store may wait for another core to give up its line.
+#[inline(always)]
+unsafe fn pack_span<S: Integers>(
+    values: &[f32; SPAN],
+    factor: f32,
+    firsts: &[u32; SPAN_PAIRS],
+    [row, rows]: [usize; 2],
+    out: &mut [u32],
+) {
     let (head, all) = out.split_at_mut(HEAD_WORDS * rows);
-    let mut fixed = [0u32; SPAN_PAIRS];
-    head[row] = fix_input::<S>(values, LARGEST_ADDEND, bytemuck::cast_slice_mut(&mut fixed)).to_bits();
-    all.as_chunks_mut().0[row] = fixed;
-    if values.len() < SPAN {
-        // What is left after its last trio is multiplied plainly.
-        fixed[values.len() / 6 * 3..].fill(0);
+    let own = &mut all.as_chunks_mut::<SPAN_PAIRS>().0[row];
+    let (mut current, mut sums, mut lanes) = (fixed_line::<S>(values, factor), S::splat(0.0), [0u32; LANES]);
+    for pair in (0..SPAN_PAIRS).step_by(LANES) {
+        let after =
+            if pair + LANES < SPAN_PAIRS { fixed_line::<S>(&values[2 * (pair + LANES)..], factor) } else { current };
+        S::store(own[pair..].as_mut_ptr().cast(), current);
+        sums = S::dot(S::mask(current, S::load(firsts[pair..].as_ptr().cast())), S::next_lanes(current, after), sums);
+        current = after;
     }
-    let (lines, mut sums) = (fixed.as_chunks::<LANES>().0, S::splat(0.0));
-    for (index, (line, mask)) in lines.iter().zip(FIRSTS.as_chunks::<LANES>().0).enumerate() {
-        let firsts: [u32; LANES] = from_fn(|lane| line[lane] & mask[lane]);
-        let after = S::load(lines[(index + 1) % lines.len()].as_ptr().cast());
-        sums = S::dot(S::load(firsts.as_ptr().cast()), S::next_lanes(S::load(line.as_ptr().cast()), after), sums);
-    }
-    let mut lanes = [0u32; LANES];
     S::store(lanes.as_mut_ptr().cast(), sums);
-    head[rows + row] = lanes.into_iter().fold(0, u32::wrapping_sub);
+    (head[row], head[rows + row]) = (factor.recip().to_bits(), lanes.into_iter().fold(0, u32::wrapping_sub));
 }
 
 impl<S: Integers> Arithmetic for Winograd<S> {
@@ -299,11 +310,20 @@ impl<S: Integers> Arithmetic for Winograd<S> {
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
         let ((whole, rest), mut spans) = (values.as_chunks::<SPAN>(), out.chunks_mut(rows * SPAN_WORDS));
         // Whole spans have code of their own, without loops.
-        for (values, out) in whole.iter().zip(&mut spans) {
-            pack_span::<S>(values, row, rows, out);
+        for some in whole.chunks(SPANS_AT_ONCE) {
+            let mut factors = [0.0; SPANS_AT_ONCE];
+            for (factor, values) in factors.iter_mut().zip(some) {
+                *factor = input_factor::<S>(values, LARGEST_ADDEND);
+            }
+            for ((values, factor), out) in some.iter().zip(factors).zip(&mut spans) {
+                pack_span::<S>(values, factor, &const { firsts(SPAN_PAIRS) }, [row, rows], out);
+            }
         }
         if !rest.is_empty() {
-            pack_span::<S>(rest, row, rows, spans.next().expect("a tile has room for its rows"));
+            let out = spans.next().expect("a tile has room for its rows");
+            let (factor, mut padded) = (input_factor::<S>(rest, LARGEST_ADDEND), [0.0; SPAN]);
+            padded[..rest.len()].copy_from_slice(rest);
+            pack_span::<S>(&padded, factor, &firsts(rest.len() / 2), [row, rows], out);
         }
     }
 

@@ -102,6 +102,17 @@ impl Integers for Avx512<true> {
     }
 
     #[inline(always)]
+    unsafe fn low_halves(a: __m512, b: __m512) -> __m512 {
+        let evens = transmute::<[u16; 2 * LANES], __m512i>(std::array::from_fn(|half| 2 * half as u16));
+        _mm512_castsi512_ps(_mm512_permutex2var_epi16(_mm512_castps_si512(a), evens, _mm512_castps_si512(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn mask(vector: __m512, bits: __m512) -> __m512 {
+        _mm512_and_ps(vector, bits)
+    }
+
+    #[inline(always)]
     unsafe fn add_halves(a: __m512, b: __m512) -> __m512 {
         _mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)))
     }

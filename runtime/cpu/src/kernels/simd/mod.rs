@@ -74,6 +74,9 @@ pub trait Integers: Simd {
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     /// Each lane gets the one after it, and the last the first of `after`.
     unsafe fn next_lanes(vector: Self::Vector, after: Self::Vector) -> Self::Vector;
+    /// The low half of each lane, first those of `a`.
+    unsafe fn low_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn mask(vector: Self::Vector, bits: Self::Vector) -> Self::Vector;
     unsafe fn add_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn subtract_words(from: Self::Vector, part: Self::Vector) -> Self::Vector;
 }

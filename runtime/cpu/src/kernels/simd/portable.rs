@@ -102,6 +102,16 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn low_halves(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        bytemuck::cast([a, b].map(|lanes| lanes.map(|lane| lane.to_bits() as u16)))
+    }
+
+    #[inline(always)]
+    unsafe fn mask(vector: [f32; LANES], bits: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(vector[lane].to_bits() & bits[lane].to_bits()))
+    }
+
+    #[inline(always)]
     unsafe fn add_halves(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
         let [a, b]: [[i16; 2 * LANES]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast(from_fn::<_, { 2 * LANES }, _>(|half| a[half].wrapping_add(b[half])))
