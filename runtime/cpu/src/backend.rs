@@ -13,7 +13,7 @@ use crate::adapter::{self, Adapter};
 use crate::attention::Attention;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
-use crate::kernels::{Kernels, LANES, Projection};
+use crate::kernels::{Kernels, LANES, Projection, prefetch_to_write};
 use crate::kv::Kv;
 use crate::matrix::{self, Matrix};
 use crate::step::Step;
@@ -254,22 +254,19 @@ impl Backend for Cpu {
         layer: usize,
     ) -> Result<()> {
         let AttentionShape { layers, heads, kv_heads, head_dim, .. } = step.shape;
-        let (rows, kv_width, kernels) = (qkv.rows(), 2 * kv_heads * head_dim, self.kernels_for(step));
-        let mut narrowed = vec![0; rows * kv_width];
-        self.threads.for_each(
-            qkv.rows_mut(rows).zip(narrowed.chunks_exact_mut(kv_width)),
-            ROW_GRAIN,
-            |row, (qkv, narrowed)| {
-                for (head, values) in qkv.chunks_exact_mut(head_dim).take(heads + kv_heads).enumerate() {
-                    if let Some(norm) = qk_norm.as_ref().map(|norms| &norms[usize::from(head >= heads)]) {
-                        self.kernels.norm(values, norm.weight, norm.epsilon);
-                    }
-                    self.kernels.rotate(values, &step.rotations[row * head_dim..][..head_dim]);
+        let (rows, kernels) = (qkv.rows_mut(qkv.rows()).enumerate(), self.kernels_for(step));
+        let narrow = |(row, qkv): &mut (usize, &mut [f32]), narrowed: &mut [u16]| {
+            // Of the next row, which other cores have had.
+            qkv.iter().step_by(LANES).for_each(|value| prefetch_to_write((&raw const *value).wrapping_add(qkv.len())));
+            for (head, values) in qkv.chunks_exact_mut(head_dim).take(heads + kv_heads).enumerate() {
+                if let Some(norm) = qk_norm.as_ref().map(|norms| &norms[usize::from(head >= heads)]) {
+                    self.kernels.norm(values, norm.weight, norm.epsilon);
                 }
-                kernels.narrow_kv(&mut qkv[heads * head_dim..], head_dim, narrowed);
-            },
-        );
-        kv.store(&self.threads, &step.slots[layer / layers], layer % layers, &narrowed, kernels.rounds_inputs());
+                self.kernels.rotate(values, &step.rotations[*row * head_dim..][..head_dim]);
+            }
+            kernels.narrow_kv(&mut qkv[heads * head_dim..], head_dim, narrowed);
+        };
+        kv.store(&self.threads, &step.slots[layer / layers], layer % layers, rows, kernels.rounds_inputs(), narrow);
         Ok(())
     }
 

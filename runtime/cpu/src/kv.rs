@@ -11,8 +11,8 @@ use std::ops::Range;
 use half::bf16;
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
 
-use crate::kernels::LANES;
-use crate::pages::Pages;
+use crate::kernels::{LANES, prefetch_to_write};
+use crate::pages::{Pages, populate};
 use crate::threads::Threads;
 
 const _: () = assert!(BLOCK_TOKENS == LANES, "attention reads a block's keys as one vector per dimension");
@@ -82,32 +82,41 @@ impl Kv {
         &self.values[self.tile_range(block, layer, head)]
     }
 
-    /// Stores for each of `slots` a token's keys and then values, each for all KV heads. The threads share the blocks, and so
-    /// the wait for pages that are new.
-    pub(crate) fn store(
+    /// Stores a row in each of `slots`, of which `narrow` makes a token's keys and then values, each for all KV heads. The threads
+    /// share the blocks, and so the wait for pages that are new.
+    pub(crate) fn store<R: Send>(
         &mut self,
         threads: &Threads,
         slots: &[(u32, usize)],
         layer: usize,
-        rows: &[u16],
+        rows: impl Iterator<Item = R>,
         in_pairs: bool,
+        narrow: impl Fn(&mut R, &mut [u16]) + Sync,
     ) {
-        let Self { kv_heads, head_dim, tiles_per_block, .. } = *self;
-        let mut tokens: Vec<_> = slots.iter().zip(rows.chunks_exact(2 * kv_heads * head_dim)).collect();
+        let Self { kv_heads, head_dim, tiles_per_block, written_blocks, .. } = *self;
+        let mut tokens: Vec<_> = slots.iter().zip(rows).collect();
         tokens.sort_unstable_by_key(|(place, _)| *place);
-        self.written_blocks = self.written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
+        self.written_blocks = written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
         let (length, mut passed) = (self.block_length(), 0);
         let mut blocks = self.values.chunks_exact_mut(length);
-        let tasks = tokens.chunk_by(|one, other| one.0.0 == other.0.0).map(|tokens| {
+        let tasks = tokens.chunk_by_mut(|one, other| one.0.0 == other.0.0).map(|tokens| {
             let number = tokens[0].0.0 as usize;
             let skipped = number - std::mem::replace(&mut passed, number + 1);
             (number, blocks.nth(skipped).expect("a batch has only blocks that exist"), tokens)
         });
         threads.for_each(tasks, 1, |_, (number, block, tokens)| {
-            for head in 0..kv_heads {
-                let range = tile_in_block(number, layer * kv_heads + head, tiles_per_block, head_dim);
-                let (key_tile, value_tile) = block[range].split_at_mut(BLOCK_TOKENS * head_dim);
-                for &(&(_, slot), row) in tokens {
+            if number >= written_blocks {
+                populate(block);
+            }
+            let range = |head: usize| tile_in_block(number, layer * kv_heads + head, tiles_per_block, head_dim);
+            // Each token writes to every line of the keys.
+            let keys = (0..kv_heads).flat_map(|head| range(head).take(BLOCK_TOKENS * head_dim).step_by(2 * LANES));
+            keys.for_each(|at| prefetch_to_write(&block[at]));
+            let mut row = vec![0; 2 * kv_heads * head_dim];
+            for &mut (&(_, slot), ref mut given) in tokens {
+                narrow(given, &mut row);
+                for head in 0..kv_heads {
+                    let (key_tile, value_tile) = block[range(head)].split_at_mut(BLOCK_TOKENS * head_dim);
                     let [key, value] = [head, kv_heads + head].map(|index| &row[index * head_dim..][..head_dim]);
                     if in_pairs {
                         store_key::<2>(key_tile, slot, key);
