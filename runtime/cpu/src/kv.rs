@@ -12,7 +12,7 @@ use half::bf16;
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
 
 use crate::kernels::{LANES, prefetch_to_write};
-use crate::pages::{Pages, populate};
+use crate::pages::Pages;
 use crate::threads::Threads;
 
 const _: () = assert!(BLOCK_TOKENS == LANES, "attention reads a block's keys as one vector per dimension");
@@ -93,10 +93,10 @@ impl Kv {
         in_pairs: bool,
         narrow: impl Fn(&mut R, &mut [u16]) + Sync,
     ) {
-        let Self { kv_heads, head_dim, tiles_per_block, written_blocks, .. } = *self;
+        let Self { kv_heads, head_dim, tiles_per_block, .. } = *self;
         let mut tokens: Vec<_> = slots.iter().zip(rows).collect();
         tokens.sort_unstable_by_key(|(place, _)| *place);
-        self.written_blocks = written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
+        self.written_blocks = self.written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
         let (length, mut passed) = (self.block_length(), 0);
         let mut blocks = self.values.chunks_exact_mut(length);
         let tasks = tokens.chunk_by_mut(|one, other| one.0.0 == other.0.0).map(|tokens| {
@@ -105,9 +105,6 @@ impl Kv {
             (number, blocks.nth(skipped).expect("a batch has only blocks that exist"), tokens)
         });
         threads.for_each(tasks, 1, |_, (number, block, tokens)| {
-            if number >= written_blocks {
-                populate(block);
-            }
             let range = |head: usize| tile_in_block(number, layer * kv_heads + head, tiles_per_block, head_dim);
             // Each token writes to every line of the keys.
             let keys = (0..kv_heads).flat_map(|head| range(head).take(BLOCK_TOKENS * head_dim).step_by(2 * LANES));

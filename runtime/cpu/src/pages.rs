@@ -30,19 +30,6 @@ pub fn resident_bytes(memory: &[u8]) -> u64 {
     (states.iter().map(|state| usize::from(state & 1)).sum::<usize>() * page).min(memory.len()) as u64
 }
 
-/// Asks for all the pages of what is about to be written, which costs less than a fault for each. It is only a hint.
-pub fn populate<T>(memory: &mut [T]) {
-    #[cfg(target_os = "linux")]
-    {
-        let lead = memory.as_ptr().addr() % page_bytes();
-        let start = memory.as_mut_ptr().wrapping_byte_sub(lead).cast();
-        // SAFETY: it changes no value.
-        unsafe { libc::madvise(start, lead + size_of_val(memory), libc::MADV_POPULATE_WRITE) };
-    }
-    #[cfg(not(target_os = "linux"))]
-    let _ = memory;
-}
-
 impl<T: Pod> Pages<T> {
     fn zeroed(length: usize) -> Result<Self> {
         let bytes = length * size_of::<T>();
