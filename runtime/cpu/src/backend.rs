@@ -71,7 +71,7 @@ impl Backend for Cpu {
     fn budget(&self) -> StepBudget {
         StepBudget {
             prefill: 512,
-            mixed: (60 * self.threads.count()).clamp(120, 512),
+            mixed: (self.kernels.mixed_rows() * self.threads.count().max(2)).min(512),
             free_rows: 4,
             looks_ahead: false,
         }
@@ -379,7 +379,7 @@ impl Backend for Cpu {
     fn sample(&self, step: &mut Step, logits: &mut Buffer, scale: f32, specs: &[SampleSpec<'_>]) -> Result<()> {
         assert_eq!(logits.rows(), specs.len());
         step.picks.resize(specs.len(), None);
-        self.threads.for_each(logits.rows_mut(specs.len()).zip(&mut step.picks), 1, |row, (logits, pick)| {
+        self.threads.for_each(logits.arranged_mut().into_iter().zip(&mut step.picks), 1, |row, (logits, pick)| {
             *pick = sampler::sample(self.kernels, logits, scale, &specs[row]);
         });
         Ok(())

@@ -23,17 +23,16 @@ pub fn project(
     packed: &mut [u32],
     out: &mut Buffer,
 ) {
-    let (stride, out) = (out.stride(), out.resize(specs.len()));
+    let stride = out.stride();
     let needs: Vec<_> = specs.iter().map(|spec| needed_panels(spec, stride / LANES)).collect();
-    let whole: Vec<usize> = (0..specs.len()).filter(|row| needs[*row].is_none()).collect();
-    let rows: Vec<&[f32]> = whole.iter().map(|row| input.row(*row)).collect();
-    projection.run(&rows, packed, &mut out[..whole.len() * stride]);
-    for (from, to) in whole.into_iter().enumerate().rev().filter(|(from, to)| from != to) {
-        out.copy_within(from * stride..(from + 1) * stride, to * stride);
+    // The rows that need all panels lie first.
+    let (whole, narrow): (Vec<usize>, Vec<usize>) = (0..specs.len()).partition(|row| needs[*row].is_none());
+    let (of_whole, of_narrow) = out.resize(specs.len()).split_at_mut(whole.len() * stride);
+    projection.run(&Vec::from_iter(whole.iter().map(|row| input.row(*row))), packed, of_whole);
+    for ((row, panels), out) in narrow.iter().zip(needs.iter().flatten()).zip(of_narrow.chunks_exact_mut(stride)) {
+        projection.run_on(panels, input.row(*row), packed, out);
     }
-    for (row, (panels, out)) in needs.iter().zip(out.chunks_exact_mut(stride)).enumerate() {
-        if let Some(panels) = panels {
-            projection.run_on(panels, input.row(row), packed, out);
-        }
-    }
+    let mut places = vec![0; specs.len()];
+    whole.into_iter().chain(narrow).enumerate().for_each(|(place, row)| places[row] = place);
+    out.arrange(places);
 }

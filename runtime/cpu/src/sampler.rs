@@ -6,20 +6,21 @@ use rouse_backend::{Logprobs, Sample, SampleSpec};
 
 use crate::kernels::Kernels;
 
+/// Logits that stay in the first cache.
+const PIECE: usize = 1024;
+
 pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpec<'_>) -> Option<Sample> {
+    if spec.inverse_temperature().is_none() && spec.logprobs.is_none() && spec.adjustments.is_empty() {
+        return likeliest(kernels, logits, scale, spec.mask.unwrap_or_default())
+            .map(|token| Sample { token, logprobs: None });
+    }
     logits.iter_mut().for_each(|logit| *logit *= scale);
     let original = spec.logprobs.map(|count| (logits.to_vec(), count));
     for adjustment in &spec.adjustments {
         let logit = &mut logits[adjustment.token as usize];
         *logit = if *logit > 0.0 { *logit / adjustment.penalty } else { *logit * adjustment.penalty } + adjustment.bias;
     }
-    for (logits, word) in logits.chunks_mut(32).zip(spec.mask.unwrap_or_default()) {
-        match word {
-            &u32::MAX => {}
-            0 => logits.fill(f32::NEG_INFINITY),
-            _ => (0..logits.len()).filter(|bit| word >> bit & 1 == 0).for_each(|bit| logits[bit] = f32::NEG_INFINITY),
-        }
-    }
+    apply_mask(logits, spec.mask.unwrap_or_default());
     let best = Some(kernels.max(logits)).filter(|best| best.is_finite())?;
     let token = match spec.inverse_temperature() {
         None => logits.iter().position(|logit| *logit == best)? as u32,
@@ -29,6 +30,34 @@ pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpe
         }
     };
     Some(Sample { token, logprobs: original.map(|(logits, count)| logprobs(kernels, logits, token, count)) })
+}
+
+fn apply_mask(logits: &mut [f32], mask: &[u32]) {
+    for (logits, word) in logits.chunks_mut(32).zip(mask) {
+        match word {
+            &u32::MAX => {}
+            0 => logits.fill(f32::NEG_INFINITY),
+            _ => (0..logits.len()).filter(|bit| word >> bit & 1 == 0).for_each(|bit| logits[bit] = f32::NEG_INFINITY),
+        }
+    }
+}
+
+/// The first of the best. It goes through the logits once, and passes over the pieces in which the mask allows nothing.
+fn likeliest(kernels: Kernels, logits: &mut [f32], scale: f32, mask: &[u32]) -> Option<u32> {
+    let (mut masks, mut best, mut start) = (mask.chunks(PIECE / 32), f32::NEG_INFINITY, 0);
+    for (index, piece) in logits.chunks_mut(PIECE).enumerate() {
+        let mask = masks.next().unwrap_or_default();
+        if 32 * mask.len() < piece.len() || mask.iter().any(|word| *word != 0) {
+            piece.iter_mut().for_each(|logit| *logit *= scale);
+            apply_mask(piece, mask);
+            let own = kernels.max(piece);
+            if own > best {
+                (best, start) = (own, index * PIECE);
+            }
+        }
+    }
+    let best = Some(best).filter(|best| best.is_finite())?;
+    Some((start + logits[start..].iter().position(|logit| *logit == best)?) as u32)
 }
 
 fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {

@@ -41,6 +41,9 @@ struct Table {
     is_suited: fn() -> bool,
     rounds_inputs: bool,
     usual_format: Format,
+    /// For each thread, in a step with streams. That reads the logits' weights for a few rows, which weighs more where products
+    /// are fast.
+    mixed_rows: usize,
     bf16: gemm::Products,
     int16: gemm::Products,
     int8: gemm::Products,
@@ -84,6 +87,7 @@ macro_rules! table {
             is_suited: || true,
             rounds_inputs: <$simd as simd::Simd>::BF16_INPUT,
             usual_format: Format::Bf16,
+            mixed_rows: 60,
             bf16: products!(bf16::Bf16<$simd>),
             int16: products!($int16<$simd>),
             int8: products!(int8::Int8<$simd>),
@@ -141,7 +145,13 @@ fn has_spare_adders() -> bool {
 /// Fastest first.
 static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
-    Table { name: "avx512-int16", is_suited: has_spare_adders, usual_format: Format::Int16, ..AVX512_BF16 },
+    Table {
+        name: "avx512-int16",
+        is_suited: has_spare_adders,
+        usual_format: Format::Int16,
+        mixed_rows: 90,
+        ..AVX512_BF16
+    },
     #[cfg(target_arch = "x86_64")]
     AVX512_BF16,
     #[cfg(target_arch = "x86_64")]
@@ -176,6 +186,10 @@ impl Kernels {
 
     pub(crate) fn usual_format(self) -> Format {
         self.0.usual_format
+    }
+
+    pub(crate) fn mixed_rows(self) -> usize {
+        self.0.mixed_rows
     }
 
     /// This set, or if it rounds inputs, the fastest that does not.

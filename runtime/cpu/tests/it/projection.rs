@@ -9,6 +9,12 @@ pub fn in_bf16(rows: &[Vec<f32>]) -> Vec<u8> {
     rows.iter().flatten().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect()
 }
 
+fn matrix(cpu: &Cpu, weights: &[Vec<f32>], format: Format) -> <Cpu as Backend>::Matrix {
+    let form = MatrixShape { rows: weights.len(), columns: weights[0].len(), format };
+    let host = &form.pack::<Cpu>(&in_bf16(weights));
+    cpu.matrix(&Packing { host, store: &() }, 0..host.len(), form).unwrap()
+}
+
 /// With `specs`, only what they allow.
 pub fn project(
     cpu: &Cpu,
@@ -17,10 +23,7 @@ pub fn project(
     format: Format,
     specs: Option<&[SampleSpec]>,
 ) -> Vec<Vec<f32>> {
-    let form = MatrixShape { rows: weights.len(), columns: input[0].len(), format };
-    let host = &form.pack::<Cpu>(&in_bf16(weights));
-    let matrix = cpu.matrix(&Packing { host, store: &() }, 0..host.len(), form).unwrap();
-    let mut step = step(cpu, &shape(1, 1, 16), input.len(), form.columns);
+    let (matrix, mut step) = (matrix(cpu, weights, format), step(cpu, &shape(1, 1, 16), input.len(), input[0].len()));
     let (mut out, input) = (buffer(cpu, input.len(), weights.len()), upload(cpu, input));
     match specs {
         Some(specs) => cpu.project_allowed(&mut step, &input, &matrix, specs, &mut out).unwrap(),
@@ -76,6 +79,23 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
 }
 
 #[test]
+fn a_gated_projection_has_the_bits_of_its_two_steps() {
+    let mut rng = StdRng::seed_from_u64(5);
+    // With a width that is not whole panels, one that is an odd number of them, and one that a task takes in pieces.
+    for (rows, width, columns) in [(3, 20, 34), (1, 80, 300), (23, 112, 300), (275, 624, 34)] {
+        let (weights, input) = (random_rows(&mut rng, 2 * width, columns), random_rows(&mut rng, rows, columns));
+        for (kernels, format) in Kernels::available().flat_map(|kernels| FORMATS.map(|format| (kernels, format))) {
+            let cpu = cpu(kernels, 2);
+            let [mut apart, mut together, mut gate_up] = [1, 1, 2].map(|sides| buffer(&cpu, rows, sides * width));
+            cpu.gate(&upload(&cpu, &project(&cpu, &input, &weights, format, None)), &mut apart).unwrap();
+            let (mut step, matrix) = (step(&cpu, &shape(1, 1, 16), rows, columns), matrix(&cpu, &weights, format));
+            cpu.project_gated(&mut step, &upload(&cpu, &input), &matrix, &mut gate_up, &mut together).unwrap();
+            assert!(cpu.read_rows(&together).unwrap() == cpu.read_rows(&apart).unwrap(), "{} {rows}", kernels.name());
+        }
+    }
+}
+
+#[test]
 fn integers_neither_overflow_nor_hide_what_is_no_number() {
     for (kernels, format) in Kernels::available().flat_map(|it| [(it, Format::Int8), (it, Format::Int16)]) {
         let (input, weights) = ([1e6, 0.0, f32::NAN].map(|it| vec![it; 256]), [-2.0, 0.0].map(|it| vec![it; 256]));
@@ -103,5 +123,15 @@ fn a_narrow_mask_gets_the_same_logits_and_few_others() {
             assert!([0, 31, 500, 1000].into_iter().all(|token| all[row][token] == some[row][token]));
         }
         assert!(some[4].iter().filter(|logit| **logit != 0.0).count() <= 64);
+        let picks = [false, true].map(|is_narrow| {
+            let (mut step, mut out) = (step(&cpu, &shape(1, 1, 16), 5, 34), upload(&cpu, &all));
+            if is_narrow {
+                let matrix = matrix(&cpu, &weights, format);
+                cpu.project_allowed(&mut step, &upload(&cpu, &input), &matrix, &specs, &mut out).unwrap();
+            }
+            cpu.sample(&mut step, &mut out, 1.0, &specs).unwrap();
+            Vec::from_iter(cpu.picks(&mut step).unwrap().into_iter().map(|pick| pick.unwrap().token))
+        });
+        assert_eq!(picks[0], picks[1]);
     }
 }

@@ -50,6 +50,29 @@ fn evenly_spread_draws_give_each_token_its_share() {
 }
 
 #[test]
+fn a_greedy_pick_is_the_first_of_the_best_that_its_mask_allows() {
+    const TOKENS: usize = 5001;
+    let mut logits = vec![-3.0; TOKENS];
+    for (token, logit) in [(7, f32::NAN), (1023, 2.0), (2048, 5.0), (3000, 5.0), (4100, 5.0), (5000, -1.0)] {
+        logits[token] = logit;
+    }
+    let only = |tokens: &[usize]| {
+        let mut mask = vec![0; TOKENS.div_ceil(32)];
+        tokens.iter().for_each(|token| mask[token / 32] |= 1 << (token % 32));
+        mask
+    };
+    let masks =
+        [vec![], only(&[1023, 4100]), only(&[7, 9, 1500]), only(&[0, 5000]), only(&[7]), only(&[]), vec![0; 65]];
+    let specs = Vec::from_iter(masks.iter().map(|mask| SampleSpec { mask: Some(mask), ..SampleSpec::GREEDY }));
+    for cpu in Kernels::available().map(|kernels| cpu(kernels, 2)) {
+        let mut step = step(&cpu, &shape(1, 1, 16), specs.len(), 2);
+        cpu.sample(&mut step, &mut upload(&cpu, &vec![logits.clone(); specs.len()]), 0.5, &specs).unwrap();
+        let picks = Vec::from_iter(cpu.picks(&mut step).unwrap().into_iter().map(|pick| Some(pick?.token)));
+        assert_eq!(picks, [Some(2048), Some(4100), Some(9), Some(5000), None, None, Some(3000)]);
+    }
+}
+
+#[test]
 fn logprobs_are_the_models_own_and_an_empty_mask_picks_nothing() {
     for kernels in Kernels::available() {
         let masked = SampleSpec { mask: Some(&[0b0001]), temperature: 0.3, logprobs: Some(2), ..PLAIN };
