@@ -3,7 +3,8 @@
 
 use std::cell::RefCell;
 
-use super::gemm::{GROUP_PANELS, Projection, SharedOutput, Task};
+use super::gemm::{GROUP_PANELS, Task};
+use super::projection::{Projection, SharedOutput};
 use super::simd::{LANES, prefetch_to_write};
 use super::stretches::Run;
 

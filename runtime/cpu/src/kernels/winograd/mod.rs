@@ -1,0 +1,91 @@
+//! Int16 weights, with a third fewer multiplications, for CPUs that have adders to spare beside their multipliers.
+//!
+//! Winograd's inner product (1968) gets two terms from one multiplication: `(a + y)(b + x) = ax + by + ab + xy`. The sums of
+//! `ab` and of `xy` each depend on one side alone, so they are subtracted once. In integers that is exact, even where a
+//! sum wraps round. A lone tile waits for memory, so it multiplies plainly, and gets the same bits.
+#![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
+
+mod pack;
+mod sums;
+mod sweep;
+
+use sums::{Span, Sums};
+
+use super::gemm::{Arithmetic, GROUP_PANELS, Task, Tile, multiply_in_groups};
+use super::int8::add_scaled;
+use super::int16::{Int16, SPAN_PAIRS};
+use super::simd::{Integers, LANES, prefetch};
+
+/// Two panels' sums, and three pairs of their weights, leave six registers of 32.
+const TILE_ROWS: usize = 10;
+const TILE_PANELS: usize = 2;
+/// A tile's span has its rows' scales, then their sums of `xy` negated, and then each row.
+const HEAD_WORDS: usize = 2;
+const SPAN_WORDS: usize = HEAD_WORDS + SPAN_PAIRS;
+
+pub struct Winograd<S>(std::marker::PhantomData<S>);
+
+impl<S: Integers> Arithmetic for Winograd<S> {
+    type Simd = S;
+
+    const TILE_ROWS: usize = TILE_ROWS;
+    const STREAMS_LONE_ROW: bool = true;
+
+    /// Equal tiles fetch the upcoming weights at an even pace.
+    #[inline(always)]
+    fn height(rows: usize) -> usize {
+        rows.div_ceil(rows.div_ceil(TILE_ROWS))
+    }
+
+    #[inline(always)]
+    fn group(rows: usize) -> usize {
+        if rows > TILE_ROWS { TILE_PANELS } else { GROUP_PANELS }
+    }
+
+    #[inline(always)]
+    fn input_words(pairs: usize) -> usize {
+        SPAN_WORDS * pairs.div_ceil(SPAN_PAIRS)
+    }
+
+    #[inline(always)]
+    fn panel_words(pairs: usize) -> usize {
+        Int16::<S>::panel_words(pairs)
+    }
+
+    #[inline(always)]
+    unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+        pack::pack_row::<S>(values, row, rows, out);
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(task: &Task) {
+        let panels = if task.rows > TILE_ROWS { task.panels - task.panels % TILE_PANELS } else { 0 };
+        if panels < task.panels {
+            let (weights, out) =
+                (task.weights.add(panels * Self::panel_words(task.pairs)), task.out.add(panels * LANES));
+            multiply_in_groups::<Self>(&Task { weights, panels: task.panels - panels, out, ..*task });
+        }
+        if panels > 0 {
+            sweep::sweep_all::<S>(task, panels);
+        }
+    }
+
+    /// A lone tile, or an odd last panel.
+    #[inline(always)]
+    unsafe fn multiply_tile<const ROWS: usize, const PANELS: usize>(tile: Tile) {
+        let ahead = S::STREAMED_LINES / if ROWS == 1 { PANELS } else { 4 };
+        for first in (0..tile.pairs).step_by(SPAN_PAIRS) {
+            let head = tile.input.add(ROWS * Self::input_words(first));
+            let span = Span::new::<S>(tile.weights, tile.panel_stride, first, tile.pairs);
+            let mut sums = Sums::<S, ROWS, PANELS>::new(head, &span);
+            for _ in 0..span.pairs {
+                for panel in 0..PANELS {
+                    prefetch::<true, _>(sums.lines.wrapping_add(panel * tile.panel_stride + ahead * LANES));
+                }
+                sums.add_pair();
+            }
+            let (earlier, out) = tile.rows(first);
+            add_scaled::<S, ROWS, PANELS>(&sums.values, head, span.scales, tile.panel_stride, earlier, out);
+        }
+    }
+}
