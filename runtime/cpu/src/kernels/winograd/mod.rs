@@ -19,6 +19,8 @@ use super::simd::{Integers, LANES, prefetch};
 /// Two panels' sums, and three pairs of their weights, leave six registers of 32.
 const TILE_ROWS: usize = 10;
 const TILE_PANELS: usize = 2;
+/// So many rows can meet four panels at once. More read memory faster as two tiles, which fetch a whole span ahead.
+const LONE_ROWS: usize = 6;
 /// A tile's span has its rows' scales, then their sums of `xy` negated, and then each row.
 const HEAD_WORDS: usize = 2;
 const SPAN_WORDS: usize = HEAD_WORDS + SPAN_PAIRS;
@@ -34,12 +36,12 @@ impl<S: Integers> Arithmetic for Winograd<S> {
     /// Equal tiles fetch the upcoming weights at an even pace.
     #[inline(always)]
     fn height(rows: usize) -> usize {
-        rows.div_ceil(rows.div_ceil(TILE_ROWS))
+        rows.div_ceil(rows.div_ceil(TILE_ROWS).max(if rows > LONE_ROWS { 2 } else { 1 }))
     }
 
     #[inline(always)]
     fn group(rows: usize) -> usize {
-        if rows > TILE_ROWS { TILE_PANELS } else { GROUP_PANELS }
+        if rows > LONE_ROWS { TILE_PANELS } else { GROUP_PANELS }
     }
 
     #[inline(always)]
@@ -59,7 +61,7 @@ impl<S: Integers> Arithmetic for Winograd<S> {
 
     #[inline(always)]
     unsafe fn multiply(task: &Task) {
-        let panels = if task.rows > TILE_ROWS { task.panels - task.panels % TILE_PANELS } else { 0 };
+        let panels = if task.rows > LONE_ROWS { task.panels - task.panels % TILE_PANELS } else { 0 };
         if panels < task.panels {
             let (weights, out) =
                 (task.weights.add(panels * Self::panel_words(task.pairs)), task.out.add(panels * LANES));

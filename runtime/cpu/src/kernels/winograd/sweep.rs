@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::sums::{Span, Sums};
-use super::{SPAN_WORDS, TILE_PANELS, TILE_ROWS, Winograd};
+use super::{LONE_ROWS, SPAN_WORDS, TILE_PANELS, TILE_ROWS, Winograd};
 use crate::kernels::gemm::{Arithmetic, BLOCK_PAIRS, BLOCK_WORDS, Rows, Task, block_rows};
 use crate::kernels::int8::add_scaled;
 use crate::kernels::int16::SPAN_PAIRS;
@@ -120,7 +120,7 @@ unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, bet
                 out: if is_last { out } else { between }.from(row),
             };
             with_constant!(ROWS = height.min(task.rows - row), up to TILE_ROWS, in [1 2 3 4 5 6 7 8 9 10], {
-                match const { 2 * ROWS > TILE_ROWS } && tile == 0 {
+                match const { 2 * ROWS > LONE_ROWS } && tile == 0 {
                     true => meet::<S, ROWS, true>(meeting, &span, &mut surplus),
                     false => meet::<S, ROWS, false>(meeting, &span, &mut surplus),
                 }
