@@ -83,7 +83,7 @@ impl Attention<'_> {
         blocks.iter().map(move |block| self.kv.tile(*block, layer % layers, kv_head))
     }
 
-    /// Of each token, so many values.
+    /// For each token, those of the group's heads, which are `width` values.
     fn queries(
         &self,
         &Task { first_row, tokens, kv_head, .. }: &Task<'_>,
@@ -114,7 +114,7 @@ impl Attention<'_> {
         let (queries, rest) = scratch[aligned..][..needed].split_at_mut(tokens * width);
         let (out, scores) = rest.split_at_mut(tokens * width);
         queries.chunks_exact_mut(width).zip(self.queries(task, width)).for_each(|(to, from)| to.copy_from_slice(from));
-        // Other cores have written the one and read the other.
+        // Other cores hold the next task's queries, and the lines of these outputs.
         let upcoming = next.into_iter().flat_map(|next| self.queries(next, width));
         upcoming.flat_map(|query| query.iter().step_by(LANES)).for_each(|value| prefetch::<false, _>(value));
         outputs.iter().flat_map(|out| out.iter().step_by(LANES)).for_each(|value| prefetch_to_write(value));

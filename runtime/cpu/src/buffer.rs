@@ -41,7 +41,7 @@ impl Buffer {
         &self.values()[self.places.get(row).unwrap_or(&row) * self.stride()..][..self.width]
     }
 
-    /// Says where each row lies, without moving any. That holds until the number of rows is set again.
+    /// Says where each row lies, without moving any. That holds until [`Self::resize`].
     pub(crate) fn arrange(&mut self, places: Vec<usize>) {
         assert_eq!(places.len(), self.rows);
         self.places = places;
@@ -81,6 +81,7 @@ impl Buffer {
 
     /// Sets the number of rows, and returns each.
     pub(crate) fn rows_mut(&mut self, rows: usize) -> impl ExactSizeIterator<Item = &mut [f32]> {
+        assert!(self.places.is_empty(), "arranged rows would be taken for each other");
         let (stride, width) = (self.stride(), self.width);
         self.resize(rows).chunks_exact_mut(stride).map(move |row| &mut row[..width])
     }

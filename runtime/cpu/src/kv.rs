@@ -82,7 +82,7 @@ impl Kv {
         &self.values[self.tile_range(block, layer, head)]
     }
 
-    /// Stores a row in each of `slots`, of which `narrow` makes a token's keys and then values, each for all KV heads. The threads
+    /// `narrow` turns a row into a token's keys and then values, each for all KV heads, which go to the row's slot. The threads
     /// share the blocks, and so the wait for pages that are new.
     pub(crate) fn store<R: Send>(
         &mut self,

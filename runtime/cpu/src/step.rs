@@ -26,6 +26,7 @@ impl Allocation for Step {
 
 impl Step {
     pub(crate) fn new(shape: &AttentionShape, limits: StepLimits) -> Result<Self> {
+        // Winograd's kernel pads a row to whole spans.
         let packed = Pages::huge(limits.rows * limits.widest_input.max(SPAN).next_multiple_of(2 * LANES))?;
         Ok(Self {
             shape: shape.clone(),

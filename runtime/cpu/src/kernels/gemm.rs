@@ -1,7 +1,7 @@
 //! Products of matrices. Each output is summed in one order along its row of weights, so its value does not
 //! depend on the tile, block or thread that computes it.
 //!
-//! The input is first packed into tiles of a few rows, interleaved by pairs of columns. A task then
+//! The input is first packed into tiles of a few rows, in the order in which its arithmetic reads them. A task then
 //! multiplies a block of tiles, which stays in the second cache, by a run of weight panels.
 #![allow(unsafe_op_in_unsafe_fn)]
 

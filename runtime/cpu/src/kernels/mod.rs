@@ -42,8 +42,8 @@ struct Table {
     is_suited: fn() -> bool,
     rounds_inputs: bool,
     usual_format: Format,
-    /// For each thread, in a step with streams. That reads the logits' weights for a few rows, which weighs more where products
-    /// are fast.
+    /// The rows for each thread in a step of streams and prompts. Each such step reads all weights of the logits for a few rows,
+    /// and the faster the products are, the more that counts.
     mixed_rows: usize,
     bf16: gemm::Products,
     int16: gemm::Products,

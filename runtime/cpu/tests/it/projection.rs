@@ -11,7 +11,13 @@ pub fn in_bf16(rows: &[Vec<f32>]) -> Vec<u8> {
 
 fn matrix(cpu: &Cpu, weights: &[Vec<f32>], format: Format) -> <Cpu as Backend>::Matrix {
     let form = MatrixShape { rows: weights.len(), columns: weights[0].len(), format };
-    let host = &form.pack::<Cpu>(&in_bf16(weights));
+    // FP8 takes other values: the high bytes of these, which have no code for NaN, and a scale for each group.
+    let in_fp8 = |row: &Vec<f32>| {
+        let scales = row.chunks(format.group()).flat_map(|group| group[0].to_le_bytes());
+        Vec::from_iter(row.iter().map(|value| value.to_be_bytes()[0]).chain(scales))
+    };
+    let given = if format == Format::Fp8 { weights.iter().flat_map(in_fp8).collect() } else { in_bf16(weights) };
+    let host = &form.pack::<Cpu>(&given);
     cpu.matrix(&Packing { host, store: &() }, 0..host.len(), form).unwrap()
 }
 
@@ -70,7 +76,8 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
                     assert!((dot(&row, weights) - f64::from(*got)).abs() <= tolerance, "{name}");
                 }
             }
-            for rows in 1..=21 {
+            // The last two end in a tile of two rows, and of one.
+            for rows in (1..=21).chain([82, 91]) {
                 let part = project(&cpu(kernels, 1), &input[7..7 + rows], &weights, format, None);
                 assert_eq!(part, whole[7..7 + rows], "{name} {rows}");
             }
@@ -84,7 +91,8 @@ fn a_gated_projection_has_the_bits_of_its_two_steps() {
     // With a width that is not whole panels, one that is an odd number of them, and one that a task takes in pieces.
     for (rows, width, columns) in [(3, 20, 34), (1, 80, 300), (23, 112, 300), (275, 624, 34)] {
         let (weights, input) = (random_rows(&mut rng, 2 * width, columns), random_rows(&mut rng, rows, columns));
-        for (kernels, format) in Kernels::available().flat_map(|kernels| FORMATS.map(|format| (kernels, format))) {
+        let formats = [Format::Bf16, Format::Int16, Format::Int8, Format::Fp8];
+        for (kernels, format) in Kernels::available().flat_map(|kernels| formats.map(|format| (kernels, format))) {
             let cpu = cpu(kernels, 2);
             let [mut apart, mut together, mut gate_up] = [1, 1, 2].map(|sides| buffer(&cpu, rows, sides * width));
             cpu.gate(&upload(&cpu, &project(&cpu, &input, &weights, format, None)), &mut apart).unwrap();

@@ -19,7 +19,7 @@ use super::simd::{Integers, LANES, prefetch};
 /// Two panels' sums, and three pairs of their weights, leave six registers of 32.
 const TILE_ROWS: usize = 10;
 const TILE_PANELS: usize = 2;
-/// So many rows can meet four panels at once. More read memory faster as two tiles, which fetch a whole span ahead.
+/// So many rows can meet four panels at once. A step of more rows is faster as two tiles, which fetch a span ahead.
 const LONE_ROWS: usize = 6;
 /// A tile's span has its rows' scales, then their sums of `xy` negated, and then each row.
 const HEAD_WORDS: usize = 2;

@@ -89,6 +89,7 @@ unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
 unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, between: Rows, after: Span) {
     let (height, row_words) = (Winograd::<S>::height(task.rows), Winograd::<S>::input_words(task.pairs));
     let (tiles, panel_stride) = (task.rows.div_ceil(height), after.panel_stride);
+    assert!(2 * height > LONE_ROWS, "only so high a tile has code to find the surplus");
     let own = |index: usize| {
         Span::new::<S>(task.weights.add(panel * panel_stride), panel_stride, index * SPAN_PAIRS, task.pairs)
     };
@@ -97,8 +98,8 @@ unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, bet
     for index in spans.clone() {
         let (span, is_last) = (own(index), index + 1 == spans.end);
         let (next, next_index) = if is_last { (after, spans.start) } else { (own(index + 1), index + 1) };
-        // From a line early, where a group's first span has the scales. Few tiles are too short for one line with each trio,
-        // so they fetch two, and no input.
+        // From a line early, where a group's first span has the scales. With few tiles there are fewer trios than lines,
+        // so each fetches two of a panel, and no input.
         let (trios, lines) = ((span.pairs / 3).max(1), next.pairs + 1);
         let is_hurried = lines > tiles * trios;
         let step = (lines * LINE_BYTES).div_ceil(tiles * trios).min(2 * LINE_BYTES);
