@@ -3,6 +3,7 @@
 
 use std::array::from_fn;
 
+use super::int8::ROUNDING;
 use super::simd::{LANES, Simd, multiply_add, prefetch, prefetch_to_write};
 
 /// Values and their scale.
@@ -11,14 +12,12 @@ pub type Branch<'a> = Option<(&'a [f32], f32)>;
 /// `e^x` to about two units in the last place; exactly 0 below -87, and capped at `e^88`.
 #[inline(always)]
 fn exp<S: Simd>(x: f32) -> f32 {
-    // Adding this leaves a number's nearest integer in its low bits.
-    const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first so short that its product with the integer is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let clamped = x.clamp(-87.0, 88.0);
-    let shifted = multiply_add::<S>(clamped, std::f32::consts::LOG2_E, ROUND);
-    let whole = shifted - ROUND;
+    let shifted = multiply_add::<S>(clamped, std::f32::consts::LOG2_E, ROUNDING);
+    let whole = shifted - ROUNDING;
     let rest = multiply_add::<S>(whole, -LN_2_LOW, multiply_add::<S>(whole, -LN_2_HIGH, clamped));
     let mut series = 1.0 / 720.0;
     for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
@@ -32,7 +31,7 @@ fn exp<S: Simd>(x: f32) -> f32 {
 #[inline(always)]
 pub fn rough_exp2<S: Simd>(x: f32) -> f32 {
     // Adding this leaves the exponent of the nearest power of two in the low bits.
-    const ROUND: f32 = 12_582_912.0 + 127.0;
+    const ROUND: f32 = ROUNDING + 127.0;
     let clamped = if x < -127.0 { -127.0 } else { x };
     let shifted = clamped + ROUND;
     let rest = clamped - (shifted - ROUND);
