@@ -284,15 +284,15 @@ impl Config {
         config.check_numbers().map(|()| config)
     }
 
-    /// With any of these wrong, every logit would be NaN.
+    /// With any of these wrong, every logit would be NaN, or their order lost.
     fn check_numbers(&self) -> Result<(), Error> {
         let scales = [self.embedding_scale, self.attention_scale, self.residual_scale, self.logit_scale];
         let cause = if !self.head_dim.is_multiple_of(2) {
             "`head_dim` is odd"
         } else if !(0.0..f32::INFINITY).contains(&self.norm_epsilon) {
             "`rms_norm_eps` or `layer_norm_eps` is negative or too large"
-        } else if !scales.iter().all(|scale| scale.is_finite()) {
-            "a multiplier is too large, or `logits_scaling` is 0"
+        } else if !scales.iter().all(|scale| scale.is_finite()) || self.attention_scale.min(self.logit_scale) <= 0.0 {
+            "a multiplier is too large, or `attention_multiplier` or `logits_scaling` is not positive"
         } else if !self.rope_frequencies.iter().all(|frequency| frequency.is_finite()) {
             "`rope_theta` and its scaling give no finite frequencies"
         } else {

@@ -41,6 +41,8 @@ fn a_model_that_cannot_be_served_is_refused_by_name() {
         (json!({"head_dim": 63}), "is odd"),
         (json!({"rms_norm_eps": -1}), "rms_norm_eps"),
         (json!({"logits_scaling": 0}), "logits_scaling"),
+        (json!({"attention_multiplier": 0}), "attention_multiplier"),
+        (json!({"logits_scaling": -4}), "logits_scaling"),
         (json!({"rope_theta": 0, "position_embedding_type": "rope"}), "rope_theta"),
     ] {
         let error = granite(changes).unwrap_err().to_string();
