@@ -7,6 +7,8 @@ pub enum Format {
     Bf16,
     /// BF16 values as whole multiples of a power of two, of which each group has its own. Only a back end chooses it.
     Int16,
+    /// The same with the upper bytes apart, so that they can be read alone.
+    SplitInt16,
     /// Rounded as it is loaded, with an F32 scale for each group.
     Int8,
     /// E4M3, with an F32 scale for each group.
@@ -22,7 +24,7 @@ impl Format {
     /// The values of a row that share a scale.
     pub const fn group(self) -> usize {
         match self {
-            Self::Int16 => 1024,
+            Self::Int16 | Self::SplitInt16 => 1024,
             Self::Bf16 | Self::Int8 | Self::Fp8 => Quantization::GROUP,
             Self::Mxfp4 => 32,
         }
@@ -31,7 +33,7 @@ impl Format {
     pub const fn scale_bytes(self) -> usize {
         match self {
             Self::Bf16 => 0,
-            Self::Int16 | Self::Int8 | Self::Fp8 => 4,
+            Self::Int16 | Self::SplitInt16 | Self::Int8 | Self::Fp8 => 4,
             Self::Mxfp4 => 1,
         }
     }
@@ -39,7 +41,7 @@ impl Format {
     pub const fn value_bytes(self, values: usize) -> usize {
         match self {
             Self::Bf16 => 2 * values,
-            Self::Int16 => 2 * values.next_multiple_of(Self::INT16_RUN),
+            Self::Int16 | Self::SplitInt16 => 2 * values.next_multiple_of(Self::INT16_RUN),
             Self::Int8 | Self::Fp8 => values,
             Self::Mxfp4 => values / 2,
         }

@@ -119,7 +119,7 @@ impl Plan {
         let form = match stored {
             Format::Fp8 => format!("FP8 and {usual}"),
             Format::Mxfp4 => format!("MXFP4 and {usual}, without the padding that vLLM adds"),
-            Format::Bf16 | Format::Int16 | Format::Int8 => usual.to_owned(),
+            Format::Bf16 | Format::Int16 | Format::SplitInt16 | Format::Int8 => usual.to_owned(),
         };
         let parts = [
             ("weights", plan.weights_bytes, format!("as {form}, {origin}")),

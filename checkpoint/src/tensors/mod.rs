@@ -139,7 +139,7 @@ impl TensorIndex {
         let (group, groups) = (format.group(), columns.div_ceil(format.group()));
         let plain = |types| self.checked(name, std::slice::from_ref(shape), types, |_| columns).map(|it| it.0);
         let (tensor, scales, shared_rows) = match format {
-            Format::Bf16 | Format::Int16 | Format::Int8 => return plain(&FLOATS),
+            Format::Bf16 | Format::Int16 | Format::SplitInt16 | Format::Int8 => return plain(&FLOATS),
             Format::Fp8 => {
                 let (tensor, inverse) = (plain(&[Dtype::F8_E4M3])?, format!("{name}_scale_inv"));
                 // The two names mean the same. There is one for each block, for each row, or for all.

@@ -192,6 +192,11 @@ pub trait Backend: Sized + Send + Sync + 'static {
     fn usual_format(&self) -> Format {
         Format::Bf16
     }
+
+    /// The same for the matrix that gives the logits.
+    fn logits_format(&self) -> Format {
+        self.usual_format()
+    }
     /// Why the device can no longer be used by this process, once an operation has found that.
     fn fault(&self) -> Option<DeviceError>;
 
@@ -284,7 +289,7 @@ pub trait Backend: Sized + Send + Sync + 'static {
         out: &mut Self::Buffer,
     ) -> Result<()>;
 
-    /// As [`Self::project`], but a logit that its row's pick cannot depend on may be left as it was.
+    /// As [`Self::project`], but a logit that its row's pick cannot depend on may get any value that keeps the pick.
     fn project_allowed(
         &self,
         step: &mut Self::Step,

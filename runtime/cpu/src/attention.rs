@@ -7,14 +7,10 @@ use rouse_backend::{AttentionShape, BLOCK_TOKENS, Sight, Span};
 
 use crate::Cpu;
 use crate::buffer::Buffer;
-use crate::kernels::{AttentionTask, BLOCKS_AHEAD, Kernels, LANES, prefetch, prefetch_to_write};
+use crate::kernels::{Asker, AttentionTask, BLOCKS_AHEAD, Kernels, LANES, prefetch, prefetch_to_write};
 use crate::kv::Kv;
 use crate::step::Step;
 use crate::threads::Threads;
-
-/// Queries in a task: enough to reuse a block while it is in the first cache, and few enough that
-/// the scores of a long context stay in the second.
-const TASK_QUERIES: usize = 24;
 
 thread_local! {
     static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
@@ -45,7 +41,7 @@ impl Attention<'_> {
     pub fn run(&self, kernels: Kernels, threads: &Threads, out: &mut Buffer) {
         let AttentionShape { heads, kv_heads, head_dim, .. } = self.step.shape;
         let group = heads / kv_heads;
-        let task_tokens = (TASK_QUERIES / group).max(1);
+        let task_tokens = (kernels.queries() / group).max(1);
         let mut rows = out.rows_mut(self.qkv.rows());
         // For each token of each task, the outputs of the group's heads.
         let (mut tasks, mut outputs) = (Vec::new(), Vec::with_capacity(rows.len() * kv_heads));
@@ -83,13 +79,13 @@ impl Attention<'_> {
         blocks.iter().map(move |block| self.kv.tile(*block, layer % layers, kv_head))
     }
 
-    /// For each token, those of the group's heads, which are `width` values.
-    fn queries(
-        &self,
-        &Task { first_row, tokens, kv_head, .. }: &Task<'_>,
-        width: usize,
-    ) -> impl Iterator<Item = &[f32]> {
-        (first_row..first_row + tokens).map(move |row| &self.qkv.row(row)[kv_head * width..][..width])
+    fn tokens(&self, &Task { first_row, tokens, kv_head, .. }: &Task<'_>) -> impl Iterator<Item = Asker<'_>> {
+        let AttentionShape { heads, kv_heads, head_dim, .. } = self.step.shape;
+        let width = heads / kv_heads * head_dim;
+        (first_row..first_row + tokens).map(|row| self.qkv.row(row)).map(move |row| Asker {
+            queries: &row[kv_head * width..][..width],
+            key: &row[(heads + kv_head) * head_dim..][..head_dim],
+        })
     }
 
     fn task(
@@ -102,24 +98,19 @@ impl Attention<'_> {
     ) {
         let AttentionShape { heads, kv_heads, head_dim, scale, .. } = self.step.shape;
         let group = heads / kv_heads;
-        let (tokens, width) = (task.tokens, group * head_dim);
         let mut all = Vec::with_capacity(self.tiles(task).len() + BLOCKS_AHEAD);
         all.extend(self.tiles(task).chain(next.into_iter().flat_map(|next| self.tiles(next).take(BLOCKS_AHEAD))));
         let (tiles, next_tiles) = all.split_at(self.tiles(task).len());
 
-        // Aligned to a cache line, so that no vector straddles two.
-        let needed = 2 * tokens * width + tokens * group * tiles.len() * BLOCK_TOKENS;
-        scratch.resize(scratch.len().max(needed + 16), 0.0);
-        let aligned = scratch.as_ptr().align_offset(64).min(16);
-        let (queries, rest) = scratch[aligned..][..needed].split_at_mut(tokens * width);
-        let (out, scores) = rest.split_at_mut(tokens * width);
-        queries.chunks_exact_mut(width).zip(self.queries(task, width)).for_each(|(to, from)| to.copy_from_slice(from));
         // Other cores hold the next task's queries, and the lines of these outputs.
-        let upcoming = next.into_iter().flat_map(|next| self.queries(next, width));
-        upcoming.flat_map(|query| query.iter().step_by(LANES)).for_each(|value| prefetch::<false, _>(value));
+        for Asker { queries, key } in next.into_iter().flat_map(|next| self.tokens(next)) {
+            [queries, key]
+                .iter()
+                .for_each(|values| values.iter().step_by(LANES).for_each(|it| prefetch::<false, _>(it)));
+        }
         outputs.iter().flat_map(|out| out.iter().step_by(LANES)).for_each(|value| prefetch_to_write(value));
         kernels.attend(AttentionTask {
-            queries,
+            tokens: &Vec::from_iter(self.tokens(task)),
             tiles,
             next_tiles,
             head_dim,
@@ -128,9 +119,8 @@ impl Attention<'_> {
             window: self.window(),
             sinks: self.sight.sinks.map(|all| &all[task.kv_head * group..][..group]),
             scale,
-            scores,
-            out,
+            scratch,
+            out: outputs,
         });
-        outputs.iter_mut().zip(out.chunks_exact(width)).for_each(|(row, values)| row.copy_from_slice(values));
     }
 }

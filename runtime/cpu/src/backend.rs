@@ -22,6 +22,8 @@ use crate::{logits, sampler};
 
 /// Rows in a task of the light operations. Fewer would cost more to hand over than to compute.
 const ROW_GRAIN: usize = 8;
+/// For each thread, in a step of streams and prompts.
+const MIXED_ROWS: usize = 60;
 
 pub struct Cpu {
     pub(crate) kernels: Kernels,
@@ -71,7 +73,7 @@ impl Backend for Cpu {
     fn budget(&self) -> StepBudget {
         StepBudget {
             prefill: 512,
-            mixed: (self.kernels.mixed_rows() * self.threads.count().max(2)).min(512),
+            mixed: (MIXED_ROWS * self.threads.count().max(2)).min(512),
             free_rows: 4,
             looks_ahead: false,
         }
@@ -79,6 +81,10 @@ impl Backend for Cpu {
 
     fn usual_format(&self) -> Format {
         self.kernels.usual_format()
+    }
+
+    fn logits_format(&self) -> Format {
+        self.kernels.logits_format()
     }
 
     fn fault(&self) -> Option<DeviceError> {

@@ -12,6 +12,7 @@ mod experts;
 #[allow(unsafe_code)]
 mod kernels;
 mod kv;
+mod likeliest;
 mod logits;
 mod matrix;
 #[allow(unsafe_code)]

@@ -5,13 +5,14 @@
 //! a mask turns it into F32.
 //!
 //! In Int8 a pair of columns is half a line, and a line of the rows' F32 scales precedes each group of them. FP8 lies
-//! in the same way, and so do Int16, with a line for a pair, and MXFP4, with a byte for a pair and for a scale.
+//! in the same way, and so do Int16, with a line for a pair, and MXFP4, with a byte for a pair and for a scale. Split Int16 has the upper bytes
+//! of each 256 columns, as Int8 would, and then their lower ones.
 
 use bytemuck::Pod;
 use rouse_backend::{Allocation, Bytes, DeviceError, Format, MatrixShape, Quantization, Result};
 
 use crate::Cpu;
-use crate::kernels::{GROUP_PAIRS, Kernels, LANES, Word, quantize, transpose};
+use crate::kernels::{GROUP_PAIRS, Kernels, LANES, SPAN, Word, join, quantize, split, transpose};
 use crate::pages::resident_bytes;
 
 /// It computes on the host's copy, wherever that lies.
@@ -28,7 +29,7 @@ pub fn pack(shape: MatrixShape, panel: &mut [u8], first_row: usize, rows: &[u8])
     let numbered = (first_row..).zip(rows.chunks(shape.format.given_bytes(shape.columns)));
     match shape.format {
         Format::Bf16 => pack_bf16(panel, first_row, rows),
-        Format::Int16 => pack_int16(shape, panel, first_row, rows),
+        Format::Int16 | Format::SplitInt16 => pack_int16(shape, panel, first_row, rows),
         Format::Int8 => numbered.for_each(|(row, values)| pack_int8(panel, row, values)),
         Format::Fp8 => numbered.for_each(|(row, given)| pack_narrow::<2>(shape, panel, row, given)),
         Format::Mxfp4 => numbered.for_each(|(row, given)| pack_narrow::<1>(shape, panel, row, given)),
@@ -76,7 +77,27 @@ fn pack_int16(MatrixShape { format, columns, .. }: MatrixShape, panel: &mut [u8]
         for ((row, fixed), scale) in rows.clone().zip(fixed.chunks_mut(width)).zip(scales) {
             *scale = kernels.fix_weights(&row[own.clone()], fixed).to_le_bytes();
         }
-        pack_bf16(lines, first_row, bytemuck::cast_slice(fixed));
+        if format == Format::SplitInt16 {
+            pack_split(lines, first_row, fixed);
+        } else {
+            pack_bf16(lines, first_row, bytemuck::cast_slice(fixed));
+        }
+    }
+}
+
+fn pack_split(group: &mut [u8], first_row: usize, rows: &[i16]) {
+    let (mut whole, width) = ([0; LANES * Format::Int16.group()], group.len() / (2 * LANES));
+    let (whole, own) = (&mut whole[..LANES * width], 2 * first_row..2 * (first_row + rows.len() / width));
+    pack_bf16(bytemuck::cast_slice_mut(whole), first_row, bytemuck::cast_slice(rows));
+    for (span, whole) in bytemuck::cast_slice_mut(group).chunks_mut(2 * LANES * SPAN).zip(whole.chunks(LANES * SPAN)) {
+        let (upper, lower) = span.split_at_mut(whole.len());
+        let all = upper.iter_mut().zip(lower).zip(whole);
+        let write = |((upper, lower), weight): ((&mut i8, &mut i8), &i16)| [*upper, *lower] = split(*weight);
+        if own.len() == 2 * LANES {
+            all.for_each(write);
+        } else {
+            all.enumerate().filter(|(index, _)| own.contains(&(index % (2 * LANES)))).for_each(|(_, it)| write(it));
+        }
     }
 }
 
@@ -125,7 +146,8 @@ impl Matrix {
 
     pub(crate) fn read_row(&self, row: usize, scale: f32, out: &mut [f32]) {
         assert!(row < self.shape.rows && !self.shape.format.is_narrow());
-        let (panel, row, pairs) = (self.panels(row / LANES), row % LANES, out.as_chunks_mut().0);
+        let panel = bytemuck::cast_slice::<_, u32>(self.panel(row / LANES));
+        let (row, pairs) = (row % LANES, out.as_chunks_mut().0);
         let format = self.shape.format;
         if format == Format::Bf16 {
             for (pair, word) in pairs.iter_mut().zip(panel[row..].iter().step_by(LANES)) {
@@ -133,7 +155,11 @@ impl Matrix {
             }
             return;
         }
-        let read = if format == Format::Int16 { read_integers::<i16> } else { read_integers::<i8> };
+        let read = match format {
+            Format::Int16 => read_integers::<i16>,
+            Format::SplitInt16 => read_split,
+            _ => read_integers::<i8>,
+        };
         let groups = panel.chunks(LANES * format.row_bytes(format.group()) / 4);
         pairs.chunks_mut(format.group() / 2).zip(groups).for_each(|(pairs, group)| read(group, row, scale, pairs));
     }
@@ -143,5 +169,15 @@ fn read_integers<T: Pod + Into<f32>>(group: &[u32], row: usize, scale: f32, pair
     let (scale, lines) = (scale * f32::from_bits(group[row]), bytemuck::cast_slice::<_, T>(&group[LANES..]));
     for (pair, values) in pairs.iter_mut().zip(lines.as_chunks::<2>().0[row..].iter().step_by(LANES)) {
         *pair = values.map(|value| value.into() * scale);
+    }
+}
+
+fn read_split(group: &[u32], row: usize, scale: f32, pairs: &mut [[f32; 2]]) {
+    let (scale, bytes) = (scale * f32::from_bits(group[row]), bytemuck::cast_slice::<_, i8>(&group[LANES..]));
+    for (pairs, span) in pairs.chunks_mut(SPAN / 2).zip(bytes.as_chunks::<2>().0.chunks(LANES * SPAN)) {
+        let (upper, lower) = span.split_at(span.len() / 2);
+        for (pair, (upper, lower)) in pairs.iter_mut().zip(upper.iter().zip(lower).skip(row).step_by(LANES)) {
+            *pair = [0, 1].map(|half| f32::from(join(upper[half], lower[half])) * scale);
+        }
     }
 }

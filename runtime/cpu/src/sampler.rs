@@ -5,14 +5,12 @@ use std::cmp::Ordering;
 use rouse_backend::{Logprobs, Sample, SampleSpec};
 
 use crate::kernels::Kernels;
-
-/// Logits that stay in the first cache.
-const PIECE: usize = 1024;
+use crate::likeliest::{is_plainly_greedy, likeliest};
 
 pub fn sample(kernels: Kernels, logits: &mut [f32], scale: f32, spec: &SampleSpec<'_>) -> Option<Sample> {
-    if spec.inverse_temperature().is_none() && spec.logprobs.is_none() && spec.adjustments.is_empty() {
+    if is_plainly_greedy(spec) {
         return likeliest(kernels, logits, scale, spec.mask.unwrap_or_default())
-            .map(|token| Sample { token, logprobs: None });
+            .map(|token| Sample { token: token as u32, logprobs: None });
     }
     logits.iter_mut().for_each(|logit| *logit *= scale);
     let original = spec.logprobs.map(|count| (logits.to_vec(), count));
@@ -40,24 +38,6 @@ fn apply_mask(logits: &mut [f32], mask: &[u32]) {
             _ => (0..logits.len()).filter(|bit| word >> bit & 1 == 0).for_each(|bit| logits[bit] = f32::NEG_INFINITY),
         }
     }
-}
-
-/// The first of the best. It goes through the logits once, and passes over the pieces in which the mask allows nothing.
-fn likeliest(kernels: Kernels, logits: &mut [f32], scale: f32, mask: &[u32]) -> Option<u32> {
-    let (mut masks, mut best, mut start) = (mask.chunks(PIECE / 32), f32::NEG_INFINITY, 0);
-    for (index, piece) in logits.chunks_mut(PIECE).enumerate() {
-        let mask = masks.next().unwrap_or_default();
-        if 32 * mask.len() < piece.len() || mask.iter().any(|word| *word != 0) {
-            piece.iter_mut().for_each(|logit| *logit *= scale);
-            apply_mask(piece, mask);
-            let own = kernels.max(piece);
-            if own > best {
-                (best, start) = (own, index * PIECE);
-            }
-        }
-    }
-    let best = Some(best).filter(|best| best.is_finite())?;
-    Some((start + logits[start..].iter().position(|logit| *logit == best)?) as u32)
 }
 
 fn likelier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {

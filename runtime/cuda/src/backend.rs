@@ -79,7 +79,7 @@ impl Backend for Cuda {
     }
 
     fn matrix(&self, weights: &Packing<'_, Self>, range: Range<usize>, shape: MatrixShape) -> Result<Weights> {
-        assert!(!matches!(shape.format, Format::Int16 | Format::Int8));
+        assert!(!matches!(shape.format, Format::Int16 | Format::SplitInt16 | Format::Int8));
         check_width(shape.columns).map(|()| weights.store.part(range, shape.format))
     }
 

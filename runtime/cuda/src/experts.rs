@@ -122,7 +122,7 @@ impl Shares {
     ) -> Result<()> {
         let (&Self { count, starts, tokens, rows }, kernels) = (self, &cuda.kernels);
         let (kernel, format) = match matrix.format {
-            Format::Bf16 | Format::Int16 | Format::Int8 => (&kernels.project_bf16, 0usize),
+            Format::Bf16 | Format::Int16 | Format::SplitInt16 | Format::Int8 => (&kernels.project_bf16, 0usize),
             Format::Fp8 => (&kernels.project_fp8, 1),
             Format::Mxfp4 => (&kernels.project_mxfp4, 2),
         };

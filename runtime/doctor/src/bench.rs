@@ -11,7 +11,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rouse_api::Device;
 use rouse_api::rpc::Tier;
-use rouse_backend::Ceilings;
+use rouse_backend::{Ceilings, Format};
 use rouse_checkpoint::{BLOCK_TOKENS, Config, DecoderLayout, Layout, MatrixId, MemoryPlan, MlpLayout, reserved_bytes};
 
 use crate::gauged::Gauged;
@@ -211,11 +211,14 @@ pub async fn bench<B: Gauged>(
     let sizes: Vec<u64> = sizes.collect();
     // Of the last layer, a prompt's tokens need only the first.
     let [in_layers, for_prompts] = [&sizes[..], &sizes[..sizes.len() - 1]].map(|sizes| sizes.iter().sum::<u64>());
+    // A greedy pick reads the upper bytes of a split matrix, and few others.
+    let head = layout.matrices[parts.head.matrix.0].format(&config, backend.logits_format());
+    let head_bytes = if head == Format::SplitInt16 { 1 } else { 2 };
     Ok(Figures {
         ceilings: Ceilings { memory, ..ceilings },
         load,
         weights_bytes: plan.weights_bytes,
-        decode: (single, 2 * (in_layers + values(parts.head.matrix))),
+        decode: (single, 2 * in_layers + head_bytes * values(parts.head.matrix)),
         prefill: (prefill, 2 * for_prompts),
         sustained_products,
         prompt_tokens,

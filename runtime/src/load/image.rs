@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use rouse_backend::{Backend, Format, MatrixShape, Packing, Result};
-use rouse_checkpoint::{Config, Configs, Layout};
+use rouse_checkpoint::{Config, Configs, DecoderLayout, Layout};
 
 use crate::weights::Weights;
 
@@ -36,17 +36,24 @@ impl Image {
 
     /// Names their layout in the cache, so that each set of kernels takes only what it computes with.
     pub fn packing<B: Backend>(all: &[Self]) -> String {
-        let mut matrices = all.iter().flat_map(|image| &image.matrices);
-        Self::name::<B>(matrices.any(|(_, shape)| shape.format == Format::Int16))
+        let has = |format: Format| all.iter().flat_map(|image| &image.matrices).any(|(_, it)| it.format == format);
+        Self::name::<B>([Format::SplitInt16, Format::Int16].into_iter().find(|it| has(*it)).unwrap_or(Format::Bf16))
     }
 
     /// Those that some model has on this back end, the likeliest first.
     pub fn packings<B: Backend>(backend: &B) -> impl Iterator<Item = String> {
-        (backend.usual_format() == Format::Int16).then_some(true).into_iter().chain([false]).map(Self::name::<B>)
+        let mut formats = vec![backend.logits_format(), backend.usual_format(), Format::Bf16];
+        formats.dedup();
+        formats.into_iter().map(Self::name::<B>)
     }
 
-    fn name<B: Backend>(has_int16: bool) -> String {
-        format!("{}{}", B::PACKING, if has_int16 { "-int16-v2" } else { "" })
+    fn name<B: Backend>(format: Format) -> String {
+        let suffix = match format {
+            Format::SplitInt16 => "-int16-v2-split",
+            Format::Int16 => "-int16-v2",
+            _ => "",
+        };
+        format!("{}{suffix}", B::PACKING)
     }
 
     fn of<B: Backend>(backend: &B, config: &Config, mut end: usize) -> Self {
@@ -57,10 +64,10 @@ impl Image {
             end = start + length;
             start..end
         };
-        let shapes = layout.matrices.iter().map(|it| MatrixShape {
-            rows: it.rows(),
-            columns: it.columns(),
-            format: it.format(config, backend.usual_format()),
+        let head = DecoderLayout::of(config).map(|it| it.head.matrix.0);
+        let shapes = layout.matrices.iter().enumerate().map(|(index, it)| {
+            let usual = if head == Some(index) { backend.logits_format() } else { backend.usual_format() };
+            MatrixShape { rows: it.rows(), columns: it.columns(), format: it.format(config, usual) }
         });
         let matrices = shapes.map(|shape| (place(shape.packed_bytes::<B>()), shape)).collect();
         let vectors = layout.vectors.iter().map(|it| place(it.rows() * 4)).collect();

@@ -149,7 +149,7 @@ async fn sets_of_kernels_share_a_cached_model_only_if_they_pack_it_alike() {
         let (first, mut formats) = (empty(Cpu::usual()).await, Vec::new());
         // Backwards too, so that each packing is met by the other's kernels.
         for bed in Cpu::all().into_iter().rev().chain(Cpu::all()) {
-            let format = (!has_experts).then(|| bed.backend.usual_format());
+            let format = (!has_experts).then(|| bed.backend.logits_format());
             let mut hosted = empty(bed).await;
             hosted.order = first.order.clone();
             std::fs::remove_dir(hosted.cache.path()).unwrap();

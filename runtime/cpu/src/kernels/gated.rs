@@ -24,7 +24,7 @@ impl Projection<'_> {
         assert_eq!(out.len(), input.len() * half * LANES);
         self.pack(&blocks, input, packed);
         let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
-        self.threads.for_each_listed(&self.stretches(&blocks, half), |Run { block, panels, is_followed }| {
+        self.threads.for_each_listed(&self.stretches(&blocks, half), |Run { block, panels, next }| {
             let rows = blocks[*block].rows.clone();
             let at_once = (SCRATCH_VALUES / (2 * rows.len() * GROUP_PANELS * LANES)).max(1) * GROUP_PANELS;
             SCRATCH.with_borrow_mut(|scratch| {
@@ -32,9 +32,9 @@ impl Projection<'_> {
                 let aligned = scratch.as_ptr().align_offset(4 * LANES).min(LANES);
                 for first in panels.clone().step_by(at_once) {
                     let end = panels.end.min(first + at_once);
-                    let (width, goes_on) = ((end - first) * LANES, end < panels.end || *is_followed);
+                    let (width, after) = ((end - first) * LANES, if end < panels.end { Some(end) } else { *next });
                     let both = &mut scratch[aligned..][..rows.len() * 2 * width];
-                    for (side, next) in [(0, Some(half + first)), (1, goes_on.then_some(end))] {
+                    for (side, next) in [(0, Some(half + first)), (1, after)] {
                         let own = side * half + first..side * half + end;
                         let out = both[side * width..].as_mut_ptr();
                         let task = Task { out, out_stride: 2 * width, ..self.task(packed, &rows, own.clone(), next) };

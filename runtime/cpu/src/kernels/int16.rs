@@ -14,7 +14,7 @@ use super::simd::{LANES, Simd, prefetch};
 /// Pairs of columns that share the weights' scales, that share an input's scale, and that a turn of the loop takes.
 pub const GROUP_PAIRS: usize = Format::Int16.group() / 2;
 pub const SPAN_PAIRS: usize = 128;
-const RUN_PAIRS: usize = Format::INT16_RUN / 2;
+pub const RUN_PAIRS: usize = Format::INT16_RUN / 2;
 pub const SPAN: usize = 2 * SPAN_PAIRS;
 /// The greatest lengths of a span, and more than rounding can add to either.
 const WEIGHTS_LENGTH: f32 = 32_768.0;

@@ -8,7 +8,6 @@ mod gated;
 mod gemm;
 mod int16;
 mod int8;
-mod keys;
 mod narrow;
 mod projection;
 mod rows;
@@ -19,7 +18,8 @@ mod winograd;
 
 use std::str::FromStr;
 
-pub(crate) use attention::{AttentionTask, BLOCKS as BLOCKS_AHEAD};
+pub(crate) use attention::{Asker, AttentionTask, BLOCKS_AHEAD};
+use attention::{floats, pairs};
 pub(crate) use ceilings::read;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
@@ -29,7 +29,8 @@ use rouse_backend::Format;
 use rows::Branch;
 pub(crate) use simd::{LANES, prefetch, prefetch_to_write};
 pub(crate) use transpose::{Word, transpose};
-use winograd::Winograd;
+pub(crate) use winograd::{BOUNDED_ROWS, join, split};
+use winograd::{Split, Winograd};
 
 use crate::matrix::Matrix;
 use crate::threads::Threads;
@@ -42,13 +43,15 @@ struct Table {
     is_suited: fn() -> bool,
     rounds_inputs: bool,
     usual_format: Format,
-    /// The rows for each thread in a step of streams and prompts. Each such step reads all weights of the logits for a few rows,
-    /// and the faster the products are, the more that counts.
-    mixed_rows: usize,
+    logits_format: Format,
     bf16: gemm::Products,
     int16: gemm::Products,
+    /// In a set that has Winograd's kernel.
+    split: Option<SplitProducts>,
     int8: gemm::Products,
-    attend: unsafe fn(AttentionTask<'_>),
+    attend: unsafe fn(AttentionTask),
+    /// Those that a task of attention should have.
+    queries: usize,
     narrow_kv: unsafe fn(&mut [f32], usize, &mut [u16]),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     norm: unsafe fn(&mut [f32], &[f32], f32),
@@ -65,10 +68,15 @@ struct Table {
     churn: unsafe fn(Format, usize) -> usize,
 }
 
+struct SplitProducts {
+    whole: gemm::Products,
+    bounds: gemm::Products,
+}
+
 macro_rules! table {
-    ($name:literal, $simd:ty, $int16:ident $(, $feature:tt)*) => {{
+    ($name:literal, $simd:ty, $int16:ident, $attention:ident $(, $feature:tt)*) => {{
         macro_rules! entry {
-            ($kernel:expr, $signature:tt) => { table!(@entry [$($feature)*] $kernel, $signature) };
+            ($kernel:expr, $signature:tt) => { table!(@entry $kernel, $signature $(, $feature)*) };
         }
         macro_rules! products {
             ($arithmetic:ty) => {
@@ -88,12 +96,14 @@ macro_rules! table {
             is_suited: || true,
             rounds_inputs: <$simd as simd::Simd>::BF16_INPUT,
             usual_format: Format::Bf16,
-            mixed_rows: 60,
+            logits_format: Format::Bf16,
             bf16: products!(bf16::Bf16<$simd>),
             int16: products!($int16<$simd>),
+            split: table!(@split $int16 SplitProducts { whole: products!(Split<$simd, false>), bounds: products!(Split<$simd, true>) }),
             int8: products!(int8::Int8<$simd>),
-            attend: entry!(attention::attend::<$simd>, [(task: AttentionTask<'_>) -> ()]),
-            narrow_kv: entry!(attention::narrow_kv::<$simd>, [(values: &mut [f32], head_dim: usize, out: &mut [u16]) -> ()]),
+            attend: entry!($attention::attend::<$simd>, [(task: AttentionTask) -> ()]),
+            queries: $attention::QUERIES,
+            narrow_kv: entry!($attention::narrow_kv::<$simd>, [(values: &mut [f32], head_dim: usize, out: &mut [u16]) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
             add_norm: entry!(rows::add_norm, [(residual: &mut [f32], branch: Branch<'_>, weight: &[f32], epsilon: f32, out: &mut [f32]) -> ()]),
@@ -109,7 +119,9 @@ macro_rules! table {
             churn: entry!(ceilings::churn::<$simd>, [(format: Format, rounds: usize) -> usize]),
         }
     }};
-    (@entry [$($feature:tt)*] $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty]) => {{
+    (@split Winograd $products:expr) => { Some($products) };
+    (@split Int16 $products:expr) => { None };
+    (@entry $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty] $(, $feature:tt)*) => {{
         $(#[target_feature(enable = $feature)])*
         #[allow(unsafe_op_in_unsafe_fn)]
         unsafe fn compiled($($argument: $type),*) -> $result {
@@ -120,19 +132,13 @@ macro_rules! table {
 }
 
 #[cfg(target_arch = "x86_64")]
-const AVX2: Table = table!("avx2", simd::Avx2, Int16, "avx2", "fma", "f16c");
+const AVX2: Table = table!("avx2", simd::Avx2, Int16, floats, "avx2", "fma", "f16c");
 #[cfg(target_arch = "x86_64")]
-const AVX512_BF16: Table = table!(
-    "avx512-bf16",
-    simd::Avx512<true>,
-    Winograd,
-    "avx512f",
-    "avx512bw",
-    "avx512dq",
-    "avx512vl",
-    "avx512vnni",
-    "avx512bf16"
-);
+macro_rules! with_avx512_bf16 {
+    ($($start:tt)*) => { table!($($start)*, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni", "avx512bf16") };
+}
+#[cfg(target_arch = "x86_64")]
+const AVX512_BF16: Table = with_avx512_bf16!("avx512-bf16", simd::Avx512<true>, Winograd, pairs);
 
 /// Whether it is AMD's Zen 5 or later, which adds two whole vectors while it multiplies two. Intel's do one or the other.
 #[cfg(target_arch = "x86_64")]
@@ -150,20 +156,24 @@ static TABLES: &[Table] = &[
         name: "avx512-int16",
         is_suited: has_spare_adders,
         usual_format: Format::Int16,
-        mixed_rows: 90,
+        logits_format: Format::SplitInt16,
+        attend: with_avx512_bf16!(@entry pairs::attend_in_trios::<simd::Avx512<true>>, [(task: AttentionTask) -> ()]),
         ..AVX512_BF16
     },
     #[cfg(target_arch = "x86_64")]
     AVX512_BF16,
     #[cfg(target_arch = "x86_64")]
-    table!("avx512", simd::Avx512<false>, Int16, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    table!("avx512", simd::Avx512<false>, Int16, floats, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
-    Table { name: "avx2-int16", usual_format: Format::Int16, ..AVX2 },
+    Table { name: "avx2-int16", usual_format: Format::Int16, logits_format: Format::Int16, ..AVX2 },
     #[cfg(target_arch = "x86_64")]
     AVX2,
-    table!("portable", simd::Portable<false>, Int16),
+    table!("portable", simd::Portable<false>, Int16, floats),
     #[cfg(feature = "emulated-bf16")]
-    table!("emulated-bf16", simd::Portable<true>, Winograd),
+    Table {
+        attend: pairs::attend_in_trios::<simd::Portable<true>>,
+        ..table!("emulated-bf16", simd::Portable<true>, Winograd, pairs)
+    },
 ];
 
 /// A kernel set that this CPU can run. There is no way to get any other.
@@ -189,8 +199,12 @@ impl Kernels {
         self.0.usual_format
     }
 
-    pub(crate) fn mixed_rows(self) -> usize {
-        self.0.mixed_rows
+    pub(crate) fn logits_format(self) -> Format {
+        self.0.logits_format
+    }
+
+    pub(crate) fn queries(self) -> usize {
+        self.0.queries
     }
 
     /// This set, or if it rounds inputs, the fastest that does not.
@@ -198,9 +212,14 @@ impl Kernels {
         [self].into_iter().chain(Self::available()).find(|it| !it.rounds_inputs()).expect("the portable set is one")
     }
 
+    fn split(self) -> &'static SplitProducts {
+        self.0.split.as_ref().expect("only a set that has the format chooses it")
+    }
+
     pub(crate) fn projection<'a>(self, threads: &'a Threads, matrix: &'a Matrix) -> Projection<'a> {
         let products = match matrix.shape().format {
             Format::Int16 => &self.0.int16,
+            Format::SplitInt16 => &self.split().whole,
             Format::Int8 => &self.0.int8,
             Format::Bf16 | Format::Fp8 | Format::Mxfp4 => &self.0.bf16,
         };
@@ -221,7 +240,7 @@ macro_rules! safe_entries {
 }
 
 safe_entries! {
-    attend(task: AttentionTask<'_>);
+    attend(task: AttentionTask);
     narrow_kv(values: &mut [f32], head_dim: usize, out: &mut [u16]);
     add_scaled(sum: &mut [f32], values: &[f32], scale: f32);
     norm(values: &mut [f32], weight: &[f32], epsilon: f32);

@@ -3,10 +3,12 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::Kernels;
+use rouse_backend::Format;
+
 use super::gemm::{BLOCK_PAIRS, GROUP_PANELS, Products, Task, block_rows};
 use super::simd::LANES;
 use super::stretches::{Run, stretches};
+use super::{BOUNDED_ROWS, Kernels};
 use crate::matrix::Matrix;
 use crate::threads::Threads;
 
@@ -21,9 +23,9 @@ unsafe impl Sync for SharedOutput {}
 
 /// Rows of input, and a matrix. It has the CPU features that `products` needs.
 pub struct Projection<'a> {
-    pub(super) kernels: Kernels,
+    pub kernels: Kernels,
     pub(super) products: &'a Products,
-    pub(super) threads: &'a Threads,
+    pub threads: &'a Threads,
     pub(super) matrix: &'a Matrix,
 }
 
@@ -69,12 +71,35 @@ impl Projection<'_> {
         self.compute(&blocks, &self.stretches(&blocks, panels), panels, input, packed, out);
     }
 
-    /// Computes only these panels, which ascend, for one row.
-    pub fn run_on(&self, panels: &[usize], input: &[f32], packed: &mut [u32], out: &mut [f32]) {
-        let shares = panels.chunks(panels.len().div_ceil(self.threads.count()).max(1));
-        let run = |panel: &usize| Run { block: 0, panels: *panel..panel + 1, is_followed: false };
-        let lists: Vec<_> = shares.map(|share| share.iter().map(run).collect()).collect();
-        self.compute(&self.blocks(&[1]), &lists, self.part_panels(1), &[input], packed, out);
+    /// Computes for each row only its own panels, which ascend.
+    pub fn run_on(&self, panels: &[Vec<usize>], input: &[&[f32]], packed: &mut [u32], out: &mut [f32]) {
+        let blocks = Vec::from_iter((0..input.len()).map(|row| Block { rows: row..row + 1, panel: 0 }));
+        let all = Vec::from_iter(panels.iter().enumerate().flat_map(|(row, own)| own.iter().map(move |it| (row, *it))));
+        let list = |share: &[(usize, usize)]| {
+            let nexts = share.iter().skip(1).map(|(_, panel)| Some(*panel)).chain([None]);
+            share
+                .iter()
+                .zip(nexts)
+                .map(|(&(block, panel), next)| Run { block, panels: panel..panel + 1, next })
+                .collect()
+        };
+        let lists = Vec::from_iter(all.chunks(all.len().div_ceil(self.threads.count()).max(1)).map(list));
+        self.compute(&blocks, &lists, self.part_panels(1), input, packed, out);
+    }
+
+    /// The most rows for which [`Self::bounds`] saves time.
+    pub fn bounded_rows(&self) -> usize {
+        if self.matrix.shape().format == Format::SplitInt16 { BOUNDED_ROWS } else { 0 }
+    }
+
+    /// Gives an upper bound on each output, from half of a split matrix.
+    pub fn bounds(&self) -> Self {
+        assert_eq!(self.matrix.shape().format, Format::SplitInt16);
+        Self { products: &self.kernels.split().bounds, ..*self }
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.matrix.shape().rows
     }
 
     /// Adds the products to the rows of `out`, on this thread alone.
@@ -117,11 +142,11 @@ impl Projection<'_> {
         assert!(runs.iter().flatten().all(|run| run.panels.end <= part_panels));
         self.pack(blocks, input, packed);
         let (packed, out) = (&*packed, &SharedOutput(out.as_mut_ptr()));
-        self.threads.for_each_listed(runs, |Run { block, panels, is_followed }| {
+        self.threads.for_each_listed(runs, |Run { block, panels, next }| {
             let Block { rows, panel } = &blocks[*block];
             let own = panel + panels.start..panel + panels.end;
             let out = out.0.wrapping_add(rows.start * out_stride + panels.start * LANES);
-            let task = Task { out, out_stride, ..self.task(packed, rows, own.clone(), is_followed.then_some(own.end)) };
+            let task = Task { out, out_stride, ..self.task(packed, rows, own.clone(), next.map(|it| panel + it)) };
             // SAFETY: the task's rows were packed above, matrix and output are both padded to whole panels, and no other task
             // has these rows and panels.
             unsafe { self.multiply(&task, own.start) };

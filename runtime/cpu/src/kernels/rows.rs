@@ -27,21 +27,6 @@ fn exp<S: Simd>(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { series * power }
 }
 
-/// `2^x` for `x` up to 0, to about one part in 10,000; exactly 0 below -126.5.
-#[inline(always)]
-pub fn rough_exp2<S: Simd>(x: f32) -> f32 {
-    // Adding this leaves the exponent of the nearest power of two in the low bits.
-    const ROUND: f32 = ROUNDING + 127.0;
-    let clamped = if x < -127.0 { -127.0 } else { x };
-    let shifted = clamped + ROUND;
-    let rest = clamped - (shifted - ROUND);
-    let mut series = 0.055_008_93;
-    for coefficient in [0.242_210_96, 0.693_282_9, 1.0] {
-        series = multiply_add::<S>(series, rest, coefficient);
-    }
-    series * f32::from_bits(shifted.to_bits() << 23)
-}
-
 #[inline(always)]
 fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f32; LANES] {
     let mut lanes = [start; LANES];
@@ -59,14 +44,14 @@ fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f3
 
 /// By halves, which is four operations on vectors in place of fifteen in a row.
 #[inline(always)]
-pub fn reduce(lanes: [f32; LANES], fold: impl Fn(f32, f32) -> f32) -> f32 {
+fn reduce(lanes: [f32; LANES], fold: impl Fn(f32, f32) -> f32) -> f32 {
     let half: [f32; 8] = from_fn(|lane| fold(lanes[lane], lanes[lane + 8]));
     let quarter: [f32; 4] = from_fn(|lane| fold(half[lane], half[lane + 4]));
     fold(fold(quarter[0], quarter[2]), fold(quarter[1], quarter[3]))
 }
 
 #[inline(always)]
-pub fn sum_of_squares(values: &[f32]) -> f32 {
+fn sum_of_squares(values: &[f32]) -> f32 {
     reduce(fold_lanes(values, 0.0, |sum, value| sum + value * value), |sum, other| sum + other)
 }
 
@@ -176,7 +161,7 @@ pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::super::simd::Portable;
-    use super::{exp, gelu, rough_exp2};
+    use super::{exp, gelu};
 
     #[test]
     fn gelu_weighs_a_value_by_the_normal_distribution() {
@@ -191,16 +176,6 @@ mod tests {
         #[cfg(target_arch = "x86_64")]
         check_exp(exp::<super::super::simd::Avx2>);
         check_exp(exp::<Portable<false>>);
-    }
-
-    #[test]
-    fn the_rough_power_of_two_is_finer_than_bf16_and_zero_for_a_masked_score() {
-        let power = rough_exp2::<Portable<true>>;
-        for x in (-12_500..=0).map(|hundredths| hundredths as f32 / 100.0) {
-            assert!((f64::from(power(x)) / f64::from(x).exp2() - 1.0).abs() < 1.1e-4, "{x}");
-        }
-        assert_eq!([power(0.0), power(-127.0), power(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
-        assert!(power(f32::NAN).is_nan());
     }
 
     fn check_exp(exp: fn(f32) -> f32) {

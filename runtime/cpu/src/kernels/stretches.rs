@@ -9,7 +9,8 @@ const RUN_SHARE: usize = 3;
 pub struct Run {
     pub block: usize,
     pub panels: Range<usize>,
-    pub is_followed: bool,
+    /// The panel of that part with which its thread goes on.
+    pub next: Option<usize>,
 }
 
 /// Gives each thread one stretch of all blocks' panels, so that what it fetches ahead is what it reads next. A stretch is
@@ -24,7 +25,7 @@ pub fn stretches(blocks: usize, panels: usize, group_panels: usize, threads: usi
             let length = (end - first).div_ceil(RUN_SHARE).min(groups - group);
             first += length;
             let own = group * group_panels..panels.min((group + length) * group_panels);
-            runs.push(Run { block, is_followed: first < end && own.end < panels, panels: own });
+            runs.push(Run { block, next: (first < end && own.end < panels).then_some(own.end), panels: own });
         }
         runs
     };
@@ -37,7 +38,10 @@ mod tests {
 
     #[test]
     fn stretches_cover_every_panel_once_in_order_and_their_runs_shorten() {
-        let first = stretches(1, 62, 4, 2).remove(0).into_iter().map(|run| (run.panels, run.is_followed));
+        let first = stretches(1, 62, 4, 2)
+            .remove(0)
+            .into_iter()
+            .map(|run| (run.panels.clone(), run.next == Some(run.panels.end)));
         assert!(first.eq([(0..12, true), (12..20, true), (20..24, true), (24..28, true), (28..32, false)]));
         for (panels, (blocks, threads)) in (0..200).zip([(1, 1), (0, 2), (3, 2), (1, 32), (40, 5)].into_iter().cycle())
         {

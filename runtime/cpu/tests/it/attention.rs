@@ -3,12 +3,12 @@ use rouse_backend::{Batch, Sight, Token};
 
 use super::*;
 
-const TOKENS: usize = 101;
-const BLOCKS: [u32; 7] = [5, 0, 8, 3, 2, 7, 1];
+const TOKENS: usize = 165;
+const BLOCKS: [u32; 11] = [5, 0, 8, 3, 12, 2, 7, 10, 1, 9, 4];
 
 /// Runs a sequence in chunks, over scattered blocks that another has left full of NaN.
 fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<usize>, chunk: usize) -> Vec<Vec<f32>> {
-    let (mut kv, mut step) = (cpu.kv(&(), shape, 9..=9).unwrap(), step(cpu, shape, 112, 2));
+    let (mut kv, mut step) = (cpu.kv(&(), shape, 13..=13).unwrap(), step(cpu, shape, 176, 2));
     let width = shape.heads * shape.head_dim;
     let mut run = |rows: &[Vec<f32>], position: usize| {
         let mut batch = Batch::default();
@@ -19,7 +19,7 @@ fn attend(cpu: &Cpu, shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<us
         cpu.attend(&step, &input, &kv, Sight { layer: 1, window, sinks: None, is_last: false }, &mut out).unwrap();
         download(cpu, &out, width)
     };
-    run(&vec![vec![f32::NAN; qkv[0].len()]; 112], 0);
+    run(&vec![vec![f32::NAN; qkv[0].len()]; 176], 0);
     qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| run(rows, index * chunk)).collect()
 }
 
@@ -33,8 +33,9 @@ fn reference(
     let part = |position: usize, index: usize| &qkv[position][index * shape.head_dim..][..shape.head_dim];
     let key_head = shape.heads + head / (shape.heads / shape.kv_heads);
     let seen = (position + 1).saturating_sub(window.unwrap_or(usize::MAX))..=position;
-    let weight = |other: usize| (dot(part(position, head), part(other, key_head)) * f64::from(shape.scale)).exp();
-    let weights: Vec<(usize, f64)> = seen.map(|other| (other, weight(other))).collect();
+    let score = |other: usize| dot(part(position, head), part(other, key_head)) * f64::from(shape.scale);
+    let largest = seen.clone().map(score).fold(f64::MIN, f64::max);
+    let weights: Vec<(usize, f64)> = seen.map(|other| (other, (score(other) - largest).exp())).collect();
     let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
     let mix = |i: usize| {
         weights
@@ -45,42 +46,49 @@ fn reference(
     (0..shape.head_dim).map(|i| mix(i) / total).collect()
 }
 
-#[test]
-fn attention_is_right_and_has_the_same_bits_however_the_sequence_is_chunked() {
-    let mut rng = StdRng::seed_from_u64(2);
-    for (shape, window) in
-        [(shape(8, 2, 64), None), (shape(7, 1, 128), Some(37)), (shape(2, 2, 112), Some(1)), (shape(26, 1, 16), None)]
-    {
-        let qkv = random_rows(&mut rng, TOKENS, (shape.heads + 2 * shape.kv_heads) * shape.head_dim);
-        let want = |position| {
-            (0..shape.heads).flat_map(|head| reference(&shape, &qkv, window, position, head)).collect::<Vec<_>>()
-        };
-        let want: Vec<f64> = (0..TOKENS).flat_map(want).collect();
-        for kernels in Kernels::available() {
-            let whole = attend(&cpu(kernels, 2), &shape, &qkv, window, TOKENS);
-            // The values are at most 1, and only their weights are rounded.
-            let tolerance = if kernels.rounds_inputs() { 1.0 / 256.0 } else { 1e-5 };
-            assert!(
-                whole.concat().iter().zip(&want).all(|(got, want)| (f64::from(*got) - want).abs() < tolerance),
-                "{} {shape:?}",
-                kernels.name()
-            );
-            for chunk in [1, 5, 16, 33] {
-                assert_eq!(
-                    attend(&cpu(kernels, 1), &shape, &qkv, window, chunk),
-                    whole,
-                    "{} chunks of {chunk}",
-                    kernels.name()
-                );
-            }
+fn assert_right_in_any_chunks(shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<usize>) {
+    let want = |position| (0..shape.heads).flat_map(move |head| reference(shape, qkv, window, position, head));
+    let want: Vec<f64> = (0..TOKENS).flat_map(want).collect();
+    for kernels in Kernels::available() {
+        let (whole, name) = (attend(&cpu(kernels, 2), shape, qkv, window, TOKENS), kernels.name());
+        // The values are at most 1, and only their weights are rounded.
+        let tolerance = if kernels.rounds_inputs() { 1.0 / 256.0 } else { 1e-5 };
+        let is_near = |(got, want): (&f32, &f64)| (f64::from(*got) - want).abs() < tolerance;
+        assert!(whole.concat().iter().zip(&want).all(is_near), "{name} {shape:?}");
+        for chunk in [1, 5, 16, 33] {
+            assert!(attend(&cpu(kernels, 1), shape, qkv, window, chunk) == whole, "{name}, chunks of {chunk}");
         }
     }
 }
 
 #[test]
+fn attention_is_right_and_has_the_same_bits_however_the_sequence_is_chunked() {
+    let mut rng = StdRng::seed_from_u64(2);
+    for (shape, window) in
+        [(shape(8, 2, 64), None), (shape(7, 1, 128), Some(37)), (shape(2, 2, 112), Some(1)), (shape(50, 1, 16), None)]
+    {
+        let qkv = random_rows(&mut rng, TOKENS, (shape.heads + 2 * shape.kv_heads) * shape.head_dim);
+        assert_right_in_any_chunks(&shape, &qkv, window);
+    }
+}
+
+#[test]
+fn that_holds_for_scores_of_any_size_beside_that_of_a_tokens_own_key() {
+    let (mut rng, shape) = (StdRng::seed_from_u64(8), shape(4, 1, 32));
+    let mut qkv = random_rows(&mut rng, TOKENS, 6 * 32);
+    for (position, row) in qkv.iter_mut().enumerate() {
+        row[..5 * 32].fill(0.0);
+        // A few keys stand out. The heads find them a little above the rest, far above, and far below, or have no query.
+        row[4 * 32 + 9] = if position % 50 == 20 { 2.0 } else { 1.0 };
+        (row[9], row[32 + 9], row[2 * 32 + 9]) = (2.0, if position % 3 == 0 { 300.0 } else { 1e12 }, -500.0);
+    }
+    [None, Some(30)].into_iter().for_each(|window| assert_right_in_any_chunks(&shape, &qkv, window));
+}
+
+#[test]
 fn the_last_layer_attends_only_for_the_rows_that_are_sampled() {
     let (cpu, shape) = (cpu(Kernels::available().next().unwrap(), 2), shape(8, 2, 64));
-    let (mut kv, mut step) = (cpu.kv(&(), &shape, 9..=9).unwrap(), step(&cpu, &shape, 112, 3));
+    let (mut kv, mut step) = (cpu.kv(&(), &shape, 13..=13).unwrap(), step(&cpu, &shape, 176, 3));
     let mut batch = Batch::default();
     for (tokens, blocks, samples) in [(20, &BLOCKS[..2], 1), (9, &BLOCKS[2..3], 0), (11, &BLOCKS[3..4], 8)] {
         batch.push(vec![Token::Known(0); tokens], 0, blocks, samples);

@@ -79,10 +79,11 @@ fn a_value_that_is_not_finite_spoils_its_own_outputs_and_no_others() {
 #[test]
 fn a_panel_packs_alike_whole_and_in_pieces() {
     let rows = with_outliers(&mut StdRng::seed_from_u64(4), 16, 1030, 10.0);
-    let shape = MatrixShape { rows: 16, columns: 1030, format: Format::Int16 };
-    let mut panel = vec![0; shape.packed_bytes::<Cpu>()];
-    for piece in [5..16, 0..1, 1..5] {
-        Cpu::pack(shape, &mut panel, piece.start, &in_bf16(&rows[piece]));
+    for shape in [Format::Int16, Format::SplitInt16].map(|format| MatrixShape { rows: 16, columns: 1030, format }) {
+        let mut panel = vec![0; shape.packed_bytes::<Cpu>()];
+        for piece in [5..16, 0..1, 1..5] {
+            Cpu::pack(shape, &mut panel, piece.start, &in_bf16(&rows[piece]));
+        }
+        assert_eq!(panel, shape.pack::<Cpu>(&in_bf16(&rows)));
     }
-    assert_eq!(panel, shape.pack::<Cpu>(&in_bf16(&rows)));
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod int16;
+mod logits;
 mod projection;
 mod sampling;
 

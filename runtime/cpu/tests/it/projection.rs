@@ -1,15 +1,20 @@
 use rand::SeedableRng;
-use rouse_backend::{Format, MatrixShape, Packing, Quantization, SampleSpec};
+use rouse_backend::{Batch, Format, MatrixShape, Packing, Quantization, SampleSpec, Token};
 
 use super::*;
 
-const FORMATS: [Format; 3] = [Format::Bf16, Format::Int16, Format::Int8];
+/// Each set with each that it has. Those that round inputs have Winograd's kernel, and with it split weights.
+pub fn formats() -> impl Iterator<Item = (Kernels, Format)> {
+    let all = [Format::Bf16, Format::Int16, Format::Int8, Format::SplitInt16];
+    let all = Kernels::available().flat_map(move |kernels| all.map(|format| (kernels, format)));
+    all.filter(|(kernels, format)| kernels.rounds_inputs() || *format != Format::SplitInt16)
+}
 
 pub fn in_bf16(rows: &[Vec<f32>]) -> Vec<u8> {
     rows.iter().flatten().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect()
 }
 
-fn matrix(cpu: &Cpu, weights: &[Vec<f32>], format: Format) -> <Cpu as Backend>::Matrix {
+pub fn matrix(cpu: &Cpu, weights: &[Vec<f32>], format: Format) -> <Cpu as Backend>::Matrix {
     let form = MatrixShape { rows: weights.len(), columns: weights[0].len(), format };
     // FP8 takes other values: the high bytes of these, which have no code for NaN, and a scale for each group.
     let in_fp8 = |row: &Vec<f32>| {
@@ -58,7 +63,7 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
             .iter()
             .map(|row| row.iter().map(|v| v * v * v / 3.0).collect())
             .collect();
-        for (kernels, format) in Kernels::available().flat_map(|kernels| FORMATS.map(|format| (kernels, format))) {
+        for (kernels, format) in formats() {
             let name = format!("{} {format:?} {outputs}x{columns}", kernels.name());
             let whole = project(&cpu(kernels, 3), &input, &weights, format, None);
             let is_int8 = format == Format::Int8;
@@ -69,7 +74,7 @@ fn a_row_is_right_and_has_the_same_bits_in_any_batch_on_any_number_of_threads() 
                     |value: &f32| if kernels.rounds_inputs() { bf16::from_f32(*value).to_f32() } else { *value };
                 let (row, tolerance) = match format {
                     Format::Int8 => (rounded(row, 32767.0), 5e-5),
-                    Format::Int16 => (row.clone(), 4e-4 * (dot(row, row) / 3.0).sqrt()),
+                    Format::Int16 | Format::SplitInt16 => (row.clone(), 4e-4 * (dot(row, row) / 3.0).sqrt()),
                     _ => (row.iter().map(round).collect(), 5e-5),
                 };
                 for (weights, got) in held.iter().zip(got) {
@@ -115,31 +120,22 @@ fn integers_neither_overflow_nor_hide_what_is_no_number() {
 }
 
 #[test]
-fn a_narrow_mask_gets_the_same_logits_and_few_others() {
-    let mut rng = StdRng::seed_from_u64(2);
-    let (weights, input) = (random_rows(&mut rng, 1001, 34), random_rows(&mut rng, 5, 34));
-    let (mut narrow, wide) = ([0; 32], [0x0100_0100; 32]);
-    [0, 31, 500, 1000].into_iter().for_each(|token| narrow[token / 32] |= 1 << (token % 32));
-    let masked = |mask| SampleSpec { mask: Some(mask), ..SampleSpec::GREEDY };
-    let with_logprobs = SampleSpec { logprobs: Some(0), ..masked(&narrow[..]) };
-    let specs = [masked(&narrow), SampleSpec::GREEDY, masked(&wide), with_logprobs, masked(&narrow)];
-    for format in FORMATS {
-        let cpu = cpu("auto".parse().unwrap(), 2);
-        let [all, some] = [None, Some(&specs[..])].map(|specs| project(&cpu, &input, &weights, format, specs));
-        assert_eq!(all[1..4], some[1..4]);
-        for row in [0, 4] {
-            assert!([0, 31, 500, 1000].into_iter().all(|token| all[row][token] == some[row][token]));
-        }
-        assert!(some[4].iter().filter(|logit| **logit != 0.0).count() <= 64);
-        let picks = [false, true].map(|is_narrow| {
-            let (mut step, mut out) = (step(&cpu, &shape(1, 1, 16), 5, 34), upload(&cpu, &all));
-            if is_narrow {
-                let matrix = matrix(&cpu, &weights, format);
-                cpu.project_allowed(&mut step, &upload(&cpu, &input), &matrix, &specs, &mut out).unwrap();
-            }
-            cpu.sample(&mut step, &mut out, 1.0, &specs).unwrap();
-            Vec::from_iter(cpu.picks(&mut step).unwrap().into_iter().map(|pick| pick.unwrap().token))
+fn split_weights_give_the_bits_of_whole_ones_as_products_and_as_embeddings() {
+    let mut rng = StdRng::seed_from_u64(7);
+    let (mut weights, input) = (random_rows(&mut rng, 83, 1302), random_rows(&mut rng, 23, 1302));
+    // The largest weights that there can be.
+    weights[5..7].iter_mut().for_each(|row| row.fill(0.0));
+    (weights[5][9], weights[6][1301]) = (255.0, -255.0);
+    let mut batch = Batch::default();
+    batch.push((0..83).map(Token::Known), 0, &[0; 6], 0);
+    for (kernels, split) in formats().filter(|(_, format)| *format == Format::SplitInt16) {
+        let cpu = cpu(kernels, 2);
+        let [ours, whole] = [split, Format::Int16].map(|format| {
+            let (mut step, mut rows) = (step(&cpu, &shape(1, 1, 16), 83, 2), buffer(&cpu, 83, 1302));
+            cpu.stage(&mut step, &batch).unwrap();
+            cpu.embed(&step, &matrix(&cpu, &weights, format), 3.0, &mut rows).unwrap();
+            (project(&cpu, &input, &weights, format, None), cpu.read_rows(&rows).unwrap())
         });
-        assert_eq!(picks[0], picks[1]);
+        assert!(ours == whole, "{}", kernels.name());
     }
 }

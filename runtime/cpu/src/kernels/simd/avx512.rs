@@ -5,7 +5,8 @@ use std::mem::transmute;
 
 use half::f16;
 
-use super::{Integers, LANES, Simd};
+use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd};
+use crate::kernels::winograd::LOWER_BITS;
 
 pub struct Avx512<const BF16: bool>;
 
@@ -113,6 +114,11 @@ impl Integers for Avx512<true> {
     }
 
     #[inline(always)]
+    unsafe fn join(upper: __m512, lower: __m512) -> __m512 {
+        Self::add_halves(_mm512_castsi512_ps(_mm512_slli_epi16::<LOWER_BITS>(_mm512_castps_si512(upper))), lower)
+    }
+
+    #[inline(always)]
     unsafe fn add_halves(a: __m512, b: __m512) -> __m512 {
         _mm512_castsi512_ps(_mm512_add_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b)))
     }
@@ -120,6 +126,54 @@ impl Integers for Avx512<true> {
     #[inline(always)]
     unsafe fn subtract_words(from: __m512, part: __m512) -> __m512 {
         _mm512_castsi512_ps(_mm512_sub_epi32(_mm512_castps_si512(from), _mm512_castps_si512(part)))
+    }
+
+    #[inline(always)]
+    unsafe fn keep(vector: __m512, lanes: u16) -> __m512 {
+        _mm512_maskz_mov_ps(lanes, vector)
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(a: __m512, b: __m512) -> __m512 {
+        _mm512_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn larger(a: __m512, b: __m512) -> __m512 {
+        let (a, b) = (_mm512_castps_si512(_mm512_abs_ps(a)), _mm512_castps_si512(_mm512_abs_ps(b)));
+        _mm512_castsi512_ps(_mm512_max_epu32(a, b))
+    }
+
+    #[inline(always)]
+    unsafe fn largest_lane(vector: __m512) -> f32 {
+        f32::from_bits(_mm512_reduce_max_epu32(_mm512_castps_si512(vector)))
+    }
+
+    #[inline(always)]
+    unsafe fn sum_lanes(vector: __m512) -> f32 {
+        _mm512_reduce_add_ps(vector)
+    }
+
+    #[inline(always)]
+    unsafe fn round_both(a: __m512, b: __m512) -> __m512 {
+        transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(b, a))
+    }
+
+    #[inline(always)]
+    unsafe fn rough_exp2(x: __m512) -> __m512 {
+        // In this order, what is no number stays so.
+        let x = _mm512_max_ps(Self::splat(LEAST_EXPONENT), x);
+        let fraction = _mm512_reduce_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(x);
+        let mut series = Self::splat(EXP2_SERIES[0]);
+        for coefficient in &EXP2_SERIES[1..] {
+            series = Self::multiply_add(series, fraction, Self::splat(*coefficient));
+        }
+        _mm512_scalef_ps(series, x)
     }
 }
 

@@ -16,6 +16,9 @@ use half::f16;
 pub use portable::Portable;
 
 pub const LANES: usize = 16;
+/// A series for `2^x` from 0 to 1, with the highest power first.
+const EXP2_SERIES: [f32; 4] = [0.077_067_04, 0.227_645, 0.695_116_8, 1.0];
+const LEAST_EXPONENT: f32 = (f32::MIN_EXP - 1) as f32;
 
 /// Every function needs the implementation's CPU features, and a pointer needs [`LANES`] values.
 pub trait Simd {
@@ -77,8 +80,26 @@ pub trait Integers: Simd {
     /// The low half of each lane, first those of `a`.
     unsafe fn low_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn mask(vector: Self::Vector, bits: Self::Vector) -> Self::Vector;
+    /// [Joins](super::join) each two bytes, which have been widened.
+    unsafe fn join(upper: Self::Vector, lower: Self::Vector) -> Self::Vector;
     unsafe fn add_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn subtract_words(from: Self::Vector, part: Self::Vector) -> Self::Vector;
+    /// The lanes whose bit is set, and zeros for the others.
+    unsafe fn keep(vector: Self::Vector, lanes: u16) -> Self::Vector;
+
+    // The rest take F32 lanes.
+
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn multiply(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Of their sizes, where what is no number counts as the largest.
+    unsafe fn larger(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Of sizes.
+    unsafe fn largest_lane(vector: Self::Vector) -> f32;
+    unsafe fn sum_lanes(vector: Self::Vector) -> f32;
+    /// As [`Simd::round`], first those of `a`.
+    unsafe fn round_both(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `2^x` to about one part in 10,000, but no less than the least normal number.
+    unsafe fn rough_exp2(x: Self::Vector) -> Self::Vector;
 }
 
 /// `sum + a * b`, for loops that the compiler vectorises.
@@ -131,6 +152,17 @@ macro_rules! with_constant {
 }
 pub(super) use with_constant;
 
+/// A loop whose body is too long for the compiler to unroll, which would leave the sums in memory.
+macro_rules! unrolled {
+    ($name:ident < $count:expr, in [$($value:literal)*], $body:expr) => {
+        $(if $value < $count {
+            let $name: usize = $value;
+            $body
+        })*
+    };
+}
+pub(super) use unrolled;
+
 /// How many vectors wide a tile of `rows` rows can be: each needs a sum per row, and an operand.
 pub const fn tile_width<S: Simd>(rows: usize) -> usize {
     match S::REGISTERS / (rows + 1) {
@@ -143,4 +175,36 @@ pub const fn tile_width<S: Simd>(rows: usize) -> usize {
 /// The most rows that a tile can have, up to `wanted`.
 pub const fn tile_height<S: Simd>(wanted: usize) -> usize {
     if S::REGISTERS > wanted { wanted } else { S::REGISTERS - 1 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// # Safety
+    /// The CPU must have `S`'s features.
+    #[inline(always)]
+    unsafe fn check_rough_exp2<S: Integers>() {
+        let power = |x: f32| {
+            let mut lanes = [0.0; LANES];
+            S::store(lanes.as_mut_ptr(), S::rough_exp2(S::splat(x)));
+            lanes[3]
+        };
+        for x in (-12_600..12_700).map(|hundredths| hundredths as f32 / 100.0) {
+            assert!((f64::from(power(x)) / f64::from(x).exp2() - 1.0).abs() < 1e-4, "{x}");
+        }
+        assert_eq!([0.0, -127.0, f32::NEG_INFINITY].map(power), [1.0, f32::MIN_POSITIVE, f32::MIN_POSITIVE]);
+        assert!([129.0, f32::INFINITY].map(power) == [f32::INFINITY; 2] && power(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn the_rough_power_of_two_is_finer_than_bf16_and_shows_an_overflow() {
+        // SAFETY: the portable set needs no features.
+        unsafe { check_rough_exp2::<Portable<true>>() };
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512dq") {
+            // SAFETY: the function needs nothing else.
+            unsafe { check_rough_exp2::<Avx512<true>>() };
+        }
+    }
 }

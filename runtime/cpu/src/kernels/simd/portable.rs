@@ -4,7 +4,8 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Integers, LANES, Simd};
+use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd};
+use crate::kernels::winograd::LOWER_BITS;
 
 /// With `BF16`, it takes the path of the BF16 dot product and emulates that one instruction.
 pub struct Portable<const BF16: bool>;
@@ -112,6 +113,11 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn join(upper: [f32; LANES], lower: [f32; LANES]) -> [f32; LANES] {
+        Self::add_halves(bytemuck::cast(bytemuck::cast::<_, [i16; 2 * LANES]>(upper).map(|it| it << LOWER_BITS)), lower)
+    }
+
+    #[inline(always)]
     unsafe fn add_halves(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
         let [a, b]: [[i16; 2 * LANES]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast(from_fn::<_, { 2 * LANES }, _>(|half| a[half].wrapping_add(b[half])))
@@ -120,5 +126,48 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     #[inline(always)]
     unsafe fn subtract_words(from: [f32; LANES], part: [f32; LANES]) -> [f32; LANES] {
         from_fn(|lane| f32::from_bits(from[lane].to_bits().wrapping_sub(part[lane].to_bits())))
+    }
+
+    #[inline(always)]
+    unsafe fn keep(vector: [f32; LANES], lanes: u16) -> [f32; LANES] {
+        from_fn(|lane| if lanes >> lane & 1 == 1 { vector[lane] } else { 0.0 })
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn larger(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(a[lane].abs().to_bits().max(b[lane].abs().to_bits())))
+    }
+
+    #[inline(always)]
+    unsafe fn largest_lane(vector: [f32; LANES]) -> f32 {
+        f32::from_bits(vector.map(f32::to_bits).into_iter().fold(0, u32::max))
+    }
+
+    #[inline(always)]
+    unsafe fn sum_lanes(vector: [f32; LANES]) -> f32 {
+        vector.into_iter().sum()
+    }
+
+    #[inline(always)]
+    unsafe fn round_both(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
+        bytemuck::cast([Self::round(a), Self::round(b)])
+    }
+
+    #[inline(always)]
+    unsafe fn rough_exp2(x: [f32; LANES]) -> [f32; LANES] {
+        x.map(|x| x.clamp(LEAST_EXPONENT, f32::MAX)).map(|x| {
+            EXP2_SERIES.into_iter().fold(0.0, |series, coefficient| series * (x - x.floor()) + coefficient)
+                * x.floor().exp2()
+        })
     }
 }

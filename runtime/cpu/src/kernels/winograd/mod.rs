@@ -6,12 +6,15 @@
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 mod pack;
+mod split;
 mod sums;
 mod sweep;
 
+pub use split::{BOUNDED_ROWS, LOWER_BITS, Split, join, split};
 use sums::{Span, Sums};
+pub use sums::{add_pair, add_trio};
 
-use super::gemm::{Arithmetic, GROUP_PANELS, Task, Tile, multiply_in_groups};
+use super::gemm::{Arithmetic, GROUP_PANELS, Task, Tile};
 use super::int8::add_scaled;
 use super::int16::{Int16, SPAN_PAIRS};
 use super::simd::{Integers, LANES, prefetch};
@@ -61,15 +64,7 @@ impl<S: Integers> Arithmetic for Winograd<S> {
 
     #[inline(always)]
     unsafe fn multiply(task: &Task) {
-        let panels = if task.rows > LONE_ROWS { task.panels - task.panels % TILE_PANELS } else { 0 };
-        if panels < task.panels {
-            let (weights, out) =
-                (task.weights.add(panels * Self::panel_words(task.pairs)), task.out.add(panels * LANES));
-            multiply_in_groups::<Self>(&Task { weights, panels: task.panels - panels, out, ..*task });
-        }
-        if panels > 0 {
-            sweep::sweep_all::<S>(task, panels);
-        }
+        sweep::multiply::<S, Self, false>(task, LONE_ROWS);
     }
 
     /// A lone tile, or an odd last panel.

@@ -3,17 +3,7 @@
 use super::HEAD_WORDS;
 use crate::kernels::gemm::Arithmetic;
 use crate::kernels::int16::{GROUP_PAIRS, Int16, SPAN_PAIRS};
-use crate::kernels::simd::{Integers, LANES};
-
-/// A loop whose body is too long for the compiler to unroll, which would leave the sums in memory.
-macro_rules! unrolled {
-    ($name:ident < $count:expr, in [$($value:literal)*], $body:expr) => {
-        $(if $value < $count {
-            let $name: usize = $value;
-            $body
-        })*
-    };
-}
+use crate::kernels::simd::{Integers, LANES, unrolled};
 
 /// Some panels' weights for one span of columns.
 #[derive(Clone, Copy)]
@@ -58,19 +48,6 @@ impl<S: Integers, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> 
     }
 
     #[inline(always)]
-    unsafe fn input(&self, row: usize, pair: usize) -> S::Vector {
-        S::splat_word(self.inputs.add(row * SPAN_PAIRS + pair).read())
-    }
-
-    #[inline(always)]
-    unsafe fn add_to_row(&mut self, row: usize, pair: usize, weights: &[S::Vector; PANELS]) {
-        let input = self.input(row, pair);
-        for panel in 0..PANELS {
-            self.values[row][panel] = S::dot(weights[panel], input, self.values[row][panel]);
-        }
-    }
-
-    #[inline(always)]
     unsafe fn advance(&mut self, pairs: usize) {
         (self.inputs, self.lines) = (self.inputs.add(pairs), self.lines.add(pairs * LANES));
     }
@@ -78,29 +55,62 @@ impl<S: Integers, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> 
     #[inline(always)]
     pub unsafe fn add_pair(&mut self) {
         let weights = self.weights(0);
-        for row in 0..ROWS {
-            self.add_to_row(row, 0, &weights);
-        }
+        add_pair::<S, ROWS, PANELS>(&mut self.values, &weights, self.inputs, SPAN_PAIRS);
         self.advance(1);
     }
 
-    /// Of three pairs, the first two share a multiplication. That keeps two multipliers and two adders busy. `surplus` gets
-    /// the sums of `ab`, if they are to be found.
+    /// `surplus` gets the sums of `ab`, if they are to be found.
     #[inline(always)]
     pub unsafe fn add_trio<const FINDS_SURPLUS: bool>(&mut self, surplus: &mut [S::Vector; PANELS]) {
-        let (a, b, third) = (self.weights(0), self.weights(1), self.weights(2));
-        unrolled!(row < ROWS, in [0 1 2 3 4 5 6 7 8 9], {
-            let (x, y) = (self.input(row, 0), self.input(row, 1));
-            for panel in 0..PANELS {
-                let (first, second) = (S::add_halves(a[panel], y), S::add_halves(b[panel], x));
-                self.values[row][panel] = S::dot(first, second, self.values[row][panel]);
-            }
-            // That of another row, which does not wait for the product above.
-            self.add_to_row((row + ROWS / 2) % ROWS, 2, &third);
-        });
+        let trio = [self.weights(0), self.weights(1), self.weights(2)];
+        add_trio::<S, ROWS, PANELS>(&mut self.values, &trio, self.inputs, [SPAN_PAIRS, 1]);
         for panel in (0..PANELS).filter(|_| FINDS_SURPLUS) {
-            surplus[panel] = S::dot(a[panel], b[panel], surplus[panel]);
+            surplus[panel] = S::dot(trio[0][panel], trio[1][panel], surplus[panel]);
         }
         self.advance(3);
     }
+}
+
+#[inline(always)]
+unsafe fn add_to_row<S: Integers, const PANELS: usize>(
+    sums: &mut [S::Vector; PANELS],
+    weights: &[S::Vector; PANELS],
+    input: *const u32,
+) {
+    let input = S::splat_word(input.read());
+    for panel in 0..PANELS {
+        sums[panel] = S::dot(weights[panel], input, sums[panel]);
+    }
+}
+
+#[inline(always)]
+pub unsafe fn add_pair<S: Integers, const ROWS: usize, const PANELS: usize>(
+    sums: &mut [[S::Vector; PANELS]; ROWS],
+    weights: &[S::Vector; PANELS],
+    inputs: *const u32,
+    row_stride: usize,
+) {
+    for row in 0..ROWS {
+        add_to_row::<S, PANELS>(&mut sums[row], weights, inputs.add(row * row_stride));
+    }
+}
+
+/// Of three pairs, the first two share a multiplication. That keeps two multipliers and two adders busy.
+#[inline(always)]
+pub unsafe fn add_trio<S: Integers, const ROWS: usize, const PANELS: usize>(
+    sums: &mut [[S::Vector; PANELS]; ROWS],
+    [a, b, third]: &[[S::Vector; PANELS]; 3],
+    inputs: *const u32,
+    [row_stride, pair_stride]: [usize; 2],
+) {
+    let input = |row: usize, pair: usize| inputs.add(row * row_stride + pair * pair_stride);
+    unrolled!(row < ROWS, in [0 1 2 3 4 5 6 7 8 9], {
+        let (x, y) = (S::splat_word(input(row, 0).read()), S::splat_word(input(row, 1).read()));
+        for panel in 0..PANELS {
+            sums[row][panel] = S::dot(S::add_halves(a[panel], y), S::add_halves(b[panel], x), sums[row][panel]);
+        }
+        // That of another row, which does not wait for the product above.
+        let other = (row + ROWS / 2) % ROWS;
+        add_to_row::<S, PANELS>(&mut sums[other], third, input(other, 2));
+    });
 }

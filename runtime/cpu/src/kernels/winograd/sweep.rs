@@ -6,9 +6,10 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::split::{Joined, join_span};
 use super::sums::{Span, Sums};
 use super::{LONE_ROWS, SPAN_WORDS, TILE_PANELS, TILE_ROWS, Winograd};
-use crate::kernels::gemm::{Arithmetic, BLOCK_PAIRS, BLOCK_WORDS, Rows, Task, block_rows};
+use crate::kernels::gemm::{Arithmetic, BLOCK_PAIRS, BLOCK_WORDS, Rows, Task, block_rows, multiply_in_groups};
 use crate::kernels::int8::add_scaled;
 use crate::kernels::int16::SPAN_PAIRS;
 use crate::kernels::simd::{Integers, LANES, prefetch, prefetch_to_write, with_constant};
@@ -86,7 +87,14 @@ unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
 /// All rows times two panels, over some spans. Between those, the sums lie close together in `between`. `after` is what the
 /// thread reads next.
 #[inline(always)]
-unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, between: Rows, after: Span) {
+unsafe fn sweep<S: Integers, const IS_SPLIT: bool>(
+    task: &Task,
+    panel: usize,
+    spans: Range<usize>,
+    between: Rows,
+    after: Span,
+) {
+    let mut room = MaybeUninit::<Joined>::uninit();
     let (height, row_words) = (Winograd::<S>::height(task.rows), Winograd::<S>::input_words(task.pairs));
     let (tiles, panel_stride) = (task.rows.div_ceil(height), after.panel_stride);
     assert!(2 * height > LONE_ROWS, "only so high a tile has code to find the surplus");
@@ -96,7 +104,8 @@ unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, bet
     let head = |row: usize, index| task.input.add(row * row_words + height.min(task.rows - row) * index * SPAN_WORDS);
     let out = Rows { first: task.out.add(panel * LANES), stride: task.out_stride };
     for index in spans.clone() {
-        let (span, is_last) = (own(index), index + 1 == spans.end);
+        let span = if IS_SPLIT { join_span::<S>(&own(index), room.as_mut_ptr()) } else { own(index) };
+        let is_last = index + 1 == spans.end;
         let (next, next_index) = if is_last { (after, spans.start) } else { (own(index + 1), index + 1) };
         // From a line early, where a group's first span has the scales. With few tiles there are fewer trios than lines,
         // so each fetches two of a panel, and no input.
@@ -130,10 +139,18 @@ unsafe fn sweep<S: Integers>(task: &Task, panel: usize, spans: Range<usize>, bet
     }
 }
 
-/// For the task's first panels, which are an even number. It has more than one tile.
+/// `A`'s own tiles take an odd last panel, and a task of up to `lone_rows`.
 #[inline(always)]
-pub unsafe fn sweep_all<S: Integers>(task: &Task, panels: usize) {
-    let (spans, panel_stride) = (task.pairs.div_ceil(SPAN_PAIRS), Winograd::<S>::panel_words(task.pairs));
+pub unsafe fn multiply<S: Integers, A: Arithmetic, const IS_SPLIT: bool>(task: &Task, lone_rows: usize) {
+    let (spans, panel_stride) = (task.pairs.div_ceil(SPAN_PAIRS), A::panel_words(task.pairs));
+    let panels = if task.rows > lone_rows { task.panels - task.panels % TILE_PANELS } else { 0 };
+    if panels < task.panels {
+        let (weights, out) = (task.weights.add(panels * panel_stride), task.out.add(panels * LANES));
+        multiply_in_groups::<A>(&Task { weights, panels: task.panels - panels, out, ..*task });
+    }
+    if panels == 0 {
+        return;
+    }
     assert!(task.rows <= MOST_ROWS);
     let mut room = MaybeUninit::<Between>::uninit();
     let between = Rows { first: room.as_mut_ptr().cast(), stride: TILE_PANELS * LANES };
@@ -145,7 +162,7 @@ pub unsafe fn sweep_all<S: Integers>(task: &Task, panels: usize) {
             // What is there already costs nothing to fetch.
             let (weights, pair) = next.unwrap_or((task.weights.add(panel * panel_stride), (end - 1) * SPAN_PAIRS));
             let after = Span::new::<S>(weights, panel_stride, pair, task.pairs);
-            sweep::<S>(task, panel, first..end, between, after);
+            sweep::<S, IS_SPLIT>(task, panel, first..end, between, after);
         }
     }
 }
