@@ -44,7 +44,7 @@ fn fold_lanes(values: &[f32], start: f32, fold: impl Fn(f32, f32) -> f32) -> [f3
 
 /// By halves, which is four operations on vectors in place of fifteen in a row.
 #[inline(always)]
-fn reduce(lanes: [f32; LANES], fold: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn reduce(lanes: [f32; LANES], fold: impl Fn(f32, f32) -> f32) -> f32 {
     let half: [f32; 8] = from_fn(|lane| fold(lanes[lane], lanes[lane + 8]));
     let quarter: [f32; 4] = from_fn(|lane| fold(half[lane], half[lane + 4]));
     fold(fold(quarter[0], quarter[2]), fold(quarter[1], quarter[3]))

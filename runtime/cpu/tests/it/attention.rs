@@ -103,3 +103,18 @@ fn the_last_layer_attends_only_for_the_rows_that_are_sampled() {
     });
     assert!((0..40).filter(|row| all[*row] == last[*row]).eq(batch.sampled_rows()));
 }
+
+#[test]
+fn a_key_that_outweighs_all_others_gives_its_value_unchanged() {
+    let (mut rng, shape) = (StdRng::seed_from_u64(9), shape(1, 1, 16));
+    let mut qkv = random_rows(&mut rng, TOKENS, 3 * 16);
+    for (position, row) in qkv.iter_mut().enumerate() {
+        row[..2 * 16].fill(0.0);
+        (row[5], row[16 + 5]) = (50.0 + position as f32 / 7.0, if position == 0 { 1.0 } else { 0.0 });
+    }
+    for kernels in Kernels::available() {
+        for out in attend(&cpu(kernels, 2), &shape, &qkv, None, 33) {
+            assert!(out.iter().zip(&qkv[0][32..]).all(|(got, want)| (got - want).abs() < 1e-6), "{}", kernels.name());
+        }
+    }
+}

@@ -105,7 +105,7 @@ unsafe fn attend_with<S: Integers, const TRIOS: bool>(mut task: AttentionTask) {
             for index in 0..own.len() {
                 let of_sink =
                     sink(index).map_or(0.0, |it| (it + queries.offsets[index] * queries.factors[index]).exp2());
-                totals[index] = S::sum_lanes(S::load(weights.totals[index].as_ptr())) + of_sink;
+                totals[index] = weights.total(index) + of_sink;
             }
             if !is_first_try || totals[..own.len()].iter().all(|total| SAFE.contains(total)) {
                 break;

@@ -3,9 +3,12 @@
 use super::fetch::{STRETCH, Share};
 use super::keys::key_scales;
 use super::queries::{QUERIES, Queries};
+use crate::kernels::rows::reduce;
 use crate::kernels::simd::{Integers, LANES, unrolled, with_constant};
 use crate::kernels::winograd::{add_pair, add_trio};
 
+/// In BF16.
+const ONES: u32 = 0x3f80_3f80;
 const TILE_ROWS: usize = 10;
 /// A lower tile would not gain what the sums of `ab` cost.
 const LEAST_TRIO_ROWS: usize = 5;
@@ -15,12 +18,19 @@ const LEAST_TRIO_ROWS: usize = 5;
 pub struct Weights {
     /// Of each query and two blocks of a stretch.
     pub pairs: [[[u32; LANES]; STRETCH / 2]; QUERIES],
-    /// Of each query and place in a block.
+    /// Of each query and pair of places in two blocks. They add the weights as rounded, so one that outweighs the rest counts
+    /// exactly as 1.
     pub totals: [[f32; LANES]; QUERIES],
 }
 
 impl Weights {
     pub const ROW_PAIRS: usize = STRETCH / 2 * LANES;
+
+    /// The halves are added first, since a window decides which of them a block is in.
+    #[inline(always)]
+    pub fn total(&self, row: usize) -> f32 {
+        reduce(self.totals[row], |sum, other| sum + other)
+    }
 }
 
 /// The keys of two blocks, from the position `first` on.
@@ -128,9 +138,10 @@ impl<S: Integers> Keys<S> {
                     });
                 }
                 unrolled!(row < ROWS, in [0 1 2 3 4 5 6 7 8 9], {
-                    let ([a, b], total) = (sums[row], weights.totals[first + row].as_mut_ptr());
-                    S::store(total, S::add(S::add(S::load(total), a), b));
-                    S::store(weights.pairs[first + row][place].as_mut_ptr().cast(), S::round_both(a, b));
+                    let rounded = S::round_both(sums[row][0], sums[row][1]);
+                    let total = weights.totals[first + row].as_mut_ptr();
+                    S::store(total, S::dot_pairs(rounded, ONES, S::load(total)));
+                    S::store(weights.pairs[first + row][place].as_mut_ptr().cast(), rounded);
                 });
             });
         }

@@ -134,11 +134,6 @@ impl Integers for Avx512<true> {
     }
 
     #[inline(always)]
-    unsafe fn add(a: __m512, b: __m512) -> __m512 {
-        _mm512_add_ps(a, b)
-    }
-
-    #[inline(always)]
     unsafe fn multiply(a: __m512, b: __m512) -> __m512 {
         _mm512_mul_ps(a, b)
     }

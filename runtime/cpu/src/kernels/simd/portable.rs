@@ -134,11 +134,6 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
-    unsafe fn add(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
-        from_fn(|lane| a[lane] + b[lane])
-    }
-
-    #[inline(always)]
     unsafe fn multiply(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
         from_fn(|lane| a[lane] * b[lane])
     }
