@@ -36,6 +36,10 @@ impl<B: Backend> Decoders<B> {
         self.each().try_for_each(|decoder| backend.resize_kv(decoder.kv_mut(), blocks))
     }
 
+    pub fn warm_kv(&mut self, backend: &B) -> bool {
+        self.each().any(|decoder| backend.warm_kv(decoder.kv_mut()))
+    }
+
     pub fn copy_block(&mut self, backend: &B, from: u32, to: u32) -> Result<()> {
         self.each().try_for_each(|decoder| backend.copy_block(decoder.kv_mut(), from, to))
     }

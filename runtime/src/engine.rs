@@ -147,6 +147,7 @@ impl<B: Backend> Device<'_, B> {
             round.store(IDLE, Ordering::Relaxed);
             let first = match commands.recv_timeout(patience) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
+                Err(mpsc::RecvTimeoutError::Timeout) if !patience.is_zero() => self.warm_until(commands),
                 received => received.ok(),
             };
             round.store(number, Ordering::Relaxed);
@@ -181,6 +182,21 @@ impl<B: Backend> Device<'_, B> {
                 (false, false) => Duration::MAX,
             };
         }
+    }
+
+    /// Warms the models until a command comes, unless one has a request or is on its way.
+    fn warm_until(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>) -> Option<(u64, Command<B>)> {
+        if !self.tenants.iter().all(|it| it.serving.as_ref().is_some_and(|(replica, _)| replica.requests() == 0)) {
+            return None;
+        }
+        for (replica, _) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
+            while replica.warm(self.backend) {
+                if let Ok(command) = commands.try_recv() {
+                    return Some(command);
+                }
+            }
+        }
+        None
     }
 
     fn obey(&mut self, placement: u64, command: Command<B>) {

@@ -220,6 +220,10 @@ impl<B: Backend> Serving<B> for Replica<B> {
         self.advance(backend).inspect_err(|error| self.fail(backend, error)).unwrap_or(true) || had_launched
     }
 
+    fn warm(&mut self, backend: &B) -> bool {
+        self.decoders.warm_kv(backend)
+    }
+
     fn measure(&mut self) {
         self.measured_bytes = self.decoders.measured_bytes() + self.adapters.measured_bytes();
     }

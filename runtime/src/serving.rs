@@ -30,6 +30,10 @@ pub trait Serving<B: Backend>: Send {
     fn resize_adapters(&mut self, _: &B, _bytes: usize, _is_waking: bool) {}
     /// Returns whether there was anything to compute.
     fn step(&mut self, backend: &B) -> bool;
+    /// Does a little of what would slow its first requests. Returns whether anything was left.
+    fn warm(&mut self, _: &B) -> bool {
+        false
+    }
     fn measure(&mut self);
     fn usage(&self) -> Usage;
     /// It must have no requests left.

@@ -233,6 +233,11 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Takes or gives back memory, so that the first `blocks` can be used. If it fails, those that could before
     /// still can.
     fn resize_kv(&self, kv: &mut Self::Kv, blocks: usize) -> Result<()>;
+    /// Where memory is supplied at its first use, takes some milliseconds' worth of the fewest blocks, so that no step waits
+    /// for them. Returns whether any was missing.
+    fn warm_kv(&self, _: &mut Self::Kv) -> bool {
+        false
+    }
     fn copy_block(&self, kv: &mut Self::Kv, from: u32, to: u32) -> Result<()>;
     /// A block's content in host memory, from where [`Self::write_block`] can put it in any block.
     fn read_block(&self, kv: &Self::Kv, block: u32) -> Result<Vec<u8>>;

@@ -129,9 +129,9 @@ impl Backend for Cpu {
         Buffer::new(max_rows, width)
     }
 
-    /// A block takes memory only once it is written.
+    /// A block takes memory only once it is written or warmed.
     fn kv(&self, _: &(), shape: &AttentionShape, blocks: RangeInclusive<usize>) -> Result<Kv> {
-        Kv::new(shape, *blocks.end())
+        Kv::new(shape, blocks)
     }
 
     fn step(&self, _: &(), shape: &AttentionShape, limits: StepLimits) -> Result<Step> {
@@ -144,6 +144,10 @@ impl Backend for Cpu {
 
     fn resize_kv(&self, kv: &mut Kv, blocks: usize) -> Result<()> {
         kv.trim(blocks)
+    }
+
+    fn warm_kv(&self, kv: &mut Kv) -> bool {
+        kv.warm(&self.threads)
     }
 
     fn copy_block(&self, kv: &mut Kv, from: u32, to: u32) -> Result<()> {

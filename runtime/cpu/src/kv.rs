@@ -6,7 +6,7 @@
 //! For a set that multiplies pairs, the keys are integers instead, with two dimensions side by side, and the values are
 //! BF16, with those of two tokens side by side.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use half::bf16;
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
@@ -22,18 +22,20 @@ pub struct Kv {
     kv_heads: usize,
     head_dim: usize,
     tiles_per_block: usize,
-    /// No block from here on has been written, so the many addresses beyond need no measuring.
-    written_blocks: usize,
+    /// The blocks that are never given back.
+    floor: usize,
+    /// No value from here on has been written, so the many addresses beyond need no measuring.
+    written: usize,
 }
 
 impl Allocation for Kv {
     fn measured_bytes(&self) -> u64 {
-        self.values.resident_bytes(self.written_blocks * self.block_length())
+        self.values.resident_bytes(self.written)
     }
 }
 
 impl Kv {
-    pub(crate) fn new(shape: &AttentionShape, blocks: usize) -> Result<Self> {
+    pub(crate) fn new(shape: &AttentionShape, blocks: RangeInclusive<usize>) -> Result<Self> {
         let &AttentionShape { layers, kv_heads, head_dim, .. } = shape;
         if !head_dim.is_multiple_of(LANES) {
             return Err(DeviceError(format!(
@@ -42,8 +44,8 @@ impl Kv {
         }
         let tiles_per_block = layers * kv_heads;
         // Huge pages speed up attention by less than steps would wait for the first touch of each.
-        let values = Pages::small(blocks * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
-        Ok(Self { values, kv_heads, head_dim, tiles_per_block, written_blocks: 0 })
+        let values = Pages::small(blocks.end() * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
+        Ok(Self { values, kv_heads, head_dim, tiles_per_block, floor: *blocks.start(), written: 0 })
     }
 
     fn block_length(&self) -> usize {
@@ -51,11 +53,26 @@ impl Kv {
     }
 
     pub(crate) fn trim(&mut self, blocks: usize) -> Result<()> {
-        if blocks >= self.written_blocks {
+        let kept = blocks * self.block_length();
+        if kept >= self.written {
             return Ok(());
         }
-        self.written_blocks = blocks;
-        self.values.trim(blocks * self.block_length())
+        self.written = kept;
+        self.values.trim(kept)
+    }
+
+    /// Has the system supply a little more of the floor. Returns whether any was missing.
+    pub(crate) fn warm(&mut self, threads: &Threads) -> bool {
+        let missing = self.written..self.floor * self.block_length();
+        if missing.is_empty() {
+            return false;
+        }
+        self.written = self.values.touch(threads, missing);
+        true
+    }
+
+    fn mark_written(&mut self, block: u32) {
+        self.written = self.written.max((block as usize + 1) * self.block_length());
     }
 
     /// The tiles in their plain order, since each block rotates them in its own way.
@@ -65,7 +82,7 @@ impl Kv {
     }
 
     pub(crate) fn write_block(&mut self, block: u32, content: &[u8]) {
-        self.written_blocks = self.written_blocks.max(block as usize + 1);
+        self.mark_written(block);
         for (tile, content) in content.chunks_exact(content.len() / self.tiles_per_block).enumerate() {
             let range = self.tile_range(block, 0, tile);
             bytemuck::cast_slice_mut(&mut self.values[range]).copy_from_slice(content);
@@ -96,7 +113,9 @@ impl Kv {
         let Self { kv_heads, head_dim, tiles_per_block, .. } = *self;
         let mut tokens: Vec<_> = slots.iter().zip(rows).collect();
         tokens.sort_unstable_by_key(|(place, _)| *place);
-        self.written_blocks = self.written_blocks.max(tokens.last().map_or(0, |((block, _), _)| *block as usize + 1));
+        if let Some(&(&(block, _), _)) = tokens.last() {
+            self.mark_written(block);
+        }
         let (length, mut passed) = (self.block_length(), 0);
         let mut blocks = self.values.chunks_exact_mut(length);
         let tasks = tokens.chunk_by_mut(|one, other| one.0.0 == other.0.0).map(|tokens| {
@@ -150,5 +169,36 @@ fn store_paired_value(pairs: &mut [[u16; 2]], is_second: bool, value: &[u16]) {
         let [first, second] = *pair;
         let second = if bf16::from_bits(second).is_finite() { second } else { 0 };
         *pair = if is_second { [first, value] } else { [value, second] };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn warming_takes_the_floor_alone_and_spares_what_is_stored_meanwhile() {
+        let shape = AttentionShape {
+            layers: 7,
+            tables: 1,
+            heads: 5,
+            kv_heads: 5,
+            head_dim: 64,
+            scale: 1.0,
+            rope_frequencies: Vec::new(),
+        };
+        for threads in [1, 3] {
+            let (threads, mut kv) = (Threads::new(threads).unwrap(), Kv::new(&shape, 200..=400).unwrap());
+            let (content, mut stored) = (vec![7; 2 * kv.block_length()], Vec::new());
+            while kv.warm(&threads) {
+                // The block in which it has stopped.
+                let block = (kv.written / kv.block_length()).min(199) as u32;
+                kv.write_block(block, &content);
+                stored.push(block);
+            }
+            assert!(stored.len() > 3 && stored.iter().all(|block| kv.read_block(*block) == content));
+            assert_eq!(kv.measured_bytes(), 200 * content.len() as u64);
+            assert!(kv.values.resident_bytes(kv.values.len()) - kv.measured_bytes() < content.len() as u64);
+        }
     }
 }

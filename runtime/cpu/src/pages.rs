@@ -2,11 +2,15 @@
 //! are aligned for any vector, and really go back when dropped.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
 use rouse_backend::{DeviceError, Result};
+
+use crate::threads::Threads;
+
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 pub struct Pages<T> {
     map: MmapMut,
@@ -55,6 +59,18 @@ impl<T: Pod> Pages<T> {
         #[cfg(target_os = "linux")]
         pages.map.advise(memmap2::Advice::NoHugePage).ok();
         Ok(pages)
+    }
+
+    /// Zeroes the start of `range`, a huge page for each thread, and returns where it stopped.
+    pub fn touch(&mut self, threads: &Threads, range: Range<usize>) -> usize {
+        let [start, limit] = [range.start, range.end].map(|index| index * size_of::<T>());
+        let lead = HUGE_PAGE_BYTES - (self.map.as_ptr().addr() + start) % HUGE_PAGE_BYTES;
+        let end = limit.min(start + lead + (threads.count() - 1) * HUGE_PAGE_BYTES);
+        #[cfg(target_os = "linux")]
+        self.map.advise_range(memmap2::Advice::HugePage, start, end - start).ok();
+        let (first, rest) = self.map[start..end].split_at_mut(lead.min(end - start));
+        threads.for_each([first].into_iter().chain(rest.chunks_mut(HUGE_PAGE_BYTES)), 1, |_, page| page.fill(0));
+        end / size_of::<T>()
     }
 
     /// Of the first `length` elements.

@@ -35,7 +35,7 @@ impl From<&'static str> for Tiny {
     }
 }
 
-async fn plan(folder: &Path, tiny: Tiny, device: Device, max_context: u32) -> (Recipe, MemoryPlan) {
+pub async fn plan(folder: &Path, tiny: Tiny, device: Device, max_context: u32) -> (Recipe, MemoryPlan) {
     let read = async |folder: PathBuf| {
         let checkpoint = Checkpoint::resolve(&Source::Folder(folder), &Access::default()).await.unwrap();
         (checkpoint.revision().clone(), checkpoint.config().await.unwrap())
