@@ -64,7 +64,7 @@ pub struct Settings {
     #[arg(long, env = "ROUSE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
 
-    /// CPU kernels: auto, avx512-int16, avx512-bf16, avx512, avx2-int16, avx2 or portable
+    /// CPU kernels: auto, avx512-int16, avx512-bf16, avx512-vnni, avx512, avx2-int16, avx2 or portable
     #[arg(long, env = "ROUSE_KERNELS", value_name = "SET", default_value = "auto")]
     kernels: Kernels,
 

@@ -31,6 +31,7 @@ impl Task<'_> {
 }
 
 pub struct Attention<'a> {
+    pub kernels: Kernels,
     pub step: &'a Step,
     pub qkv: &'a Buffer,
     pub kv: &'a Kv,
@@ -38,10 +39,10 @@ pub struct Attention<'a> {
 }
 
 impl Attention<'_> {
-    pub fn run(&self, kernels: Kernels, threads: &Threads, out: &mut Buffer) {
+    pub fn run(&self, threads: &Threads, out: &mut Buffer) {
         let AttentionShape { heads, kv_heads, head_dim, .. } = self.step.shape;
         let group = heads / kv_heads;
-        let task_tokens = (kernels.queries() / group).max(1);
+        let task_tokens = (self.kernels.layout().queries / group).max(1);
         let mut rows = out.rows_mut(self.qkv.rows());
         // For each token of each task, the outputs of the group's heads.
         let (mut tasks, mut outputs) = (Vec::new(), Vec::with_capacity(rows.len() * kv_heads));
@@ -60,7 +61,7 @@ impl Attention<'_> {
         let mut rest = &mut outputs[..];
         let outputs = tasks.iter().map(|task| rest.split_off_mut(..task.tokens).expect("each token has its outputs"));
         threads.for_each(outputs, 1, |index, out| {
-            SCRATCH.with_borrow_mut(|scratch| self.task(kernels, &tasks[index], tasks.get(index + 1), out, scratch))
+            SCRATCH.with_borrow_mut(|scratch| self.task(&tasks[index], tasks.get(index + 1), out, scratch))
         });
     }
 
@@ -68,15 +69,22 @@ impl Attention<'_> {
         self.sight.window.unwrap_or(usize::MAX)
     }
 
-    fn first_block(&self, task: &Task<'_>) -> usize {
+    fn first_seen_block(&self, task: &Task<'_>) -> usize {
         (task.position() + 1).saturating_sub(self.window()) / BLOCK_TOKENS
     }
 
+    fn first_block(&self, task: &Task<'_>) -> usize {
+        let seen = self.first_seen_block(task);
+        seen - seen % self.kernels.layout().aligned_blocks
+    }
+
+    /// The first block that is seen stands in for any before it, which may have been given back.
     fn tiles(&self, task: &Task<'_>) -> impl ExactSizeIterator<Item = &[u16]> {
         let (layers, layer, kv_head) = (self.step.shape.layers, self.sight.layer, task.kv_head);
-        let blocks = &self.step.batch.blocks(layer / layers)[task.span.blocks.clone()]
-            [self.first_block(task)..(task.position() + task.tokens).div_ceil(BLOCK_TOKENS)];
-        blocks.iter().map(move |block| self.kv.tile(*block, layer % layers, kv_head))
+        let (blocks, seen) =
+            (&self.step.batch.blocks(layer / layers)[task.span.blocks.clone()], self.first_seen_block(task));
+        (self.first_block(task)..(task.position() + task.tokens).div_ceil(BLOCK_TOKENS))
+            .map(move |index| self.kv.tile(blocks[index.max(seen)], layer % layers, kv_head))
     }
 
     fn tokens(&self, &Task { first_row, tokens, kv_head, .. }: &Task<'_>) -> impl Iterator<Item = Asker<'_>> {
@@ -88,14 +96,7 @@ impl Attention<'_> {
         })
     }
 
-    fn task(
-        &self,
-        kernels: Kernels,
-        task: &Task<'_>,
-        next: Option<&Task<'_>>,
-        outputs: &mut [&mut [f32]],
-        scratch: &mut Vec<f32>,
-    ) {
+    fn task(&self, task: &Task<'_>, next: Option<&Task<'_>>, outputs: &mut [&mut [f32]], scratch: &mut Vec<f32>) {
         let AttentionShape { heads, kv_heads, head_dim, scale, .. } = self.step.shape;
         let group = heads / kv_heads;
         let mut all = Vec::with_capacity(self.tiles(task).len() + BLOCKS_AHEAD);
@@ -109,7 +110,7 @@ impl Attention<'_> {
                 .for_each(|values| values.iter().step_by(LANES).for_each(|it| prefetch::<false, _>(it)));
         }
         outputs.iter().flat_map(|out| out.iter().step_by(LANES)).for_each(|value| prefetch_to_write(value));
-        kernels.attend(AttentionTask {
+        self.kernels.attend(AttentionTask {
             tokens: &Vec::from_iter(self.tokens(task)),
             tiles,
             next_tiles,

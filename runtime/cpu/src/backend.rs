@@ -276,12 +276,12 @@ impl Backend for Cpu {
             }
             kernels.narrow_kv(&mut qkv[heads * head_dim..], head_dim, narrowed);
         };
-        kv.store(&self.threads, &step.slots[layer / layers], layer % layers, rows, kernels.rounds_inputs(), narrow);
+        kv.store(&self.threads, &step.slots[layer / layers], layer % layers, rows, kernels.layout().format, narrow);
         Ok(())
     }
 
     fn attend(&self, step: &Step, qkv: &Buffer, kv: &Kv, sight: Sight<'_, Self>, out: &mut Buffer) -> Result<()> {
-        Attention { step, qkv, kv, sight }.run(self.kernels_for(step), &self.threads, out);
+        Attention { kernels: self.kernels_for(step), step, qkv, kv, sight }.run(&self.threads, out);
         Ok(())
     }
 

@@ -4,14 +4,14 @@
 //! by dimension, so that one vector has all 16 tokens, and then its values token by token.
 //!
 //! For a set that multiplies pairs, the keys are integers instead, with two dimensions side by side, and the values are
-//! BF16, with those of two tokens side by side.
+//! BF16 or integers, with those of two tokens side by side.
 
 use std::ops::{Range, RangeInclusive};
 
 use half::bf16;
 use rouse_backend::{Allocation, AttentionShape, BLOCK_TOKENS, DeviceError, Result};
 
-use crate::kernels::{LANES, prefetch_to_write};
+use crate::kernels::{KvFormat, LANES, prefetch_to_write};
 use crate::pages::Pages;
 use crate::threads::Threads;
 
@@ -107,7 +107,7 @@ impl Kv {
         slots: &[(u32, usize)],
         layer: usize,
         rows: impl Iterator<Item = R>,
-        in_pairs: bool,
+        format: KvFormat,
         narrow: impl Fn(&mut R, &mut [u16]) + Sync,
     ) {
         let Self { kv_heads, head_dim, tiles_per_block, .. } = *self;
@@ -134,16 +134,13 @@ impl Kv {
                 for head in 0..kv_heads {
                     let (key_tile, value_tile) = block[range(head)].split_at_mut(BLOCK_TOKENS * head_dim);
                     let [key, value] = [head, kv_heads + head].map(|index| &row[index * head_dim..][..head_dim]);
-                    if in_pairs {
-                        store_key::<2>(key_tile, slot, key);
-                        store_paired_value(
-                            &mut value_tile.as_chunks_mut().0[slot / 2 * head_dim..],
-                            slot % 2 == 1,
-                            value,
-                        );
-                    } else {
+                    if format == KvFormat::F16 {
                         store_key::<1>(key_tile, slot, key);
                         value_tile[slot * head_dim..][..head_dim].copy_from_slice(value);
+                    } else {
+                        store_key::<2>(key_tile, slot, key);
+                        let pairs = &mut value_tile.as_chunks_mut().0[slot / 2 * head_dim..];
+                        store_paired_value(pairs, slot % 2 == 1, format, value);
                     }
                 }
             }
@@ -164,10 +161,10 @@ fn store_key<const DIMENSIONS: usize>(tile: &mut [u16], slot: usize, key: &[u16]
 }
 
 /// Attention multiplies both of a pair, so what an earlier sequence left beside a last token must be a number.
-fn store_paired_value(pairs: &mut [[u16; 2]], is_second: bool, value: &[u16]) {
+fn store_paired_value(pairs: &mut [[u16; 2]], is_second: bool, format: KvFormat, value: &[u16]) {
     for (pair, &value) in pairs.iter_mut().zip(value) {
         let [first, second] = *pair;
-        let second = if bf16::from_bits(second).is_finite() { second } else { 0 };
+        let second = if format == KvFormat::IntegerPairs || bf16::from_bits(second).is_finite() { second } else { 0 };
         *pair = if is_second { [first, value] } else { [value, second] };
     }
 }

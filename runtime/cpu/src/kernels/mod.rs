@@ -18,8 +18,8 @@ mod winograd;
 
 use std::str::FromStr;
 
-pub(crate) use attention::{Asker, AttentionTask, BLOCKS_AHEAD};
-use attention::{floats, pairs};
+pub(crate) use attention::{Asker, AttentionTask, BLOCKS_AHEAD, KvFormat, Layout};
+use attention::{floats, integers, pairs};
 pub(crate) use ceilings::read;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
@@ -50,8 +50,7 @@ struct Table {
     split: Option<SplitProducts>,
     int8: gemm::Products,
     attend: unsafe fn(AttentionTask),
-    /// Those that a task of attention should have.
-    queries: usize,
+    layout: Layout,
     narrow_kv: unsafe fn(&mut [f32], usize, &mut [u16]),
     add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     norm: unsafe fn(&mut [f32], &[f32], f32),
@@ -102,7 +101,7 @@ macro_rules! table {
             split: table!(@split $int16 SplitProducts { whole: products!(Split<$simd, false>), bounds: products!(Split<$simd, true>) }),
             int8: products!(int8::Int8<$simd>),
             attend: entry!($attention::attend::<$simd>, [(task: AttentionTask) -> ()]),
-            queries: $attention::QUERIES,
+            layout: $attention::LAYOUT,
             narrow_kv: entry!($attention::narrow_kv::<$simd>, [(values: &mut [f32], head_dim: usize, out: &mut [u16]) -> ()]),
             add_scaled: entry!(rows::add_scaled, [(sum: &mut [f32], values: &[f32], scale: f32) -> ()]),
             norm: entry!(rows::norm, [(values: &mut [f32], weight: &[f32], epsilon: f32) -> ()]),
@@ -131,6 +130,7 @@ macro_rules! table {
     }};
 }
 
+const PORTABLE: Table = table!("portable", simd::Portable<false>, Int16, floats);
 #[cfg(target_arch = "x86_64")]
 const AVX2: Table = table!("avx2", simd::Avx2, Int16, floats, "avx2", "fma", "f16c");
 #[cfg(target_arch = "x86_64")]
@@ -163,13 +163,27 @@ static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
     AVX512_BF16,
     #[cfg(target_arch = "x86_64")]
+    Table {
+        usual_format: Format::Int16,
+        logits_format: Format::Int16,
+        ..table!("avx512-vnni", simd::Avx512<false, true>, Int16, integers, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    },
+    #[cfg(target_arch = "x86_64")]
     table!("avx512", simd::Avx512<false>, Int16, floats, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
     Table { name: "avx2-int16", usual_format: Format::Int16, logits_format: Format::Int16, ..AVX2 },
     #[cfg(target_arch = "x86_64")]
     AVX2,
-    table!("portable", simd::Portable<false>, Int16, floats),
-    #[cfg(feature = "emulated-bf16")]
+    PORTABLE,
+    #[cfg(feature = "emulated")]
+    Table {
+        name: "emulated-vnni",
+        attend: integers::attend::<simd::Portable<false>>,
+        layout: integers::LAYOUT,
+        narrow_kv: integers::narrow_kv::<simd::Portable<false>>,
+        ..PORTABLE
+    },
+    #[cfg(feature = "emulated")]
     Table {
         attend: pairs::attend_in_trios::<simd::Portable<true>>,
         ..table!("emulated-bf16", simd::Portable<true>, Winograd, pairs)
@@ -190,7 +204,7 @@ impl Kernels {
         self.0.name
     }
 
-    /// Whether projections round their input to BF16, and attention takes everything in pairs of 16 bits.
+    /// Whether projections round their input to BF16, as attention then does its values.
     pub fn rounds_inputs(self) -> bool {
         self.0.rounds_inputs
     }
@@ -203,13 +217,14 @@ impl Kernels {
         self.0.logits_format
     }
 
-    pub(crate) fn queries(self) -> usize {
-        self.0.queries
+    pub(crate) fn layout(self) -> Layout {
+        self.0.layout
     }
 
-    /// This set, or if it rounds inputs, the fastest that does not.
+    /// This set, or if its attention or its BF16 projections round their inputs, the fastest whose do not.
     pub(crate) fn unrounded(self) -> Self {
-        [self].into_iter().chain(Self::available()).find(|it| !it.rounds_inputs()).expect("the portable set is one")
+        let is_unrounded = |it: &Self| it.layout().format == KvFormat::F16;
+        [self].into_iter().chain(Self::available()).find(is_unrounded).expect("the portable set is one")
     }
 
     fn split(self) -> &'static SplitProducts {

@@ -47,14 +47,26 @@ fn reference(
 }
 
 fn assert_right_in_any_chunks(shape: &AttentionShape, qkv: &[Vec<f32>], window: Option<usize>) {
-    let want = |position| (0..shape.heads).flat_map(move |head| reference(shape, qkv, window, position, head));
-    let want: Vec<f64> = (0..TOKENS).flat_map(want).collect();
+    let all = |qkv| {
+        let row = |position| (0..shape.heads).flat_map(move |head| reference(shape, qkv, window, position, head));
+        Vec::from_iter((0..TOKENS).flat_map(row))
+    };
+    let mut sizes = qkv.to_vec();
+    for values in sizes.iter_mut().map(|row| &mut row[(shape.heads + shape.kv_heads) * shape.head_dim..]) {
+        values.fill(values.iter().fold(0.0, |largest, value| value.abs().max(largest)));
+    }
+    let (want, sizes) = (all(qkv), all(&sizes));
     for kernels in Kernels::available() {
         let (whole, name) = (attend(&cpu(kernels, 2), shape, qkv, window, TOKENS), kernels.name());
-        // The values are at most 1, and only their weights are rounded.
-        let tolerance = if kernels.rounds_inputs() { 1.0 / 256.0 } else { 1e-5 };
-        let is_near = |(got, want): (&f32, &f64)| (f64::from(*got) - want).abs() < tolerance;
-        assert!(whole.concat().iter().zip(&want).all(is_near), "{name} {shape:?}");
+        // In parts of the largest values, as they are weighted.
+        let tolerance = match kernels.rounds_inputs() {
+            true => 1.0 / 256.0,
+            false if name.ends_with("vnni") => 1.0 / 1024.0,
+            false => 1e-5,
+        };
+        for ((got, want), size) in whole.concat().into_iter().zip(&want).zip(&sizes) {
+            assert!((f64::from(got) - want).abs() <= tolerance * size, "{name} {shape:?}: {got} for {want}");
+        }
         for chunk in [1, 5, 16, 33] {
             assert!(attend(&cpu(kernels, 1), shape, qkv, window, chunk) == whole, "{name}, chunks of {chunk}");
         }
@@ -83,6 +95,23 @@ fn that_holds_for_scores_of_any_size_beside_that_of_a_tokens_own_key() {
         (row[9], row[32 + 9], row[2 * 32 + 9]) = (2.0, if position % 3 == 0 { 300.0 } else { 1e12 }, -500.0);
     }
     [None, Some(30)].into_iter().for_each(|window| assert_right_in_any_chunks(&shape, &qkv, window));
+}
+
+#[test]
+fn that_holds_for_values_of_any_size_that_f16_has() {
+    let (mut rng, shape) = (StdRng::seed_from_u64(5), shape(4, 1, 32));
+    let mut qkv = random_rows(&mut rng, TOKENS, 6 * 32);
+    for (position, row) in qkv.iter_mut().enumerate() {
+        let size = if position % 40 == 0 { 0.0 } else { 2f32.powi(position as i32 * 7 % 27 - 11) };
+        row[5 * 32..].iter_mut().for_each(|value| *value *= size);
+    }
+    [None, Some(2)].into_iter().for_each(|window| assert_right_in_any_chunks(&shape, &qkv, window));
+}
+
+#[test]
+fn equal_weights_on_the_largest_values_do_not_overflow() {
+    let row = [[0.0; 16], [0.0; 16], std::array::from_fn(|index| if index % 2 == 0 { 255.0 } else { -255.0 })];
+    assert_right_in_any_chunks(&shape(1, 1, 16), &vec![row.concat(); TOKENS], None);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The order in which [the kernel for pairs](super::pairs) reads KV, and how it fetches ahead.
+//! The order in which [the kernel for pairs](super::pairs) reads KV, and how kernels fetch ahead.
 
 use super::{AttentionTask, BLOCKS_AHEAD};
 use crate::kernels::simd::{LANES, prefetch};
@@ -19,7 +19,7 @@ pub fn halves(task: &AttentionTask) -> Vec<*const u32> {
     all
 }
 
-/// The lines of a half that one of several tiles of work fetches, so that memory is never idle.
+/// The lines of some KV that one of several tiles of work fetches, so that memory is never idle.
 #[derive(Clone, Copy)]
 pub struct Share {
     first: usize,
@@ -29,8 +29,8 @@ pub struct Share {
 
 impl Share {
     #[inline(always)]
-    pub fn first_of(tiles: usize, head_dim: usize) -> Self {
-        Self { first: 0, each: (head_dim / 2).div_ceil(tiles), lines: head_dim / 2 }
+    pub fn first_of(tiles: usize, lines: usize) -> Self {
+        Self { first: 0, each: lines.div_ceil(tiles), lines }
     }
 
     #[inline(always)]
@@ -39,9 +39,9 @@ impl Share {
     }
 
     #[inline(always)]
-    pub fn fetch<const HALVES: usize>(self, halves: [*const u32; HALVES]) {
+    pub fn fetch<const FIRST_LEVEL: bool, const PARTS: usize>(self, parts: [*const u32; PARTS]) {
         for line in self.first..self.lines.min(self.first + self.each) {
-            halves.iter().for_each(|half| prefetch::<true, _>(half.wrapping_add(line * LANES)));
+            parts.iter().for_each(|part| prefetch::<FIRST_LEVEL, _>(part.wrapping_add(line * LANES)));
         }
     }
 }

@@ -5,14 +5,14 @@ use std::array::from_fn;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{AttentionTask, BLOCKS_AHEAD as BLOCKS, aligned, saturate};
+use super::{AttentionTask, BLOCKS_AHEAD as BLOCKS, KvFormat, Layout, aligned, saturate};
 use crate::kernels::bf16::accumulate;
 use crate::kernels::rows::{exponentiate, max};
 use crate::kernels::simd::{LANES, Simd, prefetch, tile_width, with_constant};
 
-/// Queries in a task: enough to reuse a block while it is in the first cache, and few enough that
+/// A task has enough queries to reuse a block while it is in the first cache, and few enough that
 /// the scores of a long context stay in the second.
-pub const QUERIES: usize = 24;
+pub const LAYOUT: Layout = Layout { format: KvFormat::F16, queries: 24, aligned_blocks: 1 };
 
 /// The halves of tiles in the order in which they are read: all keys, all values, and the keys of the next task.
 #[derive(Clone, Copy)]
@@ -60,7 +60,8 @@ pub fn narrow_kv<S>(both: &mut [f32], _head_dim: usize, out: &mut [u16]) {
 /// The CPU must have `S`'s features.
 #[inline(always)]
 pub unsafe fn attend<S: Simd>(task: AttentionTask) {
-    let (length, mut scratch) = (task.checked_length(), std::mem::take(task.scratch));
+    task.check();
+    let (length, mut scratch) = (task.length(), std::mem::take(task.scratch));
     let AttentionTask { tokens, tiles, next_tiles, head_dim, group, sinks, scale, .. } = task;
     let (rows, places) = (tokens.len() * group, tiles.len() * LANES);
     let (queries, rest) = aligned(&mut scratch, rows * (2 * head_dim + places + 1)).split_at_mut(rows * head_dim);

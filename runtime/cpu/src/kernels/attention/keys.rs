@@ -15,7 +15,8 @@ const SECOND_BITS: u32 = 2;
 /// The exponent of a key that has a value which is no number.
 const BROKEN: u32 = (1 << (FIRST_BITS + SECOND_BITS)) - 1;
 /// What the exponent 0 stands for. The scales then reach as far as F16 does, at both ends.
-const LEAST_SCALE: f32 = 1.0 / (1 << 24) as f32;
+const LEAST_POWER: i32 = -24;
+const LEAST_SCALE: f32 = 1.0 / (1 << -LEAST_POWER) as f32;
 const EXPONENT_SHIFT: u32 = f32::MANTISSA_DIGITS - 1;
 /// Large enough to divide by.
 const LEAST_QUERY: f32 = 1e-15;
@@ -54,21 +55,47 @@ unsafe fn fixed<S: Integers>(vector: &[f32; LANES], factor: f32) -> [u32; LANES 
     words[0]
 }
 
-/// Its values must be within F16's range.
+/// Returns the exponent of the least scale that is `needed`.
 #[inline(always)]
-pub unsafe fn fix_key<S: Integers>(key: &[f32], out: &mut [i16]) {
-    let needed = (Extent::of::<S>(key, key).0.get() / LENGTH).to_bits().saturating_sub(LEAST_SCALE.to_bits());
-    let exponent = needed.div_ceil(1 << EXPONENT_SHIFT).min(BROKEN);
+unsafe fn fix<S: Integers>(given: &[f32], needed: f32, out: &mut [i16]) -> u32 {
+    let exponent = needed.to_bits().saturating_sub(LEAST_SCALE.to_bits()).div_ceil(1 << EXPONENT_SHIFT).min(BROKEN);
     let factor = scale(exponent).recip();
-    for (out, vector) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(key.as_chunks().0) {
+    for (out, vector) in out.as_chunks_mut::<LANES>().0.iter_mut().zip(given.as_chunks().0) {
         *out = bytemuck::cast(fixed::<S>(vector, factor));
     }
+    exponent
+}
+
+/// Rounds the first two values again, to the nearest whose low bits spell `exponent`.
+#[inline(always)]
+fn hide(exponent: u32, key: &[f32], factor: f32, out: &mut [i16]) {
     let nearest = |value: f32, bits: u32, low: u32| {
         let (unit, low) = ((1 << bits) as f32, (low % (1 << bits)) as i16);
         round((value * factor - f32::from(low)) / unit) << bits | low
     };
     out[0] = nearest(key[0], FIRST_BITS, exponent);
     out[1] = nearest(key[1], SECOND_BITS, exponent >> FIRST_BITS);
+}
+
+#[inline(always)]
+fn hidden(pair: u32) -> u32 {
+    (pair % (1 << FIRST_BITS)) | (((pair >> 16) % (1 << SECOND_BITS)) << FIRST_BITS)
+}
+
+/// Its values must be within F16's range. Returns what it has multiplied them by.
+#[inline(always)]
+pub unsafe fn fix_key<S: Integers>(key: &[f32], out: &mut [i16]) -> f32 {
+    let exponent = fix::<S>(key, Extent::of::<S>(key, key).0.get() / LENGTH, out);
+    let factor = scale(exponent).recip();
+    hide(exponent, key, factor, out);
+    factor
+}
+
+/// The value is scaled by its largest part. Its exponent goes in the key's second pair, where weights are found.
+#[inline(always)]
+pub unsafe fn fix_key_and_value<S: Integers>([key, value]: [&[f32]; 2], [key_out, value_out]: [&mut [i16]; 2]) {
+    let exponent = fix::<S>(value, Extent::of::<S>(value, value).0.largest / LENGTH, value_out);
+    hide(exponent, &key[2..], fix_key::<S>(key, key_out), &mut key_out[2..]);
 }
 
 #[inline(always)]
@@ -81,9 +108,21 @@ fn scale(exponent: u32) -> f32 {
 pub fn key_scales(pairs: [u32; LANES]) -> [f32; LANES] {
     let mut scales = [0.0; LANES];
     for (out, pair) in scales.iter_mut().zip(pairs) {
-        *out = scale((pair % (1 << FIRST_BITS)) | (((pair >> 16) % (1 << SECOND_BITS)) << FIRST_BITS));
+        *out = scale(hidden(pair));
     }
     scales
+}
+
+/// The logarithms of the values' scales, from the second pairs of their keys. Then their inverses, which are always numbers.
+#[inline(always)]
+pub fn value_scales(pairs: [u32; LANES]) -> [[f32; LANES]; 2] {
+    let [mut logarithms, mut inverses] = [[0.0; LANES]; 2];
+    for lane in 0..LANES {
+        let exponent = hidden(pairs[lane]);
+        logarithms[lane] = if exponent == BROKEN { f32::NAN } else { (exponent.cast_signed() + LEAST_POWER) as f32 };
+        inverses[lane] = f32::from_bits(LEAST_SCALE.recip().to_bits() - (exponent << EXPONENT_SHIFT));
+    }
+    [logarithms, inverses]
 }
 
 /// What a query's integers count.

@@ -7,7 +7,9 @@
 
 mod fetch;
 pub mod floats;
+pub mod integers;
 mod keys;
+mod once;
 pub mod pairs;
 mod queries;
 mod values;
@@ -19,6 +21,25 @@ use super::simd::LANES;
 
 /// Halves of tiles that are fetched ahead of the one that is read.
 pub const BLOCKS_AHEAD: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum KvFormat {
+    F16,
+    /// Keys are integers, with two dimensions side by side. Values are BF16, with those of two tokens side by side.
+    Bf16Pairs,
+    /// The same, with values that are integers too.
+    IntegerPairs,
+}
+
+/// How a kernel needs its KV and its tasks.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub format: KvFormat,
+    /// Those that a task should have.
+    pub queries: usize,
+    /// So many blocks are rounded together, so a task must start at a multiple of them to have the same bits as any other.
+    pub aligned_blocks: usize,
+}
 
 /// What attention takes from one token's row.
 #[derive(Clone, Copy)]
@@ -51,11 +72,15 @@ pub struct AttentionTask<'a, 'out> {
 impl AttentionTask<'_, '_> {
     /// The positions in the tiles that some token sees. The rest of the last was written by an earlier sequence.
     #[inline(always)]
-    fn checked_length(&self) -> usize {
-        let (head_dim, length) = (self.head_dim, self.position + self.tokens.len());
+    fn length(&self) -> usize {
+        self.position + self.tokens.len()
+    }
+
+    #[inline(always)]
+    fn check(&self) {
+        let (head_dim, length) = (self.head_dim, self.length());
         assert!(head_dim.is_multiple_of(LANES) && self.tiles.iter().all(|tile| tile.len() == 2 * LANES * head_dim));
         assert!(length.div_ceil(LANES) == self.tiles.len() && self.out.len() == self.tokens.len());
-        length
     }
 
     /// The positions that one of the tokens sees.

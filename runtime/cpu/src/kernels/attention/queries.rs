@@ -1,4 +1,4 @@
-//! Queries as [the kernel for pairs](super::pairs) holds them.
+//! Queries as [the kernels with integers](super::once) hold them.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;

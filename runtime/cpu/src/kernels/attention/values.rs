@@ -24,7 +24,7 @@ impl Values<'_> {
     pub unsafe fn add_to<S: Simd>(&self, weights: &Weights, out: &mut [f32]) {
         let (rows, width) = (out.len() / self.head_dim, self.head_dim / LANES);
         let tiles = rows.div_ceil(TILE_ROWS);
-        let (height, mut share) = (rows.div_ceil(tiles), Share::first_of(tiles * width.div_ceil(4), self.head_dim));
+        let (height, mut share) = (rows.div_ceil(tiles), Share::first_of(tiles * width.div_ceil(4), self.head_dim / 2));
         for first in (0..rows).step_by(height) {
             let (inputs, out) = (weights.pairs[first..].as_ptr().cast(), out[first * self.head_dim..].as_mut_ptr());
             with_constant!(ROWS = height.min(rows - first), up to TILE_ROWS, in [1 2 3 4 5 6], {
@@ -58,7 +58,7 @@ impl Values<'_> {
             }
         }
         for (index, (block, upcoming)) in self.blocks.iter().zip(self.upcoming).enumerate() {
-            share.fetch([*upcoming]);
+            share.fetch::<true, _>([*upcoming]);
             for pair in 0..BLOCK_PAIRS.min(self.pairs - index * BLOCK_PAIRS) {
                 for column in 0..WIDTH {
                     vectors[column] = S::load(block.add(pair * self.head_dim + (first + column) * LANES).cast());

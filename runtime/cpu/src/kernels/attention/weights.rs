@@ -113,11 +113,11 @@ impl<S: Integers> Keys<S> {
             let (a, b) = (self.pair(3 * trio), self.pair(3 * trio + 1));
             self.surplus = [S::dot(a[0], b[0], self.surplus[0]), S::dot(a[1], b[1], self.surplus[1])];
         }
-        let (height, mut share) = (rows.div_ceil(tiles), Share::first_of(tiles, 2 * pairs));
+        let (height, mut share) = (rows.div_ceil(tiles), Share::first_of(tiles, pairs));
         for first in (0..rows).step_by(height) {
             with_constant!(ROWS = height.min(rows - first), up to TILE_ROWS, in [1 2 3 4 5 6 7 8 9 10], {
                 let mut sums = self.scores::<ROWS, TRIOS>(queries, first);
-                share.fetch(upcoming);
+                share.fetch::<true, _>(upcoming);
                 share.advance();
                 assert!(first + ROWS <= QUERIES);
                 // Stage by stage, since a row's steps wait for each other.

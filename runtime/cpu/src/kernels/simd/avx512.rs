@@ -1,4 +1,4 @@
-//! AVX-512, with or without its BF16 dot product.
+//! AVX-512, with or without its dot products for BF16 and for integers. Every CPU with the first has the second too.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -8,9 +8,9 @@ use half::f16;
 use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd};
 use crate::kernels::winograd::LOWER_BITS;
 
-pub struct Avx512<const BF16: bool>;
+pub struct Avx512<const BF16: bool, const VNNI: bool = BF16>;
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
+impl<const BF16: bool, const VNNI: bool> Simd for Avx512<BF16, VNNI> {
     type Vector = __m512;
 
     const REGISTERS: usize = 30;
@@ -69,11 +69,10 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())))
     }
 
-    /// Every CPU with the BF16 dot product has the one for integers too.
     #[inline(always)]
     unsafe fn dot_integers(weights: __m512, input: u32, sum: __m512) -> __m512 {
         let input = _mm512_set1_epi32(input.cast_signed());
-        if BF16 {
+        if VNNI {
             return dot(weights, _mm512_castsi512_ps(input), sum);
         }
         let products = _mm512_madd_epi16(_mm512_castps_si512(weights), input);
@@ -86,7 +85,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 }
 
-impl Integers for Avx512<true> {
+impl<const BF16: bool> Integers for Avx512<BF16, true> {
     #[inline(always)]
     unsafe fn splat_word(word: u32) -> __m512 {
         _mm512_castsi512_ps(_mm512_set1_epi32(word.cast_signed()))
@@ -134,6 +133,11 @@ impl Integers for Avx512<true> {
     }
 
     #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
     unsafe fn multiply(a: __m512, b: __m512) -> __m512 {
         _mm512_mul_ps(a, b)
     }
@@ -156,6 +160,7 @@ impl Integers for Avx512<true> {
 
     #[inline(always)]
     unsafe fn round_both(a: __m512, b: __m512) -> __m512 {
+        assert!(BF16, "the set cannot round to BF16");
         transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(b, a))
     }
 

@@ -89,6 +89,7 @@ pub trait Integers: Simd {
 
     // The rest take F32 lanes.
 
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn multiply(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Of their sizes, where what is no number counts as the largest.
     unsafe fn larger(a: Self::Vector, b: Self::Vector) -> Self::Vector;
