@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,7 @@ def take_turn(name: str, options: argparse.Namespace, seed: int) -> dict[str, fl
     with running(command(name, options), options.llama / f"{name}.log", VLLM_SETTINGS) as server:
         # Each run skips the requests of those before it.
         sent = bench(options.rouse, server.url, "--requests 1", seed)["completed"]
+        time.sleep(options.rest)
         for key in options.measures:
             flags = f"{MEASURES[key].flags} --requests {options.requests or MEASURES[key].requests} --skip {sent}"
             report = bench(options.rouse, server.url, flags, seed)
@@ -123,6 +125,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="of each measure, in place of its own count")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rest", type=float, default=5, help="seconds after a server's first request, to end its start")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the medians in")
     options = parser.parse_args()

@@ -33,14 +33,14 @@ pub unsafe fn churn<S: Simd>(format: Format, rounds: usize) -> usize {
     if format == Format::Int16 { churn_integers::<S>(rounds) } else { churn_floats::<S>(rounds) }
 }
 
-/// The input is read anew each time, or a compiler would multiply only once.
+/// A set that computes in Int16 has its product in assembly, so no compiler multiplies only once.
 #[inline(always)]
 unsafe fn churn_integers<S: Simd>(rounds: usize) -> usize {
     let chains = const { tile_height::<S>(MAX_CHAINS) };
-    let (weights, input, mut sums) = (S::splat(black_box(0.5)), 0x0003_0005, [S::splat(0.0); MAX_CHAINS]);
+    let (weights, input, mut sums) = (S::splat(black_box(0.5)), black_box(0x0003_0005), [S::splat(0.0); MAX_CHAINS]);
     for _ in 0..rounds {
         for chain in 0..chains {
-            sums[chain] = S::dot_integers(weights, (&raw const input).read_volatile(), sums[chain]);
+            sums[chain] = S::dot_integers(weights, input, sums[chain]);
         }
     }
     black_box(sums);

@@ -165,8 +165,8 @@ static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
     Table {
         usual_format: Format::Int16,
-        logits_format: Format::Int16,
-        ..table!("avx512-vnni", simd::Avx512<false, true>, Int16, integers, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+        logits_format: Format::SplitInt16,
+        ..table!("avx512-vnni", simd::Avx512<false, true>, Winograd, integers, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     },
     #[cfg(target_arch = "x86_64")]
     table!("avx512", simd::Avx512<false>, Int16, floats, "avx512f", "avx512bw", "avx512dq", "avx512vl"),

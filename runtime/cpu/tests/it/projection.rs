@@ -3,11 +3,13 @@ use rouse_backend::{Batch, Format, MatrixShape, Packing, Quantization, SampleSpe
 
 use super::*;
 
-/// Each set with each that it has. Those that round inputs have Winograd's kernel, and with it split weights.
+/// Each set with each that it has. Those with a dot product of pairs have split weights.
 pub fn formats() -> impl Iterator<Item = (Kernels, Format)> {
     let all = [Format::Bf16, Format::Int16, Format::Int8, Format::SplitInt16];
     let all = Kernels::available().flat_map(move |kernels| all.map(|format| (kernels, format)));
-    all.filter(|(kernels, format)| kernels.rounds_inputs() || *format != Format::SplitInt16)
+    all.filter(|(kernels, format)| {
+        kernels.rounds_inputs() || kernels.name() == "avx512-vnni" || *format != Format::SplitInt16
+    })
 }
 
 pub fn in_bf16(rows: &[Vec<f32>]) -> Vec<u8> {

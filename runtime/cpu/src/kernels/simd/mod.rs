@@ -72,6 +72,10 @@ pub trait Simd {
 
 /// More for lanes that hold one 32-bit integer or two of 16 bits, under the same contract. All sums wrap round.
 pub trait Integers: Simd {
+    /// Whether projections trade multiplications for additions, by [Winograd's product](super::winograd). No CPU without BF16
+    /// has the adders to spare.
+    const TRADES: bool = Self::BF16_INPUT;
+
     unsafe fn splat_word(word: u32) -> Self::Vector;
     /// Adds to each lane the dot product of its pairs in `a` and `b`.
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;

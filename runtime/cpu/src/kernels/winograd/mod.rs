@@ -2,7 +2,8 @@
 //!
 //! Winograd's inner product (1968) gets two terms from one multiplication: `(a + y)(b + x) = ax + by + ab + xy`. The sums of
 //! `ab` and of `xy` each depend on one side alone, so they are subtracted once. In integers that is exact, even where a
-//! sum wraps round. A lone tile waits for memory, so it multiplies plainly, and gets the same bits.
+//! sum wraps round. A lone tile waits for memory, so it multiplies plainly, and gets the same bits. So does every tile of
+//! a set that has [no adders to spare](Integers::TRADES), which still gains from the [order](sweep) of the work.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 mod pack;

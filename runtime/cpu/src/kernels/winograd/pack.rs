@@ -41,7 +41,10 @@ unsafe fn pack_span<S: Integers>(
         let after =
             if pair + LANES < SPAN_PAIRS { fixed_line::<S>(&values[2 * (pair + LANES)..], factor) } else { current };
         S::store(own[pair..].as_mut_ptr().cast(), current);
-        sums = S::dot(S::mask(current, S::load(firsts[pair..].as_ptr().cast())), S::next_lanes(current, after), sums);
+        if S::TRADES {
+            sums =
+                S::dot(S::mask(current, S::load(firsts[pair..].as_ptr().cast())), S::next_lanes(current, after), sums);
+        }
         current = after;
     }
     S::store(lanes.as_mut_ptr().cast(), sums);

@@ -62,6 +62,10 @@ impl<S: Integers, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> 
     /// `surplus` gets the sums of `ab`, if they are to be found.
     #[inline(always)]
     pub unsafe fn add_trio<const FINDS_SURPLUS: bool>(&mut self, surplus: &mut [S::Vector; PANELS]) {
+        if !S::TRADES {
+            unrolled!(_pair < 3, in [0 1 2], self.add_pair());
+            return;
+        }
         let trio = [self.weights(0), self.weights(1), self.weights(2)];
         add_trio::<S, ROWS, PANELS>(&mut self.values, &trio, self.inputs, [SPAN_PAIRS, 1]);
         for panel in (0..PANELS).filter(|_| FINDS_SURPLUS) {

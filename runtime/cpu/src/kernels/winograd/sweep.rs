@@ -58,7 +58,7 @@ unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
 ) {
     let (mut sums, trios) = (Sums::<S, ROWS, TILE_PANELS>::new(head, span), span.pairs / 3);
     let mut found = [S::splat(0.0); TILE_PANELS];
-    for row in 0..ROWS {
+    for row in (0..ROWS).filter(|_| S::TRADES) {
         sums.values[row] = [S::splat_word(head.add(ROWS + row).read()); TILE_PANELS];
     }
     for row in 0..ROWS.min(trios) {
@@ -76,7 +76,7 @@ unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
     if FINDS_SURPLUS {
         *surplus = found;
     }
-    for row in 0..ROWS {
+    for row in (0..ROWS).filter(|_| S::TRADES) {
         for panel in 0..TILE_PANELS {
             sums.values[row][panel] = S::subtract_words(sums.values[row][panel], surplus[panel]);
         }
@@ -130,7 +130,7 @@ unsafe fn sweep<S: Integers, const IS_SPLIT: bool>(
                 out: if is_last { out } else { between }.from(row),
             };
             with_constant!(ROWS = height.min(task.rows - row), up to TILE_ROWS, in [1 2 3 4 5 6 7 8 9 10], {
-                match const { 2 * ROWS > LONE_ROWS } && tile == 0 {
+                match const { S::TRADES && 2 * ROWS > LONE_ROWS } && tile == 0 {
                     true => meet::<S, ROWS, true>(meeting, &span, &mut surplus),
                     false => meet::<S, ROWS, false>(meeting, &span, &mut surplus),
                 }
