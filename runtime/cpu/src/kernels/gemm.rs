@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::simd::{LANES, Simd, tile_height, tile_width, with_constant};
 
-const MAX_TILE_ROWS: usize = 12;
+pub const MAX_TILE_ROWS: usize = 12;
 /// Words and column pairs in a block of input: about half a megabyte. The pairs are whole groups of every format.
 pub const BLOCK_WORDS: usize = 132 << 10;
 pub const BLOCK_PAIRS: usize = 512;

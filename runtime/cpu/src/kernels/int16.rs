@@ -81,9 +81,24 @@ pub unsafe fn input_factor<S: Simd>(values: &[f32], limit: i16) -> f32 {
     }
 }
 
-pub struct Int16<S>(std::marker::PhantomData<S>);
+/// The sum of each pair's product with its neighbour, negated.
+#[inline(always)]
+fn duo_start(rounded: &[i16; SPAN]) -> u32 {
+    // Whole duos are shifted, so that the compiler multiplies their halves where they lie.
+    let mut seconds = [0u64; SPAN / 4];
+    seconds
+        .iter_mut()
+        .zip(rounded.as_chunks::<4>().0)
+        .for_each(|(out, duo)| *out = bytemuck::cast::<_, u64>(*duo) >> 32);
+    let products =
+        rounded.iter().zip(bytemuck::cast_slice::<_, i16>(&seconds)).map(|(x, y)| i32::from(*x) * i32::from(*y));
+    products.fold(0, i32::wrapping_add).wrapping_neg().cast_unsigned()
+}
 
-impl<S: Simd> Arithmetic for Int16<S> {
+/// A row has `HEAD` words before a span. With two, its input also suits [duos](super::duos).
+pub struct Int16<S, const HEAD: usize = 1>(std::marker::PhantomData<S>);
+
+impl<S: Simd, const HEAD: usize> Arithmetic for Int16<S, HEAD> {
     type Simd = S;
 
     const STREAMS_LONE_ROW: bool = true;
@@ -91,7 +106,7 @@ impl<S: Simd> Arithmetic for Int16<S> {
 
     #[inline(always)]
     fn input_words(pairs: usize) -> usize {
-        pairs.next_multiple_of(RUN_PAIRS) + pairs.div_ceil(SPAN_PAIRS)
+        pairs.next_multiple_of(RUN_PAIRS) + HEAD * pairs.div_ceil(SPAN_PAIRS)
     }
 
     #[inline(always)]
@@ -99,14 +114,18 @@ impl<S: Simd> Arithmetic for Int16<S> {
         (pairs.next_multiple_of(RUN_PAIRS) + pairs.div_ceil(GROUP_PAIRS)) * LANES
     }
 
-    /// For each span, the rows' scales, and then each run of every row.
+    /// For each span, the rows' scales, any other words of their heads, and then each run of every row.
     #[inline(always)]
     unsafe fn pack_row(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
-        for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (1 + SPAN_PAIRS))) {
-            let (factor, mut rounded) = (input_factor::<S>(values, i16::MAX), [0; SPAN]);
+        for (values, out) in values.chunks(SPAN).zip(out.chunks_mut(rows * (HEAD + SPAN_PAIRS))) {
+            let (factor, mut rounded) =
+                (input_factor::<S>(values, if HEAD > 1 { LARGEST_ADDEND } else { i16::MAX }), [0; SPAN]);
             rounded.iter_mut().zip(values).for_each(|(out, value)| *out = round(value * factor));
             out[row] = factor.recip().to_bits();
-            let lines = out[rows..].as_chunks_mut::<RUN_PAIRS>().0.chunks_exact_mut(rows);
+            if HEAD > 1 {
+                out[rows + row] = duo_start(&rounded);
+            }
+            let lines = out[HEAD * rows..].as_chunks_mut::<RUN_PAIRS>().0.chunks_exact_mut(rows);
             for (line, run) in lines.zip(rounded.as_chunks::<{ 2 * RUN_PAIRS }>().0) {
                 line[row] = bytemuck::cast(*run);
             }
@@ -122,7 +141,7 @@ impl<S: Simd> Arithmetic for Int16<S> {
             let lines = scales.add((1 + first % GROUP_PAIRS) * LANES);
             let (mut sums, mut weights) = ([[S::splat(0.0); PANELS]; ROWS], [S::splat(0.0); PANELS]);
             for run in 0..SPAN_PAIRS.min(tile.pairs - first).div_ceil(RUN_PAIRS) {
-                let inputs = input.add(ROWS + run * ROWS * RUN_PAIRS);
+                let inputs = input.add(HEAD * ROWS + run * ROWS * RUN_PAIRS);
                 if !streams {
                     for _ in 0..PANELS {
                         for panel in 0..GROUP_PANELS {

@@ -4,6 +4,7 @@
 mod attention;
 mod bf16;
 mod ceilings;
+mod duos;
 mod gated;
 mod gemm;
 mod int16;
@@ -21,6 +22,7 @@ use std::str::FromStr;
 pub(crate) use attention::{Asker, AttentionTask, BLOCKS_AHEAD, KvFormat, Layout};
 use attention::{floats, integers, pairs};
 pub(crate) use ceilings::read;
+use duos::Duos;
 pub(crate) use int8::{GROUP_PAIRS, quantize};
 use int16::Int16;
 pub(crate) use int16::SPAN;
@@ -119,7 +121,7 @@ macro_rules! table {
         }
     }};
     (@split Winograd $products:expr) => { Some($products) };
-    (@split Int16 $products:expr) => { None };
+    (@split $other:ident $products:expr) => { None };
     (@entry $kernel:expr, [($($argument:ident: $type:ty),*) -> $result:ty] $(, $feature:tt)*) => {{
         $(#[target_feature(enable = $feature)])*
         #[allow(unsafe_op_in_unsafe_fn)]
@@ -171,17 +173,21 @@ static TABLES: &[Table] = &[
     #[cfg(target_arch = "x86_64")]
     table!("avx512", simd::Avx512<false>, Int16, floats, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     #[cfg(target_arch = "x86_64")]
-    Table { name: "avx2-int16", usual_format: Format::Int16, logits_format: Format::Int16, ..AVX2 },
+    Table {
+        usual_format: Format::Int16,
+        logits_format: Format::Int16,
+        bf16: AVX2.bf16,
+        int8: AVX2.int8,
+        ..table!("avx2-int16", simd::Avx2, Duos, integers, "avx2", "fma", "f16c")
+    },
     #[cfg(target_arch = "x86_64")]
     AVX2,
     PORTABLE,
     #[cfg(feature = "emulated")]
     Table {
-        name: "emulated-vnni",
-        attend: integers::attend::<simd::Portable<false>>,
-        layout: integers::LAYOUT,
-        narrow_kv: integers::narrow_kv::<simd::Portable<false>>,
-        ..PORTABLE
+        bf16: PORTABLE.bf16,
+        int8: PORTABLE.int8,
+        ..table!("emulated-vnni", simd::Portable<false, true>, Winograd, integers)
     },
     #[cfg(feature = "emulated")]
     Table {
@@ -221,10 +227,10 @@ impl Kernels {
         self.0.layout
     }
 
-    /// This set, or if its attention or its BF16 projections round their inputs, the fastest whose do not.
+    /// This set, or if its attention or its BF16 projections round their inputs, the next whose do not.
     pub(crate) fn unrounded(self) -> Self {
         let is_unrounded = |it: &Self| it.layout().format == KvFormat::F16;
-        [self].into_iter().chain(Self::available()).find(is_unrounded).expect("the portable set is one")
+        Self::available().skip_while(|it| it.name() != self.name()).find(is_unrounded).unwrap_or(Self(&PORTABLE))
     }
 
     fn split(self) -> &'static SplitProducts {

@@ -61,7 +61,7 @@ fn assert_right_in_any_chunks(shape: &AttentionShape, qkv: &[Vec<f32>], window: 
         // In parts of the largest values, as they are weighted.
         let tolerance = match kernels.rounds_inputs() {
             true => 1.0 / 256.0,
-            false if name.ends_with("vnni") => 1.0 / 1024.0,
+            false if name.ends_with("vnni") || name == "avx2-int16" => 1.0 / 1024.0,
             false => 1e-5,
         };
         for ((got, want), size) in whole.concat().into_iter().zip(&want).zip(&sizes) {

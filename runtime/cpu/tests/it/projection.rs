@@ -8,7 +8,7 @@ pub fn formats() -> impl Iterator<Item = (Kernels, Format)> {
     let all = [Format::Bf16, Format::Int16, Format::Int8, Format::SplitInt16];
     let all = Kernels::available().flat_map(move |kernels| all.map(|format| (kernels, format)));
     all.filter(|(kernels, format)| {
-        kernels.rounds_inputs() || kernels.name() == "avx512-vnni" || *format != Format::SplitInt16
+        kernels.rounds_inputs() || kernels.name().ends_with("vnni") || *format != Format::SplitInt16
     })
 }
 

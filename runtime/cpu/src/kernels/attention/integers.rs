@@ -11,7 +11,7 @@ use super::once::{self, Pass};
 use super::queries::{QUERIES, Queries};
 use super::{AttentionTask, BLOCKS_AHEAD, KvFormat, Layout, saturate};
 use crate::kernels::int8::ROUNDING;
-use crate::kernels::simd::{Integers, LANES, unrolled, with_constant};
+use crate::kernels::simd::{Integers, LANES, tile_width, unrolled, with_constant};
 use crate::kernels::winograd::add_pair;
 
 const BLOCKS: usize = BLOCKS_AHEAD;
@@ -39,6 +39,11 @@ pub unsafe fn narrow_kv<S: Integers>(both: &mut [f32], head_dim: usize, out: &mu
         let given = [&both[head.clone()], &both[half..][head.clone()]];
         fix_key_and_value::<S>(given, [&mut keys[head.clone()], &mut values[head]]);
     }
+}
+
+/// Whether a tile's registers hold all blocks of a stretch. If not, it takes one vector at a time.
+const fn is_wide<S: Integers>() -> bool {
+    tile_width::<S>(TILE_ROWS) >= BLOCKS
 }
 
 /// Some queries' weights in a stretch, as pairs, and what each query's count.
@@ -91,22 +96,22 @@ impl Stretch {
         share.advance();
     }
 
-    /// Of the queries from `first` on, as integers.
+    /// Of the queries from `first` on and the blocks from `start` on, as integers.
     #[inline(always)]
-    unsafe fn scores<S: Integers, const ROWS: usize>(
+    unsafe fn scores<S: Integers, const ROWS: usize, const WIDTH: usize>(
         &self,
         queries: &Queries,
-        first: usize,
+        [first, start]: [usize; 2],
         share: &mut Share,
-    ) -> [[S::Vector; BLOCKS]; ROWS] {
-        let (mut sums, mut keys) = ([[S::splat(0.0); BLOCKS]; ROWS], [S::splat(0.0); BLOCKS]);
+    ) -> [[S::Vector; WIDTH]; ROWS] {
+        let (mut sums, mut keys) = ([[S::splat(0.0); WIDTH]; ROWS], [S::splat(0.0); WIDTH]);
         for run in 0..self.head_dim / LANES {
             self.fetch(share);
             for pair in run * PAIRS..(run + 1) * PAIRS {
-                for block in 0..BLOCKS {
-                    keys[block] = S::load(self.tiles[block].add(pair * LANES).cast());
+                for block in 0..WIDTH {
+                    keys[block] = S::load(self.tiles[start + block].add(pair * LANES).cast());
                 }
-                add_pair::<S, ROWS, BLOCKS>(
+                add_pair::<S, ROWS, WIDTH>(
                     &mut sums,
                     &keys,
                     queries.pairs.as_ptr().add(pair).cast::<u32>().add(first),
@@ -126,7 +131,15 @@ impl Stretch {
         totals: &mut [[f32; LANES]; QUERIES],
         share: &mut Share,
     ) -> Weights<ROWS> {
-        let mut all = self.scores::<S, ROWS>(queries, first, share);
+        let mut all = [[S::splat(0.0); BLOCKS]; ROWS];
+        if const { is_wide::<S>() } {
+            all = self.scores::<S, ROWS, BLOCKS>(queries, [first, 0], share);
+        } else {
+            for block in 0..self.blocks {
+                let own = self.scores::<S, ROWS, 1>(queries, [first, block], share);
+                (0..ROWS).for_each(|row| all[row][block] = own[row][0]);
+            }
+        }
         let mut weights = Weights { pairs: [[0; _]; ROWS], units: [0.0; ROWS] };
         assert!(first + ROWS <= QUERIES);
         unrolled!(row < ROWS, in [0 1 2 3 4 5], {
@@ -208,7 +221,8 @@ impl Pass for InIntegers {
     ) -> [f32; QUERIES] {
         let (rows, width, mut totals) = (queries.count, task.head_dim / LANES, [0.0; QUERIES]);
         let tiles = rows.div_ceil(TILE_ROWS);
-        let (height, first_share) = (rows.div_ceil(tiles), Share::first_of(tiles * (width + BLOCKS), task.head_dim));
+        let fetches = tiles * if is_wide::<S>() { width + BLOCKS } else { 2 * width * BLOCKS };
+        let (height, first_share) = (rows.div_ceil(tiles), Share::first_of(fetches, task.head_dim));
         lanes[..rows].fill([0.0; LANES]);
         for block in (0..task.tiles.len()).step_by(BLOCKS) {
             let (stretch, share) = (Stretch::new(task, queries, block), &mut { first_share });
@@ -218,8 +232,8 @@ impl Pass for InIntegers {
                     let out = out[first * task.head_dim..].as_mut_ptr();
                     while column < width {
                         column += match width - column {
-                            4.. => stretch.add_values::<S, ROWS, 4>(&weights, column, out, share),
-                            2.. => stretch.add_values::<S, ROWS, 2>(&weights, column, out, share),
+                            4.. if const { is_wide::<S>() } => stretch.add_values::<S, ROWS, 4>(&weights, column, out, share),
+                            2.. if const { is_wide::<S>() } => stretch.add_values::<S, ROWS, 2>(&weights, column, out, share),
                             _ => stretch.add_values::<S, ROWS, 1>(&weights, column, out, share),
                         };
                     }

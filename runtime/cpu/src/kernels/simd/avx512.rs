@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use half::f16;
 
-use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd};
+use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd, Vnni};
 use crate::kernels::winograd::LOWER_BITS;
 
 pub struct Avx512<const BF16: bool, const VNNI: bool = BF16>;
@@ -97,24 +97,9 @@ impl<const BF16: bool> Integers for Avx512<BF16, true> {
     }
 
     #[inline(always)]
-    unsafe fn next_lanes(vector: __m512, after: __m512) -> __m512 {
-        _mm512_castsi512_ps(_mm512_alignr_epi32::<1>(_mm512_castps_si512(after), _mm512_castps_si512(vector)))
-    }
-
-    #[inline(always)]
     unsafe fn low_halves(a: __m512, b: __m512) -> __m512 {
         let evens = transmute::<[u16; 2 * LANES], __m512i>(std::array::from_fn(|half| 2 * half as u16));
         _mm512_castsi512_ps(_mm512_permutex2var_epi16(_mm512_castps_si512(a), evens, _mm512_castps_si512(b)))
-    }
-
-    #[inline(always)]
-    unsafe fn mask(vector: __m512, bits: __m512) -> __m512 {
-        _mm512_and_ps(vector, bits)
-    }
-
-    #[inline(always)]
-    unsafe fn join(upper: __m512, lower: __m512) -> __m512 {
-        Self::add_halves(_mm512_castsi512_ps(_mm512_slli_epi16::<LOWER_BITS>(_mm512_castps_si512(upper))), lower)
     }
 
     #[inline(always)]
@@ -174,6 +159,23 @@ impl<const BF16: bool> Integers for Avx512<BF16, true> {
             series = Self::multiply_add(series, fraction, Self::splat(*coefficient));
         }
         _mm512_scalef_ps(series, x)
+    }
+}
+
+impl<const BF16: bool> Vnni for Avx512<BF16, true> {
+    #[inline(always)]
+    unsafe fn next_lanes(vector: __m512, after: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_alignr_epi32::<1>(_mm512_castps_si512(after), _mm512_castps_si512(vector)))
+    }
+
+    #[inline(always)]
+    unsafe fn mask(vector: __m512, bits: __m512) -> __m512 {
+        _mm512_and_ps(vector, bits)
+    }
+
+    #[inline(always)]
+    unsafe fn join(upper: __m512, lower: __m512) -> __m512 {
+        Self::add_halves(_mm512_castsi512_ps(_mm512_slli_epi16::<LOWER_BITS>(_mm512_castps_si512(upper))), lower)
     }
 }
 

@@ -72,20 +72,17 @@ pub trait Simd {
 
 /// More for lanes that hold one 32-bit integer or two of 16 bits, under the same contract. All sums wrap round.
 pub trait Integers: Simd {
-    /// Whether projections trade multiplications for additions, by [Winograd's product](super::winograd). No CPU without BF16
-    /// has the adders to spare.
-    const TRADES: bool = Self::BF16_INPUT;
-
     unsafe fn splat_word(word: u32) -> Self::Vector;
     /// Adds to each lane the dot product of its pairs in `a` and `b`.
     unsafe fn dot(a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-    /// Each lane gets the one after it, and the last the first of `after`.
-    unsafe fn next_lanes(vector: Self::Vector, after: Self::Vector) -> Self::Vector;
+    /// Adds the dot product of `a + y` and `b + x`, where `x` and `y` are the two pairs at `inputs`.
+    #[inline(always)]
+    unsafe fn dot_duo([a, b]: [Self::Vector; 2], inputs: *const u32, sum: Self::Vector) -> Self::Vector {
+        let (x, y) = (Self::splat_word(inputs.read()), Self::splat_word(inputs.add(1).read()));
+        Self::dot(Self::add_halves(a, y), Self::add_halves(b, x), sum)
+    }
     /// The low half of each lane, first those of `a`.
     unsafe fn low_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    unsafe fn mask(vector: Self::Vector, bits: Self::Vector) -> Self::Vector;
-    /// [Joins](super::join) each two bytes, which have been widened.
-    unsafe fn join(upper: Self::Vector, lower: Self::Vector) -> Self::Vector;
     unsafe fn add_halves(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn subtract_words(from: Self::Vector, part: Self::Vector) -> Self::Vector;
     /// The lanes whose bit is set, and zeros for the others.
@@ -101,9 +98,28 @@ pub trait Integers: Simd {
     unsafe fn largest_lane(vector: Self::Vector) -> f32;
     unsafe fn sum_lanes(vector: Self::Vector) -> f32;
     /// As [`Simd::round`], first those of `a`.
-    unsafe fn round_both(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    #[inline(always)]
+    unsafe fn round_both(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let mut lanes = [[0.0; LANES]; 2];
+        Self::store(lanes[0].as_mut_ptr(), a);
+        Self::store(lanes[1].as_mut_ptr(), b);
+        Self::load(bytemuck::cast::<_, [f32; LANES]>([Self::round(lanes[0]), Self::round(lanes[1])]).as_ptr())
+    }
     /// `2^x` to about one part in 10,000, but no less than the least normal number.
     unsafe fn rough_exp2(x: Self::Vector) -> Self::Vector;
+}
+
+/// More for a set with 32 registers, whose dot product is one instruction.
+pub trait Vnni: Integers {
+    /// Whether projections trade multiplications for additions, by [Winograd's product](super::winograd). Those without BF16
+    /// have no adders to spare.
+    const TRADES: bool = Self::BF16_INPUT;
+
+    /// Each lane gets the one after it, and the last the first of `after`.
+    unsafe fn next_lanes(vector: Self::Vector, after: Self::Vector) -> Self::Vector;
+    unsafe fn mask(vector: Self::Vector, bits: Self::Vector) -> Self::Vector;
+    /// [Joins](super::join) each two bytes, which have been widened.
+    unsafe fn join(upper: Self::Vector, lower: Self::Vector) -> Self::Vector;
 }
 
 /// `sum + a * b`, for loops that the compiler vectorises.
@@ -183,6 +199,8 @@ pub const fn tile_height<S: Simd>(wanted: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use rand::{Rng, SeedableRng};
+
     use super::*;
 
     /// # Safety
@@ -206,9 +224,53 @@ mod tests {
         // SAFETY: the portable set needs no features.
         unsafe { check_rough_exp2::<Portable<true>>() };
         #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            // SAFETY: the function needs nothing else.
+            unsafe { check_rough_exp2::<Avx2>() };
+        }
+        #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx512dq") {
             // SAFETY: the function needs nothing else.
             unsafe { check_rough_exp2::<Avx512<true>>() };
+        }
+    }
+
+    /// The bits of each operation on these operands.
+    ///
+    /// # Safety
+    /// The CPU must have `S`'s features.
+    #[inline(always)]
+    unsafe fn results<S: Integers>(words: &[[u32; LANES]; 3]) -> Vec<[u32; LANES]> {
+        let ([a, b, c], mut all) = (words.each_ref().map(|it| S::load(it.as_ptr().cast())), Vec::new());
+        for vector in [
+            S::dot(a, b, c),
+            S::dot_duo([a, b], words[2].as_ptr(), c),
+            S::low_halves(a, b),
+            S::add_halves(a, b),
+            S::subtract_words(a, b),
+            S::keep(a, words[1][0] as u16),
+            S::larger(a, b),
+            S::splat(S::largest_lane(S::larger(a, b))),
+            S::splat(S::sum_lanes(S::load(words[0].map(|word| f32::from(word as i16)).as_ptr()))),
+        ] {
+            let mut lanes = [0; LANES];
+            S::store(lanes.as_mut_ptr().cast(), vector);
+            all.push(lanes);
+        }
+        all
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn integers_have_the_same_bits_in_every_set() {
+        let mut rng = rand::rngs::StdRng::seed_from_u64(1);
+        for words in (0..200).map(|_| rng.random()).chain([[[0x8000_8000; LANES]; 3]]) {
+            // SAFETY: each set's features are detected first.
+            unsafe {
+                let want = results::<Portable<false>>(&words);
+                assert!(!is_x86_feature_detected!("avx2") || results::<Avx2>(&words) == want);
+                assert!(!is_x86_feature_detected!("avx512vnni") || results::<Avx512<false, true>>(&words) == want);
+            }
         }
     }
 }

@@ -4,11 +4,11 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd};
+use super::{EXP2_SERIES, Integers, LANES, LEAST_EXPONENT, Simd, Vnni};
 use crate::kernels::winograd::LOWER_BITS;
 
-/// With `BF16`, it takes the path of the BF16 dot product and emulates that one instruction.
-pub struct Portable<const BF16: bool>;
+/// With `BF16` or `VNNI`, it takes the path of that dot product and emulates its instruction.
+pub struct Portable<const BF16: bool, const VNNI: bool = BF16>;
 
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
 
@@ -20,11 +20,11 @@ fn widen(value: f16) -> f32 {
     f32::from_bits((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * EXPONENT_SHIFT
 }
 
-impl<const BF16: bool> Simd for Portable<BF16> {
+impl<const BF16: bool, const VNNI: bool> Simd for Portable<BF16, VNNI> {
     type Vector = [f32; LANES];
 
     // The emulation has the tile shapes of the set that it stands for.
-    const REGISTERS: usize = match (BF16, IS_ARM) {
+    const REGISTERS: usize = match (VNNI, IS_ARM) {
         (true, _) => 30,
         (_, true) => 7,
         _ => 3,
@@ -84,7 +84,7 @@ impl<const BF16: bool> Simd for Portable<BF16> {
     }
 }
 
-impl<const BF16: bool> Integers for Portable<BF16> {
+impl<const BF16: bool, const VNNI: bool> Integers for Portable<BF16, VNNI> {
     #[inline(always)]
     unsafe fn splat_word(word: u32) -> [f32; LANES] {
         bytemuck::cast([word; LANES])
@@ -98,23 +98,8 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
-    unsafe fn next_lanes(vector: [f32; LANES], after: [f32; LANES]) -> [f32; LANES] {
-        from_fn(|lane| *vector.get(lane + 1).unwrap_or(&after[0]))
-    }
-
-    #[inline(always)]
     unsafe fn low_halves(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
         bytemuck::cast([a, b].map(|lanes| lanes.map(|lane| lane.to_bits() as u16)))
-    }
-
-    #[inline(always)]
-    unsafe fn mask(vector: [f32; LANES], bits: [f32; LANES]) -> [f32; LANES] {
-        from_fn(|lane| f32::from_bits(vector[lane].to_bits() & bits[lane].to_bits()))
-    }
-
-    #[inline(always)]
-    unsafe fn join(upper: [f32; LANES], lower: [f32; LANES]) -> [f32; LANES] {
-        Self::add_halves(bytemuck::cast(bytemuck::cast::<_, [i16; 2 * LANES]>(upper).map(|it| it << LOWER_BITS)), lower)
     }
 
     #[inline(always)]
@@ -159,15 +144,27 @@ impl<const BF16: bool> Integers for Portable<BF16> {
     }
 
     #[inline(always)]
-    unsafe fn round_both(a: [f32; LANES], b: [f32; LANES]) -> [f32; LANES] {
-        bytemuck::cast([Self::round(a), Self::round(b)])
-    }
-
-    #[inline(always)]
     unsafe fn rough_exp2(x: [f32; LANES]) -> [f32; LANES] {
         x.map(|x| x.clamp(LEAST_EXPONENT, f32::MAX)).map(|x| {
             EXP2_SERIES.into_iter().fold(0.0, |series, coefficient| series * (x - x.floor()) + coefficient)
                 * x.floor().exp2()
         })
+    }
+}
+
+impl<const BF16: bool> Vnni for Portable<BF16, true> {
+    #[inline(always)]
+    unsafe fn next_lanes(vector: [f32; LANES], after: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| *vector.get(lane + 1).unwrap_or(&after[0]))
+    }
+
+    #[inline(always)]
+    unsafe fn mask(vector: [f32; LANES], bits: [f32; LANES]) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(vector[lane].to_bits() & bits[lane].to_bits()))
+    }
+
+    #[inline(always)]
+    unsafe fn join(upper: [f32; LANES], lower: [f32; LANES]) -> [f32; LANES] {
+        Self::add_halves(bytemuck::cast(bytemuck::cast::<_, [i16; 2 * LANES]>(upper).map(|it| it << LOWER_BITS)), lower)
     }
 }

@@ -3,7 +3,7 @@
 //! Winograd's inner product (1968) gets two terms from one multiplication: `(a + y)(b + x) = ax + by + ab + xy`. The sums of
 //! `ab` and of `xy` each depend on one side alone, so they are subtracted once. In integers that is exact, even where a
 //! sum wraps round. A lone tile waits for memory, so it multiplies plainly, and gets the same bits. So does every tile of
-//! a set that has [no adders to spare](Integers::TRADES), which still gains from the [order](sweep) of the work.
+//! a set that has [no adders to spare](Vnni::TRADES), which still gains from the [order](sweep) of the work.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
 mod pack;
@@ -12,13 +12,13 @@ mod sums;
 mod sweep;
 
 pub use split::{BOUNDED_ROWS, LOWER_BITS, Split, join, split};
-use sums::{Span, Sums};
-pub use sums::{add_pair, add_trio};
+use sums::Sums;
+pub use sums::{Span, add_pair, add_trio};
 
 use super::gemm::{Arithmetic, GROUP_PANELS, Task, Tile};
 use super::int8::add_scaled;
 use super::int16::{Int16, SPAN_PAIRS};
-use super::simd::{Integers, LANES, prefetch};
+use super::simd::{LANES, Vnni, prefetch};
 
 /// Two panels' sums, and three pairs of their weights, leave six registers of 32.
 const TILE_ROWS: usize = 10;
@@ -31,7 +31,7 @@ const SPAN_WORDS: usize = HEAD_WORDS + SPAN_PAIRS;
 
 pub struct Winograd<S>(std::marker::PhantomData<S>);
 
-impl<S: Integers> Arithmetic for Winograd<S> {
+impl<S: Vnni> Arithmetic for Winograd<S> {
     type Simd = S;
 
     const TILE_ROWS: usize = TILE_ROWS;

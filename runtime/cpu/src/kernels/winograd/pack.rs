@@ -3,7 +3,7 @@
 use super::{HEAD_WORDS, SPAN_WORDS};
 use crate::kernels::int8::ROUNDING;
 use crate::kernels::int16::{LARGEST_ADDEND, SPAN, SPAN_PAIRS, input_factor};
-use crate::kernels::simd::{Integers, LANES};
+use crate::kernels::simd::{LANES, Vnni};
 
 /// A factor takes a long chain of steps, so several are found side by side.
 const SPANS_AT_ONCE: usize = 8;
@@ -19,7 +19,7 @@ const fn firsts(pairs: usize) -> [u32; SPAN_PAIRS] {
 
 /// Of the first values.
 #[inline(always)]
-unsafe fn fixed_line<S: Integers>(values: &[f32], factor: f32) -> S::Vector {
+unsafe fn fixed_line<S: Vnni>(values: &[f32], factor: f32) -> S::Vector {
     let (low, high) = values[..2 * LANES].split_at(LANES);
     let low = S::multiply_add(S::load(low.as_ptr()), S::splat(factor), S::splat(ROUNDING));
     S::low_halves(low, S::multiply_add(S::load(high.as_ptr()), S::splat(factor), S::splat(ROUNDING)))
@@ -27,7 +27,7 @@ unsafe fn fixed_line<S: Integers>(values: &[f32], factor: f32) -> S::Vector {
 
 /// It reads nothing that it has written, since a store may wait for another core to give up its line.
 #[inline(always)]
-unsafe fn pack_span<S: Integers>(
+unsafe fn pack_span<S: Vnni>(
     values: &[f32; SPAN],
     factor: f32,
     firsts: &[u32; SPAN_PAIRS],
@@ -52,7 +52,7 @@ unsafe fn pack_span<S: Integers>(
 }
 
 #[inline(always)]
-pub unsafe fn pack_row<S: Integers>(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
+pub unsafe fn pack_row<S: Vnni>(values: &[f32], row: usize, rows: usize, out: &mut [u32]) {
     let ((whole, rest), mut spans) = (values.as_chunks::<SPAN>(), out.chunks_mut(rows * SPAN_WORDS));
     // Whole spans have code of their own, without loops.
     for some in whole.chunks(SPANS_AT_ONCE) {

@@ -9,7 +9,7 @@ use super::{HEAD_WORDS, SPAN_WORDS, TILE_PANELS, TILE_ROWS, Winograd, sweep};
 use crate::kernels::gemm::{Arithmetic, GROUP_PANELS, Task, Tile, multiply_in_groups};
 use crate::kernels::int8::add_scaled;
 use crate::kernels::int16::{RUN_PAIRS, SPAN_PAIRS};
-use crate::kernels::simd::{Integers, LANES, prefetch};
+use crate::kernels::simd::{LANES, Vnni, prefetch};
 
 pub const LOWER_BITS: u32 = 7;
 /// With more rows, bounds take as long as the products.
@@ -42,7 +42,7 @@ pub struct Joined([[u32; (1 + SPAN_PAIRS) * LANES]; TILE_PANELS]);
 
 /// Copies a span as plain Int16.
 #[inline(always)]
-pub unsafe fn join_span<S: Integers>(span: &Span, room: *mut Joined) -> Span {
+pub unsafe fn join_span<S: Vnni>(span: &Span, room: *mut Joined) -> Span {
     let (scales, panel_stride) = ((&raw mut (*room).0).cast::<u32>(), (1 + SPAN_PAIRS) * LANES);
     for panel in 0..TILE_PANELS {
         let (from, to) = (panel * span.panel_stride, scales.add(panel * panel_stride).cast::<f32>());
@@ -60,7 +60,7 @@ pub unsafe fn join_span<S: Integers>(span: &Span, room: *mut Joined) -> Span {
 
 pub struct Split<S, const BOUNDS: bool>(std::marker::PhantomData<S>);
 
-impl<S: Integers, const BOUNDS: bool> Arithmetic for Split<S, BOUNDS> {
+impl<S: Vnni, const BOUNDS: bool> Arithmetic for Split<S, BOUNDS> {
     type Simd = S;
 
     const TILE_ROWS: usize = if BOUNDS { BOUNDED_ROWS } else { TILE_ROWS };

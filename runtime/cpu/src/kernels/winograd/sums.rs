@@ -3,7 +3,7 @@
 use super::HEAD_WORDS;
 use crate::kernels::gemm::Arithmetic;
 use crate::kernels::int16::{GROUP_PAIRS, Int16, SPAN_PAIRS};
-use crate::kernels::simd::{Integers, LANES, unrolled};
+use crate::kernels::simd::{Integers, LANES, Vnni, unrolled};
 
 /// Some panels' weights for one span of columns.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub struct Sums<S: Integers, const ROWS: usize, const PANELS: usize> {
     panel_stride: usize,
 }
 
-impl<S: Integers, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
+impl<S: Vnni, const ROWS: usize, const PANELS: usize> Sums<S, ROWS, PANELS> {
     #[inline(always)]
     pub unsafe fn new(head: *const u32, &Span { lines, panel_stride, .. }: &Span) -> Self {
         Self { values: [[S::splat(0.0); PANELS]; ROWS], inputs: head.add(HEAD_WORDS * ROWS), lines, panel_stride }
@@ -81,9 +81,9 @@ unsafe fn add_to_row<S: Integers, const PANELS: usize>(
     weights: &[S::Vector; PANELS],
     input: *const u32,
 ) {
-    let input = S::splat_word(input.read());
+    let input = input.read();
     for panel in 0..PANELS {
-        sums[panel] = S::dot(weights[panel], input, sums[panel]);
+        sums[panel] = S::dot_integers(weights[panel], input, sums[panel]);
     }
 }
 

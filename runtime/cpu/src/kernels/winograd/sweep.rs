@@ -12,7 +12,7 @@ use super::{LONE_ROWS, SPAN_WORDS, TILE_PANELS, TILE_ROWS, Winograd};
 use crate::kernels::gemm::{Arithmetic, BLOCK_PAIRS, BLOCK_WORDS, Rows, Task, block_rows, multiply_in_groups};
 use crate::kernels::int8::add_scaled;
 use crate::kernels::int16::SPAN_PAIRS;
-use crate::kernels::simd::{Integers, LANES, prefetch, prefetch_to_write, with_constant};
+use crate::kernels::simd::{LANES, Vnni, prefetch, prefetch_to_write, with_constant};
 
 const LINE_BYTES: usize = 4 * LANES;
 const MOST_ROWS: usize = block_rows(SPAN_WORDS * BLOCK_PAIRS / SPAN_PAIRS).next_multiple_of(TILE_ROWS);
@@ -51,7 +51,7 @@ struct Meeting {
 }
 
 #[inline(always)]
-unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
+unsafe fn meet<S: Vnni, const ROWS: usize, const FINDS_SURPLUS: bool>(
     Meeting { head, mut upcoming, earlier, out }: Meeting,
     span: &Span,
     surplus: &mut [S::Vector; TILE_PANELS],
@@ -87,7 +87,7 @@ unsafe fn meet<S: Integers, const ROWS: usize, const FINDS_SURPLUS: bool>(
 /// All rows times two panels, over some spans. Between those, the sums lie close together in `between`. `after` is what the
 /// thread reads next.
 #[inline(always)]
-unsafe fn sweep<S: Integers, const IS_SPLIT: bool>(
+unsafe fn sweep<S: Vnni, const IS_SPLIT: bool>(
     task: &Task,
     panel: usize,
     spans: Range<usize>,
@@ -141,7 +141,7 @@ unsafe fn sweep<S: Integers, const IS_SPLIT: bool>(
 
 /// `A`'s own tiles take an odd last panel, and a task of up to `lone_rows`.
 #[inline(always)]
-pub unsafe fn multiply<S: Integers, A: Arithmetic, const IS_SPLIT: bool>(task: &Task, lone_rows: usize) {
+pub unsafe fn multiply<S: Vnni, A: Arithmetic, const IS_SPLIT: bool>(task: &Task, lone_rows: usize) {
     let (spans, panel_stride) = (task.pairs.div_ceil(SPAN_PAIRS), A::panel_words(task.pairs));
     let panels = if task.rows > lone_rows { task.panels - task.panels % TILE_PANELS } else { 0 };
     if panels < task.panels {
