@@ -233,8 +233,8 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Takes or gives back memory, so that the first `blocks` can be used. If it fails, those that could before
     /// still can.
     fn resize_kv(&self, kv: &mut Self::Kv, blocks: usize) -> Result<()>;
-    /// Where memory is supplied at its first use, takes some milliseconds' worth of the fewest blocks, so that no step waits
-    /// for them. Returns whether any was missing.
+    /// Where memory is supplied at its first use, takes a little more of the KV's floor, so that no step waits for it.
+    /// Returns whether any was missing.
     fn warm_kv(&self, _: &mut Self::Kv) -> bool {
         false
     }
