@@ -143,14 +143,21 @@ struct Device<'a, B: Backend> {
 impl<B: Backend> Device<'_, B> {
     fn run(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>, round: &AtomicU64) {
         let (mut patience, mut measured_at) = (Duration::MAX, Instant::now());
-        for number in IDLE + 1.. {
+        let mut number = IDLE;
+        let mut begin_round = || {
+            number += 1;
+            round.store(number, Ordering::Relaxed);
+        };
+        loop {
             round.store(IDLE, Ordering::Relaxed);
             let first = match commands.recv_timeout(patience) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                Err(mpsc::RecvTimeoutError::Timeout) if !patience.is_zero() => self.warm_until(commands),
+                Err(mpsc::RecvTimeoutError::Timeout) if !patience.is_zero() => {
+                    self.warm_until(commands, &mut begin_round)
+                }
                 received => received.ok(),
             };
-            round.store(number, Ordering::Relaxed);
+            begin_round();
             let is_quiet = first.is_none() && !patience.is_zero();
             first.into_iter().chain(commands.try_iter()).for_each(|(placement, command)| self.obey(placement, command));
             self.divide();
@@ -184,13 +191,19 @@ impl<B: Backend> Device<'_, B> {
         }
     }
 
-    /// Warms the models until a command comes, unless one has a request or is on its way.
-    fn warm_until(&mut self, commands: &mpsc::Receiver<(u64, Command<B>)>) -> Option<(u64, Command<B>)> {
+    /// Warms the models until a command comes, unless one has a request or is on its way. Each slice is a round, since it can hang.
+    fn warm_until(
+        &mut self,
+        commands: &mpsc::Receiver<(u64, Command<B>)>,
+        mut begin_round: impl FnMut(),
+    ) -> Option<(u64, Command<B>)> {
         if !self.tenants.iter().all(|it| it.serving.as_ref().is_some_and(|(replica, _)| replica.requests() == 0)) {
             return None;
         }
         for (replica, _) in self.tenants.iter_mut().filter_map(|tenant| tenant.serving.as_mut()) {
+            begin_round();
             while replica.warm(self.backend) {
+                begin_round();
                 if let Ok(command) = commands.try_recv() {
                     return Some(command);
                 }

@@ -1,5 +1,6 @@
 //! The most that this CPU's threads do at the two things that bound a model.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -30,11 +31,14 @@ pub struct Reading {
 }
 
 impl Cpu {
-    /// A task returns how much it has done.
+    /// A task returns how much it has done. Time counts from the first, since an idle model may have the threads before.
     fn rate(&self, tasks: usize, task: &(dyn Fn(usize) -> usize + Sync)) -> f64 {
-        let (started, amount) = (Instant::now(), AtomicUsize::new(0));
-        self.threads.run(tasks, &|index| _ = amount.fetch_add(task(index), Ordering::Relaxed));
-        amount.into_inner() as f64 / started.elapsed().as_secs_f64()
+        let (started, amount) = (OnceLock::new(), AtomicUsize::new(0));
+        self.threads.run(tasks, &|index| {
+            started.get_or_init(Instant::now);
+            amount.fetch_add(task(index), Ordering::Relaxed);
+        });
+        amount.into_inner() as f64 / started.get().expect("there are tasks").elapsed().as_secs_f64()
     }
 
     fn seconds_per_byte(&self, values: &[f32], streams: usize, ahead: usize) -> f64 {

@@ -43,7 +43,7 @@ impl Kv {
             )));
         }
         let tiles_per_block = layers * kv_heads;
-        // Huge pages speed up attention by less than steps would wait for the first touch of each.
+        // Huge pages speed up attention by less than steps would wait for the first touch of each. Only warming asks for them.
         let values = Pages::small(blocks.end() * tiles_per_block * 2 * BLOCK_TOKENS * head_dim)?;
         Ok(Self { values, kv_heads, head_dim, tiles_per_block, floor: *blocks.start(), written: 0 })
     }

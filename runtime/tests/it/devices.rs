@@ -10,7 +10,7 @@ use super::*;
 
 /// Of a log probability, where logits spread over about ±5 and every activation is rounded to BF16.
 pub const GPU_TOLERANCE: f32 = 0.25;
-/// The same where only KV is rounded, to F16.
+/// The same where nothing is rounded to BF16, but only to F16 or to 16-bit integers.
 pub const UNROUNDED_TOLERANCE: f32 = 0.015;
 
 pub struct Bed<B> {

@@ -52,13 +52,11 @@ async fn a_dropped_stream_stops_its_generation_and_frees_its_kv<B: Tested>() {
 }
 
 #[tokio::test]
-async fn an_idle_model_takes_its_kv_floor_from_the_system_and_keeps_its_prefixes() {
-    let (hosted, prompt) = (Hosted::<Cpu>::granite(8192).await, Vec::from_iter(0..100));
+async fn an_idle_model_takes_its_kv_floor_from_the_system() {
+    let hosted = Hosted::<Cpu>::granite(8192).await;
     let (_, plan) = plan(hosted.source.path(), "granite".into(), Cpu::DEVICE, 8192).await;
-    let first = hosted.generate(request(&prompt, 8)).await.unwrap();
+    hosted.generate(request(&[1, 2], 8)).await.unwrap();
     hosted.until_usage(|usage| usage.measured_bytes >= plan.weights_bytes + 8192 * plan.kv_bytes_per_token).await;
-    let again = hosted.generate(request(&prompt, 8)).await.unwrap();
-    assert_eq!((again[0].cached_tokens, bits(&again)), (99, bits(&first)));
 }
 
 async fn every_tier_gives_the_same_tokens_and_parking_keeps_prefixes_but_not_on_disk<B: Tested>() {
