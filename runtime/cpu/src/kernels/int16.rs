@@ -142,6 +142,12 @@ impl<S: Simd, const HEAD: usize> Arithmetic for Int16<S, HEAD> {
             let (mut sums, mut weights) = ([[S::splat(0.0); PANELS]; ROWS], [S::splat(0.0); PANELS]);
             for run in 0..SPAN_PAIRS.min(tile.pairs - first).div_ceil(RUN_PAIRS) {
                 let inputs = input.add(HEAD * ROWS + run * ROWS * RUN_PAIRS);
+                // At their end, a lone row's streams go on with the upcoming panels.
+                let ahead = run * RUN_PAIRS + S::STREAMED_LINES / PANELS;
+                let fetched = match (first + ahead).checked_sub(tile.pairs) {
+                    Some(past) => tile.upcoming.cast::<u32>().wrapping_add(past * LANES),
+                    None => lines.wrapping_add(ahead * LANES),
+                };
                 if !streams {
                     for _ in 0..PANELS {
                         for panel in 0..GROUP_PANELS {
@@ -155,7 +161,7 @@ impl<S: Simd, const HEAD: usize> Arithmetic for Int16<S, HEAD> {
                     for panel in 0..PANELS {
                         let line = lines.add(panel * tile.panel_stride + pair * LANES);
                         if streams {
-                            prefetch::<true, _>(line.wrapping_add(S::STREAMED_LINES / PANELS * LANES));
+                            prefetch::<true, _>(fetched.wrapping_add(panel * tile.panel_stride + within * LANES));
                         }
                         weights[panel] = S::load(line.cast());
                     }
