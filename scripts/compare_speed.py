@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, help="of each measure, in place of its own count")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--rest", type=float, default=5, help="seconds after a server's first request, to end its start")
+    parser.add_argument("--rest", type=float, default=5, help="seconds that a server idles after its first request")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the medians in")
     options = parser.parse_args()
